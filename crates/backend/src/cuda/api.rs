@@ -1,0 +1,133 @@
+//! The few CUDA driver calls that the backend makes, loaded at run time.
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_uint},
+    ptr,
+    sync::LazyLock,
+};
+
+use elbowroom_core::Fault;
+use libloading::Library;
+
+/// Any of the driver's opaque pointers, device addresses and memory handles: all are 64 bits wide.
+pub type Handle = u64;
+pub type Status = c_int;
+
+pub const SUCCESS: Status = 0;
+pub const OUT_OF_MEMORY: Status = 2;
+pub const NOT_READY: Status = 600;
+
+pub const ATTRIBUTE_VIRTUAL_MEMORY: c_int = 102;
+pub const ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY: c_int = 110;
+pub const ATTRIBUTE_HOST_NUMA_ID: c_int = 134;
+pub const LOCATION_DEVICE: c_int = 1;
+pub const LOCATION_HOST_NUMA: c_int = 3;
+pub const ALLOCATION_PINNED: c_int = 1;
+pub const ACCESS_READ_WRITE: c_int = 3;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const CAPTURE_MODE_RELAXED: c_int = 2;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Location {
+    pub kind: c_int,
+    pub id: c_int,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct AllocationProperties {
+    pub kind: c_int,
+    pub handle_kinds: c_int,
+    pub location: Location,
+    pub windows_metadata: Handle,
+    pub compression: u8,
+    pub rdma_capable: u8,
+    pub usage: u16,
+    pub reserved: [u8; 4],
+}
+
+#[repr(C)]
+pub struct Access {
+    pub location: Location,
+    pub flags: c_int,
+}
+
+macro_rules! driver_table {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        pub struct Api {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            _library: Library,
+        }
+
+        impl Api {
+            fn bind(library: Library) -> Result<Self, &'static str> {
+                Ok(Self {
+                    // SAFETY: the signature is the one in cuda.h, and the table keeps the library loaded.
+                    $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,)*
+                    _library: library,
+                })
+            }
+        }
+    };
+}
+
+driver_table! {
+    cuInit(c_uint);
+    cuGetErrorName(Status, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuCtxGetCurrent(*mut Handle);
+    cuCtxSetCurrent(Handle);
+    cuCtxSynchronize();
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
+    cuMemGetInfo_v2(*mut u64, *mut u64);
+    cuMemGetAllocationGranularity(*mut u64, *const AllocationProperties, c_int);
+    cuMemAddressReserve(*mut Handle, u64, u64, Handle, u64);
+    cuMemAddressFree(Handle, u64);
+    cuMemCreate(*mut Handle, u64, *const AllocationProperties, u64);
+    cuMemRelease(Handle);
+    cuMemMap(Handle, u64, u64, Handle, u64);
+    cuMemUnmap(Handle, u64);
+    cuMemSetAccess(Handle, u64, *const Access, usize);
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventRecord(Handle, Handle);
+    cuEventQuery(Handle);
+    cuEventSynchronize(Handle);
+    cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuStreamQuery(Handle);
+    cuStreamIsCapturing(Handle, *mut c_int);
+}
+
+impl Api {
+    pub fn get() -> Result<&'static Self, Fault> {
+        static API: LazyLock<Result<Api, String>> = LazyLock::new(|| {
+            // SAFETY: the driver's initialisers have no preconditions.
+            let library = unsafe { Library::new("libcuda.so.1") }
+                .map_err(|_| "the NVIDIA driver (libcuda.so.1) cannot be loaded. Install it, or use --device cpu")?;
+            Api::bind(library).map_err(|name| {
+                format!("the NVIDIA driver lacks {name}, so it has no virtual memory. Update the driver, or run without elbowroom")
+            })
+        });
+        API.as_ref().map_err(|message| Fault::Failed(message.clone()))
+    }
+
+    pub fn check(&self, call: &str, status: Status) -> Result<(), Fault> {
+        match status {
+            SUCCESS => Ok(()),
+            OUT_OF_MEMORY => Err(Fault::Exhausted),
+            _ => {
+                let mut name = ptr::null();
+                // SAFETY: the driver writes null or a pointer to a static C string.
+                let name = unsafe {
+                    (self.cuGetErrorName)(status, &mut name);
+                    if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
+                };
+                Err(Fault::Failed(format!("{call} failed with {} ({status})", name.to_string_lossy())))
+            }
+        }
+    }
+}

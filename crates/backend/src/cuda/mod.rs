@@ -1,0 +1,251 @@
+//! A CUDA device's memory, through the driver's virtual memory calls.
+
+mod api;
+
+use std::{collections::HashMap, ffi::c_int, ops::Range};
+
+use api::{Access, AllocationProperties, Api, Handle, Location};
+use elbowroom_core::{Address, Backend, Event, Fault, Geometry, MIB, Page, Stream, Tier};
+
+use crate::machine;
+
+const LARGEST_PAGE: u64 = 32 * MIB;
+
+/// Calls the driver and turns its status into a `Result`.
+macro_rules! call {
+    ($api:expr, $name:ident($($argument:expr),*)) => {{
+        // SAFETY: every pointer passed refers to a live local of the type in cuda.h. Handles come from the driver,
+        // and the `Backend` contract keeps addresses inside the reservation.
+        let status = unsafe { ($api.$name)($($argument),*) };
+        $api.check(stringify!($name), status)
+    }};
+}
+
+/// Makes a context current, and lets this thread call the driver while another captures a graph.
+struct Entered {
+    api: &'static Api,
+    previous: Option<Handle>,
+    capture_mode: c_int,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        let _ = call!(self.api, cuThreadExchangeStreamCaptureMode(&mut self.capture_mode));
+        if let Some(previous) = self.previous {
+            let _ = call!(self.api, cuCtxSetCurrent(previous));
+        }
+    }
+}
+
+pub struct Cuda {
+    api: &'static Api,
+    ordinal: i32,
+    geometry: Geometry,
+    rdma_capable: bool,
+    host_node: i32,
+    peers: Vec<i32>,
+    reservation: Range<Address>,
+    /// Primary contexts by device: this one's, and those of guest streams.
+    contexts: HashMap<i32, Handle>,
+    /// The device of each event. Events are pooled for good, as the process may end before they could be destroyed.
+    event_devices: HashMap<Event, i32>,
+    spare_events: HashMap<i32, Vec<Event>>,
+}
+
+impl Cuda {
+    /// Opens the device's primary context, the one that PyTorch uses.
+    pub fn open(ordinal: i32) -> Result<Self, Fault> {
+        let api = Api::get()?;
+        let mut device = 0;
+        call!(api, cuInit(0))?;
+        call!(api, cuDeviceGet(&mut device, ordinal))?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            call!(api, cuDeviceGetAttribute(&mut value, attribute, device)).map_or(0, |()| value)
+        };
+        if attribute(api::ATTRIBUTE_VIRTUAL_MEMORY) == 0 {
+            return Err(Fault::Failed(format!(
+                "the driver offers no virtual memory on GPU {ordinal}. Update the driver (on a virtual GPU, enable \
+                 unified memory), or run without elbowroom"
+            )));
+        }
+        let mut cuda = Self {
+            api,
+            ordinal,
+            geometry: Geometry { alignment: 512, granule: 0, largest_page: LARGEST_PAGE, capacity: 0, aliases: true },
+            rdma_capable: attribute(api::ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY) != 0,
+            host_node: attribute(api::ATTRIBUTE_HOST_NUMA_ID).max(0),
+            peers: Vec::new(),
+            reservation: 0..0,
+            contexts: HashMap::new(),
+            event_devices: HashMap::new(),
+            spare_events: HashMap::new(),
+        };
+        let _entered = cuda.enter(ordinal)?;
+        let properties = cuda.properties(Tier::Device);
+        call!(api, cuMemGetAllocationGranularity(&mut cuda.geometry.granule, &properties, 0))?;
+        call!(api, cuMemGetInfo_v2(&mut 0, &mut cuda.geometry.capacity))?;
+        Ok(cuda)
+    }
+
+    /// How many GPUs the process sees.
+    pub fn device_count(&self) -> u64 {
+        let mut count = 0;
+        call!(self.api, cuDeviceGetCount(&mut count)).map_or(1, |()| count as u64)
+    }
+
+    fn enter(&mut self, ordinal: i32) -> Result<Entered, Fault> {
+        let api = self.api;
+        let context = self.contexts.entry(ordinal).or_default();
+        if *context == 0 {
+            let mut device = 0;
+            call!(api, cuDeviceGet(&mut device, ordinal))?;
+            call!(api, cuDevicePrimaryCtxRetain(context, device))?;
+        }
+        let mut current = 0;
+        call!(api, cuCtxGetCurrent(&mut current))?;
+        let mut capture_mode = api::CAPTURE_MODE_RELAXED;
+        call!(api, cuThreadExchangeStreamCaptureMode(&mut capture_mode))?;
+        let entered = Entered { api, previous: (current != *context).then_some(current), capture_mode };
+        if entered.previous.is_some() {
+            call!(api, cuCtxSetCurrent(*context))?;
+        }
+        Ok(entered)
+    }
+
+    fn properties(&self, tier: Tier) -> AllocationProperties {
+        let location = match tier {
+            Tier::Device => Location { kind: api::LOCATION_DEVICE, id: self.ordinal },
+            Tier::Spill => Location { kind: api::LOCATION_HOST_NUMA, id: self.host_node },
+        };
+        let rdma_capable = u8::from(self.rdma_capable && tier == Tier::Device);
+        AllocationProperties { kind: api::ALLOCATION_PINNED, location, rdma_capable, ..Default::default() }
+    }
+
+    fn is_capturing(&self, stream: Stream) -> bool {
+        let mut status = 0;
+        call!(self.api, cuStreamIsCapturing(stream.handle, &mut status)).is_err() || status != 0
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        if !self.reservation.is_empty() {
+            let _ = call!(
+                self.api,
+                cuMemAddressFree(self.reservation.start, self.reservation.end - self.reservation.start)
+            );
+        }
+    }
+}
+
+impl Backend for Cuda {
+    fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    fn available(&mut self, tier: Tier) -> Result<u64, Fault> {
+        if tier == Tier::Spill {
+            // Pinned pages cannot be swapped, so taking the last of the RAM would get some process killed.
+            return Ok(machine::memory_available().saturating_sub(machine::memory_total() / 16));
+        }
+        let _entered = self.enter(self.ordinal)?;
+        let mut free = 0;
+        call!(self.api, cuMemGetInfo_v2(&mut free, &mut 0)).map(|()| free)
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<Address, Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        let mut start = 0;
+        call!(self.api, cuMemAddressReserve(&mut start, bytes, LARGEST_PAGE, 0, 0))?;
+        self.reservation = start..start + bytes;
+        Ok(start)
+    }
+
+    fn create(&mut self, tier: Tier, bytes: u64) -> Result<Page, Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        let (mut handle, properties) = (0, self.properties(tier));
+        match call!(self.api, cuMemCreate(&mut handle, bytes, &properties, 0)) {
+            // Drivers before CUDA 12.2 have no host pages, which leaves nowhere to spill.
+            Err(_) if tier == Tier::Spill => Err(Fault::Exhausted),
+            created => created.map(|()| Page { handle, bytes, tier }),
+        }
+    }
+
+    fn destroy(&mut self, page: Page) -> Result<(), Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        call!(self.api, cuMemRelease(page.handle))
+    }
+
+    fn map(&mut self, at: Address, page: Page) -> Result<(), Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        call!(self.api, cuMemMap(at, page.bytes, 0, page.handle, 0))
+    }
+
+    fn unmap(&mut self, at: Address, page: Page) -> Result<(), Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        call!(self.api, cuMemUnmap(at, page.bytes))
+    }
+
+    fn grant(&mut self, range: Range<Address>) -> Result<(), Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        let access =
+            |&id| Access { location: Location { kind: api::LOCATION_DEVICE, id }, flags: api::ACCESS_READ_WRITE };
+        let accesses: Vec<_> = [self.ordinal].iter().chain(&self.peers).map(access).collect();
+        call!(self.api, cuMemSetAccess(range.start, range.end - range.start, accesses.as_ptr(), accesses.len()))
+    }
+
+    fn add_peer(&mut self, device: i32) {
+        if device != self.ordinal && !self.peers.contains(&device) {
+            self.peers.push(device);
+        }
+    }
+
+    fn record(&mut self, stream: Stream) -> Result<Event, Fault> {
+        let _entered = self.enter(stream.device)?;
+        if self.is_capturing(stream) {
+            return Err(Fault::Failed("memory is needed from a stream that is capturing a graph".into()));
+        }
+        let mut event = self.spare_events.entry(stream.device).or_default().pop().unwrap_or(Event(0));
+        if event == Event(0) {
+            call!(self.api, cuEventCreate(&mut event.0, api::EVENT_DISABLE_TIMING))?;
+            self.event_devices.insert(event, stream.device);
+        }
+        call!(self.api, cuEventRecord(event.0, stream.handle)).inspect_err(|_| self.recycle(event))?;
+        Ok(event)
+    }
+
+    fn is_done(&mut self, event: Event) -> Result<bool, Fault> {
+        let _entered = self.enter(self.event_devices[&event])?;
+        // SAFETY: the event came from the driver, and is never destroyed.
+        match unsafe { (self.api.cuEventQuery)(event.0) } {
+            api::NOT_READY => Ok(false),
+            status => self.api.check("cuEventQuery", status).map(|()| true),
+        }
+    }
+
+    fn hold(&mut self, stream: Stream, event: Event) -> Result<(), Fault> {
+        let _entered = self.enter(stream.device)?;
+        call!(self.api, cuStreamWaitEvent(stream.handle, event.0, 0))
+    }
+
+    fn finish(&mut self, event: Event) -> Result<(), Fault> {
+        let _entered = self.enter(self.event_devices[&event])?;
+        call!(self.api, cuEventSynchronize(event.0))
+    }
+
+    fn recycle(&mut self, event: Event) {
+        self.spare_events.entry(self.event_devices[&event]).or_default().push(event);
+    }
+
+    fn is_idle(&mut self, stream: Stream) -> bool {
+        let Ok(_entered) = self.enter(stream.device) else { return false };
+        // SAFETY: only streams that last are asked about.
+        !self.is_capturing(stream) && unsafe { (self.api.cuStreamQuery)(stream.handle) } == api::SUCCESS
+    }
+
+    fn synchronize(&mut self) -> Result<(), Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        call!(self.api, cuCtxSynchronize())
+    }
+}

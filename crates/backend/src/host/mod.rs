@@ -1,0 +1,160 @@
+//! The CPU's memory.
+//!
+//! Pages are private and anonymous, so that `fork` copies them on write. Such memory cannot have two addresses: a
+//! view takes the frames of its pages, and returns them when its block is freed.
+
+mod spill_file;
+mod system;
+
+use std::ops::Range;
+
+use elbowroom_core::{Address, Backend, Event, Fault, Geometry, Loan, MIB, Page, Stream, Tier};
+use spill_file::SpillFile;
+
+use crate::machine;
+
+/// The size of a huge page, which the kernel moves as one entry.
+const PAGE: u64 = 2 * MIB;
+
+pub struct Host {
+    capacity: u64,
+    largest_request: u64,
+    reservation: Range<Address>,
+    spill: SpillFile,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        let (capacity, largest_request) = (machine::memory_total(), machine::commit_limit());
+        Self { capacity, largest_request, reservation: 0..0, spill: SpillFile::default() }
+    }
+}
+
+impl Host {
+    /// Upholds what `system` requires. The reservation is reached only through the addresses that it hands out.
+    fn assert_owns(&self, at: Address, bytes: u64) {
+        assert!(self.reservation.start <= at && at + bytes <= self.reservation.end, "outside the reservation");
+    }
+}
+
+fn is_whole(loan: &Loan) -> bool {
+    loan.used == (0..loan.page.bytes)
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        // SAFETY: the reservation is this backend's own, and its blocks end with it.
+        unsafe { system::unreserve(self.reservation.start, self.reservation.end - self.reservation.start) };
+    }
+}
+
+impl Backend for Host {
+    fn geometry(&self) -> Geometry {
+        Geometry { alignment: 64, granule: PAGE, largest_page: PAGE, capacity: self.capacity, aliases: false }
+    }
+
+    fn available(&mut self, tier: Tier) -> Result<u64, Fault> {
+        // As with malloc, memory that is never touched costs nothing, so the kernel refuses only absurd requests.
+        Ok(if tier == Tier::Device { self.largest_request } else { self.spill.available() })
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<Address, Fault> {
+        let start = system::reserve(bytes + PAGE)?;
+        self.reservation = start..start + bytes + PAGE;
+        Ok(start.next_multiple_of(PAGE))
+    }
+
+    fn create(&mut self, tier: Tier, bytes: u64) -> Result<Page, Fault> {
+        Ok(Page { handle: if tier == Tier::Spill { self.spill.create(bytes)? } else { 0 }, bytes, tier })
+    }
+
+    fn destroy(&mut self, page: Page) -> Result<(), Fault> {
+        if page.tier == Tier::Spill {
+            self.spill.destroy(page.handle);
+        }
+        Ok(())
+    }
+
+    fn map(&mut self, at: Address, page: Page) -> Result<(), Fault> {
+        self.assert_owns(at, page.bytes);
+        // SAFETY: checked above.
+        unsafe {
+            match page.tier {
+                Tier::Device => system::prefer_huge_pages(at, page.bytes),
+                Tier::Spill => self.spill.map(at, page.handle)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn unmap(&mut self, at: Address, page: Page) -> Result<(), Fault> {
+        self.assert_owns(at, page.bytes);
+        // SAFETY: checked above.
+        unsafe { system::vacate(at, page.bytes) }?;
+        self.spill.forget_mapping(at);
+        Ok(())
+    }
+
+    fn lend(&mut self, at: Address, loan: &Loan) -> Result<(), Fault> {
+        if loan.page.tier == Tier::Spill {
+            return self.map(at, loan.page);
+        }
+        self.assert_owns(at, loan.page.bytes);
+        self.assert_owns(loan.home, loan.page.bytes);
+        // SAFETY: checked above, and the used part of the page is free at home.
+        unsafe {
+            // What cannot move is dropped at home, and faults in afresh in the view.
+            if !(is_whole(loan) && system::move_frames(loan.home, at, loan.page.bytes)) {
+                system::discard(loan.home + loan.used.start, loan.used.end - loan.used.start);
+            }
+        }
+        Ok(())
+    }
+
+    fn take_back(&mut self, at: Address, loan: &Loan) {
+        self.assert_owns(at, loan.page.bytes);
+        self.assert_owns(loan.home, loan.page.bytes);
+        if loan.page.tier == Tier::Device && is_whole(loan) {
+            // SAFETY: checked above, and the page is still unused at home.
+            unsafe { system::move_frames(at, loan.home, loan.page.bytes) };
+        }
+    }
+
+    fn grant(&mut self, range: Range<Address>) -> Result<(), Fault> {
+        self.assert_owns(range.start, range.end - range.start);
+        // SAFETY: checked above.
+        unsafe { system::allow(range.start, range.end - range.start) }
+    }
+
+    fn prepare_for_fork(&mut self) -> Result<(), Fault> {
+        self.spill.freeze()
+    }
+
+    // Work on the CPU is done when its call returns, so there is never anything to wait for.
+
+    fn record(&mut self, _: Stream) -> Result<Event, Fault> {
+        Ok(Event(0))
+    }
+
+    fn is_done(&mut self, _: Event) -> Result<bool, Fault> {
+        Ok(true)
+    }
+
+    fn hold(&mut self, _: Stream, _: Event) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn finish(&mut self, _: Event) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn recycle(&mut self, _: Event) {}
+
+    fn is_idle(&mut self, _: Stream) -> bool {
+        true
+    }
+
+    fn synchronize(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+}

@@ -1,0 +1,11 @@
+//! The memory under the allocator core: a CUDA device, the host, or a simulation.
+
+mod cuda;
+mod host;
+mod machine;
+mod simulated;
+
+pub use cuda::Cuda;
+pub use host::Host;
+pub use machine::{has_gpu, memory_available, memory_total};
+pub use simulated::{Moment, Simulated, SimulatedDevice};

@@ -1,0 +1,139 @@
+//! What this process may use of the machine, read without touching any GPU.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+/// Whether an NVIDIA GPU is visible. Asking CUDA would fix `CUDA_VISIBLE_DEVICES` before the script has set it, and
+/// would make CUDA unusable after `fork`.
+pub fn has_gpu() -> bool {
+    let hidden =
+        env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.trim().is_empty() || list.trim().starts_with('-'));
+    let is_card = |name: &str| name.strip_prefix("nvidia").is_some_and(|index| index.parse::<u32>().is_ok());
+    let mut nodes = fs::read_dir("/dev").into_iter().flatten().flatten();
+    // Jetson and WSL2 have no numbered nodes.
+    let others = ["/dev/nvgpu", "/usr/lib/wsl/lib/libcuda.so.1"];
+    !hidden
+        && (nodes.any(|node| node.file_name().to_str().is_some_and(is_card))
+            || others.iter().any(|path| Path::new(path).exists()))
+}
+
+/// RAM, or the cgroup's limit if that is lower.
+pub fn memory_total() -> u64 {
+    Machine::this().total()
+}
+
+/// What could be pinned without swapping, or passing a cgroup's limit.
+pub fn memory_available() -> u64 {
+    Machine::this().available()
+}
+
+/// RAM and swap: the most that the kernel grants in one request.
+pub(crate) fn commit_limit() -> u64 {
+    let machine = Machine::this();
+    machine.meminfo("MemTotal").saturating_add(machine.meminfo("SwapTotal"))
+}
+
+struct Machine {
+    root: PathBuf,
+}
+
+struct Cgroup {
+    limit: u64,
+    /// Without file cache, which the kernel gives up on demand.
+    used: u64,
+}
+
+fn field(text: &str, name: &str) -> Option<u64> {
+    let mut rows = text.lines().map(|line| line.split([':', ' ']).filter(|word| !word.is_empty()));
+    rows.find_map(|mut words| (words.next() == Some(name)).then(|| words.next()?.parse().ok())?)
+}
+
+impl Machine {
+    fn this() -> Self {
+        Self { root: "/".into() }
+    }
+
+    fn total(&self) -> u64 {
+        self.cgroups().map(|cgroup| cgroup.limit).fold(self.meminfo("MemTotal"), u64::min)
+    }
+
+    fn available(&self) -> u64 {
+        self.cgroups()
+            .map(|cgroup| cgroup.limit.saturating_sub(cgroup.used))
+            .fold(self.meminfo("MemAvailable"), u64::min)
+    }
+
+    fn read(&self, path: impl AsRef<Path>) -> String {
+        fs::read_to_string(self.root.join(path)).unwrap_or_default()
+    }
+
+    fn meminfo(&self, name: &str) -> u64 {
+        field(&self.read("proc/meminfo"), name).unwrap_or(0) << 10
+    }
+
+    /// Every cgroup with a memory limit, from this process's own up to the root, in version 1 or 2.
+    fn cgroups(&self) -> impl Iterator<Item = Cgroup> {
+        let mut found = Vec::new();
+        for line in self.read("proc/self/cgroup").lines() {
+            let (mount, limit, used, cache, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+                [_, "", path] => ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file", path),
+                [_, controllers, path] if controllers.split(',').any(|name| name == "memory") => (
+                    "sys/fs/cgroup/memory",
+                    "memory.limit_in_bytes",
+                    "memory.usage_in_bytes",
+                    "total_inactive_file",
+                    path,
+                ),
+                _ => continue,
+            };
+            for ancestor in Path::new(path.trim_start_matches('/')).ancestors() {
+                let read = |name| self.read(Path::new(mount).join(ancestor).join(name));
+                if let Ok(limit) = read(limit).trim().parse() {
+                    let used: u64 = read(used).trim().parse().unwrap_or(0);
+                    found.push(Cgroup {
+                        limit,
+                        used: used.saturating_sub(field(&read("memory.stat"), cache).unwrap_or(0)),
+                    });
+                }
+            }
+        }
+        found.into_iter()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn figures(files: &[(&str, &str)]) -> (u64, u64) {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [("proc/meminfo", "MemTotal:  100 kB\nMemAvailable:   60 kB\n")].iter().chain(files) {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let machine = Machine { root: root.path().into() };
+        (machine.total(), machine.available())
+    }
+
+    #[test]
+    fn the_tightest_of_the_machine_and_every_cgroup_above_counts() {
+        assert_eq!(figures(&[]), (102_400, 61_440));
+        let version_2 = [
+            ("proc/self/cgroup", "0::/job/step\n"),
+            ("sys/fs/cgroup/job/step/memory.max", "max\n"),
+            ("sys/fs/cgroup/job/memory.max", "50000\n"),
+            ("sys/fs/cgroup/job/memory.current", "30000\n"),
+            ("sys/fs/cgroup/job/memory.stat", "anon 1\ninactive_file 10000\n"),
+        ];
+        assert_eq!(figures(&version_2), (50_000, 30_000));
+        let version_1_in_a_container = [
+            ("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "70000\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n"),
+        ];
+        assert_eq!(figures(&version_1_in_a_container), (70_000, 61_440));
+    }
+}

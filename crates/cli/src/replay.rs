@@ -1,0 +1,64 @@
+//! `elbowroom replay`.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use clap::{Args, ValueEnum};
+use elbowroom_core::{Limits, Size};
+use elbowroom_report::{replay_failure, replay_json, replay_text};
+use elbowroom_trace::{CsvTrace, replay};
+
+use crate::Stop;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+/// Run an allocation trace through the allocator on a simulated GPU
+#[derive(Args)]
+#[command(after_help = "Exits with 1 if the trace does not fit, and 2 if it cannot be read.
+
+Example:
+  elbowroom replay trace.csv.gz --budget 12GB --format json")]
+pub struct Replay {
+    /// A CSV file, plain or gzipped, with the columns event,id,bytes,stream
+    trace: PathBuf,
+
+    /// The most memory to reserve: 8GiB, 7.5G, 6000MB
+    #[arg(long, value_name = "SIZE", value_parser = absolute_size, allow_hyphen_values = true)]
+    budget: Option<u64>,
+
+    /// How to print the figures
+    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+    format: Format,
+}
+
+fn absolute_size(text: &str) -> Result<u64, String> {
+    match text.parse::<Size>().map_err(|error| error.to_string())? {
+        Size::Bytes(bytes) => Ok(bytes),
+        Size::Percent(_) => Err("a replay has no device to take a share of. Write a size like 8GiB".into()),
+    }
+}
+
+impl Replay {
+    pub fn execute(self) -> Result<(), Stop> {
+        let limits = Limits { budget: self.budget, ..Limits::default() };
+        let result = CsvTrace::open(&self.trace)
+            .and_then(|trace| replay(trace, limits))
+            .map_err(|error| Stop::bad_input(format!("{}: {error}", self.trace.display())))?;
+        let report = match self.format {
+            Format::Text => replay_text(&result),
+            Format::Json => replay_json(&result),
+        };
+        match io::stdout().write_all(report.as_bytes()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(Stop::bad_input(format!("cannot print the figures: {error}")))
+            }
+            _ => result.failure.map_or(Ok(()), |failure| Err(Stop { code: 1, message: replay_failure(&failure) })),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! `elbowroom run`: becomes the user's program, with elbowroom switched on through the environment.
+//!
+//! Since the process is replaced, arguments, stdin, signals, tracebacks and the exit code are the program's own.
+
+use std::{
+    env,
+    ffi::OsString,
+    io,
+    os::unix::process::CommandExt,
+    path::{self, Path},
+    process::Command,
+};
+
+use clap::Args;
+use elbowroom_report::{Summary, SummaryFile};
+
+use crate::{PARENT_VARIABLE, Settings, Stop};
+
+/// Run a Python script, a module or any command under elbowroom
+#[derive(Args)]
+#[command(
+    override_usage = "elbowroom run [OPTIONS] SCRIPT [ARGS]...
+       elbowroom run [OPTIONS] -m MODULE [ARGS]...
+       elbowroom run [OPTIONS] -- COMMAND [ARGS]...",
+    after_help = "Examples:
+  elbowroom run --budget 8GiB train.py --epochs 3
+  elbowroom run -m pytest tests/
+  elbowroom run --summary memory.json -- torchrun --nproc-per-node 2 train.py"
+)]
+pub struct Run {
+    #[command(flatten)]
+    settings: Settings,
+
+    /// Run a module, as python -m does
+    #[arg(short, value_name = "MODULE", num_args = 1.., allow_hyphen_values = true)]
+    module: Vec<OsString>,
+
+    /// The script or the command, and its arguments
+    #[arg(value_name = "SCRIPT", trailing_var_arg = true, required_unless_present = "module")]
+    program: Vec<OsString>,
+}
+
+impl Run {
+    /// Returns only on failure. `arguments` is the whole command line, as parsing drops the `--`.
+    pub fn execute(mut self, arguments: &[OsString], python: &Path) -> Stop {
+        if env::var_os("TORCH_DEVICE_BACKEND_AUTOLOAD").is_some_and(|value| value != "1") {
+            return Stop::bad_input(
+                "TORCH_DEVICE_BACKEND_AUTOLOAD stops torch from loading elbowroom. Unset it, or call \
+                 elbowroom.install() in the script"
+                    .into(),
+            );
+        }
+        if let Err(stop) = self.start_summary() {
+            return stop;
+        }
+        let mut command = self.command(arguments, python);
+        let error = command.envs(self.settings.environment()).env_remove(PARENT_VARIABLE).exec();
+        let name = command.get_program().display();
+        let message = format!("cannot run {name}: {error}. After -- comes a command; a Python script needs no --");
+        Stop { code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }, message }
+    }
+
+    fn command(&self, arguments: &[OsString], python: &Path) -> Command {
+        let mut command = Command::new(python);
+        if !self.module.is_empty() {
+            command.arg("-m").args(&self.module).args(&self.program);
+        } else if arguments[arguments.len() - self.program.len() - 1] != "--" {
+            command.args(&self.program);
+        } else {
+            command = Command::new(&self.program[0]);
+            command.args(&self.program[1..]).envs(search_path(python).map(|path| ("PATH", path)));
+        }
+        command
+    }
+
+    /// An empty summary finds a bad path before the job starts, and replaces an earlier run's figures.
+    fn start_summary(&mut self) -> Result<(), Stop> {
+        let Some(named) = &mut self.settings.summary else { return Ok(()) };
+        let started = path::absolute(&named).and_then(|absolute| {
+            *named = absolute.clone();
+            SummaryFile::new(absolute).write(None, Summary::new(Vec::new()))
+        });
+        started.map_err(|error| {
+            let (named, cause) = (named.display(), error.kind());
+            Stop::bad_input(format!("cannot write the summary {named}: {cause}. Name a file in a writable directory"))
+        })
+    }
+}
+
+/// A `PATH` on which `python` and `torchrun` are those of elbowroom's environment, if it is not activated.
+fn search_path(python: &Path) -> Option<OsString> {
+    let directory = python.parent()?;
+    let present: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or("/usr/bin:/bin".into())).collect();
+    if present.iter().any(|entry| entry == directory) {
+        return None;
+    }
+    env::join_paths([directory.to_owned()].into_iter().chain(present)).ok()
+}

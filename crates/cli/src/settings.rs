@@ -1,0 +1,105 @@
+//! The settings of a run. They reach every process of the job as environment variables.
+
+use std::{env, ffi::OsString, path::PathBuf, str::FromStr};
+
+use clap::Args;
+use elbowroom_core::Size;
+
+const SWITCH: &str = "ELBOWROOM";
+const BUDGET: &str = "ELBOWROOM_BUDGET";
+const DEVICE: &str = "ELBOWROOM_DEVICE";
+const SUMMARY: &str = "ELBOWROOM_SUMMARY";
+const QUIET: &str = "ELBOWROOM_QUIET";
+/// Set by a process under elbowroom, so that its workers know not to report.
+pub const PARENT_VARIABLE: &str = "_ELBOWROOM_PARENT";
+
+/// Whose tensors to manage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Devices {
+    Auto,
+    Cuda,
+    Cpu,
+    All,
+}
+
+impl Devices {
+    const NAMES: [(Self, &str); 4] =
+        [(Self::Auto, "auto"), (Self::Cuda, "cuda"), (Self::Cpu, "cpu"), (Self::All, "all")];
+
+    fn name(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+}
+
+impl FromStr for Devices {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let known = Self::NAMES.iter().find(|(_, name)| text.trim().eq_ignore_ascii_case(name));
+        known.map(|&(devices, _)| devices).ok_or_else(|| {
+            format!(
+                "{text:?} is not a choice of devices. Use auto, cuda, cpu or all; CUDA_VISIBLE_DEVICES picks among GPUs"
+            )
+        })
+    }
+}
+
+/// What is not given keeps its earlier value.
+#[derive(Args, Clone, Debug, Default)]
+pub struct Settings {
+    /// The most memory to reserve, per process and device: 8GiB, 7.5G, 6000MB, 80%
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    pub budget: Option<Size>,
+
+    /// Whose tensors to manage [default: auto, which is cuda if there is a GPU and otherwise cpu]
+    #[arg(long, value_name = "auto|cuda|cpu|all")]
+    pub device: Option<Devices>,
+
+    /// Keep the run's figures in this JSON file; ranks write NAME.rankN.EXT
+    #[arg(long, value_name = "FILE")]
+    pub summary: Option<PathBuf>,
+
+    /// Print no figures at exit
+    #[arg(long, short)]
+    pub quiet: bool,
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn parsed<T: FromStr<Err: ToString>>(name: &str) -> Result<Option<T>, String> {
+    let parse = |value: OsString| value.to_string_lossy().parse();
+    variable(name).map(parse).transpose().map_err(|error: T::Err| format!("{name}: {}", error.to_string()))
+}
+
+fn switch(name: &str) -> Result<bool, String> {
+    match variable(name).unwrap_or_default().to_string_lossy().trim().to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "" | "0" | "false" | "no" | "off" => Ok(false),
+        other => Err(format!("{name} is {other:?}. Set it to 1 or 0")),
+    }
+}
+
+impl Settings {
+    /// The environment's settings, if it switches elbowroom on.
+    pub fn from_environment() -> Result<Option<Self>, String> {
+        if !switch(SWITCH)? {
+            return Ok(None);
+        }
+        // The script may change directory.
+        let summary = variable(SUMMARY).and_then(|path| std::path::absolute(path).ok());
+        Ok(Some(Self { budget: parsed(BUDGET)?, device: parsed(DEVICE)?, summary, quiet: switch(QUIET)? }))
+    }
+
+    pub(crate) fn environment(&self) -> impl Iterator<Item = (&'static str, OsString)> {
+        let values = [
+            (SWITCH, Some("1".into())),
+            (BUDGET, self.budget.map(|size| size.to_string().into())),
+            (DEVICE, self.device.map(|devices| devices.name().into())),
+            (SUMMARY, self.summary.clone().map(Into::into)),
+            (QUIET, self.quiet.then(|| "1".into())),
+        ];
+        values.into_iter().filter_map(|(name, value)| Some((name, value?)))
+    }
+}

@@ -1,0 +1,99 @@
+//! Read-only accounts of the allocator's state.
+
+use rustc_hash::FxHashMap;
+
+use super::{Allocator, Block, Body};
+use crate::{
+    Address, Stream, Tier,
+    heap::{owner, pool},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum BlockState {
+    Free,
+    Live,
+    /// Freed, and waiting for another stream.
+    Pending,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct SegmentBlock {
+    pub bytes: u64,
+    pub requested: u64,
+    pub state: BlockState,
+}
+
+/// Blocks of one stream that follow each other in memory.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub address: Address,
+    pub stream: Stream,
+    pub blocks: Vec<SegmentBlock>,
+}
+
+impl Allocator {
+    /// Every block at the address that its user sees, and all free device memory.
+    pub fn segments(&self) -> Vec<Segment> {
+        let taken = self.blocks().map(|(block, state)| {
+            let entry = SegmentBlock { bytes: self.rounded(block.requested), requested: block.requested, state };
+            (self.address_of(&block.body), block.lane, entry)
+        });
+        let free = self.heap.layout.walk().map(|id| self.heap.layout[id]).filter_map(|extent| {
+            let (lane, tier) = owner(extent.pool?)?;
+            let entry = SegmentBlock { bytes: extent.bytes, requested: 0, state: BlockState::Free };
+            (tier == Tier::Device).then_some((extent.start, lane, entry))
+        });
+        let mut entries: Vec<_> = taken.chain(free).collect();
+        entries.sort_unstable_by_key(|entry| entry.0);
+        let runs = entries.chunk_by(|lower, upper| lower.0 + lower.2.bytes == upper.0 && lower.1 == upper.1);
+        runs.map(|run| Segment {
+            address: run[0].0,
+            stream: self.lanes.stream(run[0].1),
+            blocks: run.iter().map(|entry| entry.2).collect(),
+        })
+        .collect()
+    }
+
+    /// The allocated size of the live block at `address`.
+    pub fn size_of(&self, address: Address) -> Option<u64> {
+        self.live.get(&address).map(|block| self.rounded(block.requested))
+    }
+
+    /// Free bytes on the device's pages.
+    pub fn cached(&self) -> u64 {
+        self.lanes.all().map(|lane| self.heap.layout.free_bytes(pool(lane, Tier::Device))).sum()
+    }
+
+    /// Panics unless the layout, the pages, the blocks and the counters all agree.
+    pub fn validate(&self) {
+        self.heap.validate();
+        let layout = &self.heap.layout;
+        let mut owners = FxHashMap::default();
+        for (block, _) in self.blocks() {
+            let extents = block.body.extents();
+            assert_eq!(extents.iter().map(|&id| layout[id].bytes).sum::<u64>(), self.rounded(block.requested));
+            assert!(extents.iter().all(|&id| layout[id].pool.is_none() && owners.insert(id, ()).is_none()));
+            if let Body::Stitched(stitched) = &block.body {
+                let pages = extents.iter().flat_map(|&id| self.heap.pages(layout[id].range()));
+                assert!(self.views.loans(&stitched.view).map(|(_, loan)| (loan.home, loan.page)).eq(pages));
+            }
+        }
+        assert_eq!(layout.walk().filter(|&id| layout[id].pool.is_none()).count(), owners.len(), "a leaked extent");
+        for tier in [Tier::Device, Tier::Spill] {
+            let pages = self.heap.all_pages().filter(|(_, page)| page.tier == tier).map(|(_, page)| page.bytes);
+            assert_eq!(pages.sum::<u64>() + self.driver.doomed(tier), self.driver.held(tier), "a leaked page");
+        }
+        let counters = &self.driver.counters;
+        assert_eq!(counters.reserved.current, self.driver.held(Tier::Device) + self.foreign.reserved);
+        assert_eq!(self.own_live, self.live.values().map(|block| block.requested).sum());
+        assert_eq!(counters.all().live.current, self.own_live + self.foreign.live());
+        assert_eq!(counters.spilled.current, self.live.values().map(|block| self.spilled_in(block)).sum());
+    }
+
+    fn blocks(&self) -> impl Iterator<Item = (&Block, BlockState)> {
+        let live = self.live.values().map(|block| (block, BlockState::Live));
+        live.chain(self.pending.blocks().map(|block| (block, BlockState::Pending)))
+    }
+}

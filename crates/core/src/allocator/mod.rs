@@ -1,0 +1,270 @@
+//! One device's allocator. This file has its state and the fast path: a best fit among the stream's free memory.
+
+mod growth;
+mod inspect;
+mod place;
+mod shrink;
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+pub use inspect::{BlockState, Segment, SegmentBlock};
+
+use crate::{
+    Address, Backend, Counters, Fault, Foreign, GIB, Geometry, Limits, Refusal, Stream, Tier,
+    driver::Driver,
+    heap::{Heap, pool},
+    ladder::Backoff,
+    layout::ExtentId,
+    slack::Slack,
+    streams::{Lane, Lanes, Pending},
+    views::{View, Views},
+};
+
+/// Addresses to reserve, as a multiple of the device's size: half for the heap and half for views.
+const ADDRESS_MULTIPLE: u64 = 16;
+/// Each pending block holds events, so they are checked at this interval even if memory is plentiful.
+const PENDING_INTERVAL: usize = 1024;
+
+struct Stitched {
+    pieces: Vec<ExtentId>,
+    view: View,
+}
+
+enum Body {
+    Plain(ExtentId),
+    Stitched(Box<Stitched>),
+}
+
+impl Body {
+    fn extents(&self) -> &[ExtentId] {
+        match self {
+            Self::Plain(id) => std::slice::from_ref(id),
+            Self::Stitched(stitched) => &stitched.pieces,
+        }
+    }
+}
+
+struct Block {
+    body: Body,
+    requested: u64,
+    lane: Lane,
+}
+
+pub struct Allocator {
+    driver: Driver,
+    geometry: Geometry,
+    addresses: Range<Address>,
+    heap: Heap,
+    views: Views,
+    lanes: Lanes,
+    live: FxHashMap<Address, Block>,
+    /// The other streams that use a live block.
+    guests: FxHashMap<Address, Vec<Stream>>,
+    pending: Pending<Block>,
+    limits: Limits,
+    foreign: Foreign,
+    /// Live bytes without the foreign ones, and their peak since the cache was last emptied.
+    own_live: u64,
+    own_peak: u64,
+    slack: Slack,
+    /// Graph captures that may be under way, during which the device must not be asked or waited on.
+    captures: u32,
+    pub(crate) backoff: Backoff,
+}
+
+impl Allocator {
+    pub fn new(mut backend: Box<dyn Backend>, limits: Limits) -> Result<Self, Fault> {
+        let geometry = backend.geometry();
+        let mut span = ADDRESS_MULTIPLE * geometry.capacity.next_power_of_two().max(GIB);
+        // A limit on address space (ulimit -v, a sanitizer, a 39-bit kernel) may allow only less.
+        let start = loop {
+            match backend.reserve(span) {
+                Err(Fault::Exhausted) if span > GIB => span /= 2,
+                reserved => break reserved?,
+            }
+        };
+        Ok(Self {
+            driver: Driver::new(backend),
+            geometry,
+            addresses: start..start + span,
+            heap: Heap::new(start..start + span / 2, geometry.granule),
+            views: Views::new(start + span / 2..start + span),
+            lanes: Lanes::default(),
+            live: FxHashMap::default(),
+            guests: FxHashMap::default(),
+            pending: Pending::default(),
+            limits,
+            foreign: Foreign::default(),
+            own_live: 0,
+            own_peak: 0,
+            slack: Slack::default(),
+            captures: 0,
+            backoff: Backoff::default(),
+        })
+    }
+
+    /// Allocates on the device, for work on `stream`. `requested` must not be zero.
+    #[inline]
+    pub fn allocate(&mut self, requested: u64, stream: Stream) -> Result<Address, Refusal> {
+        let (lane, bytes) = (self.lanes.of(stream), self.rounded(requested));
+        let body = match self.heap.layout.take(pool(lane, Tier::Device), bytes) {
+            Some(id) => Body::Plain(id),
+            None => self.place(lane, bytes)?.ok_or_else(|| self.shortfall(requested, None))?,
+        };
+        Ok(self.admit(Block { body, requested, lane }))
+    }
+
+    /// Frees a block and returns its allocated size, or `None` if no block starts at `address`.
+    #[inline]
+    pub fn free(&mut self, address: Address) -> Option<u64> {
+        let block = self.live.remove(&address)?;
+        let bytes = self.rounded(block.requested);
+        self.own_live -= block.requested;
+        self.driver.counters.freed(block.requested, bytes);
+        if self.driver.held(Tier::Spill) > 0 {
+            let spilled = self.spilled_in(&block);
+            self.driver.counters.spilled.remove(spilled);
+        }
+        match if self.guests.is_empty() { None } else { self.guests.remove(&address) } {
+            None => self.recycle(block),
+            Some(streams) => self.defer(block, streams),
+        }
+        Some(bytes)
+    }
+
+    /// Notes that `stream` uses the block too. Once freed, it is reused only after that stream's work up to the free.
+    /// Returns whether a block starts at `address`.
+    pub fn record_stream(&mut self, address: Address, stream: Stream) -> bool {
+        let Some(block) = self.live.get(&address) else { return false };
+        if self.lanes.stream(block.lane) != stream {
+            let guests = self.guests.entry(address).or_default();
+            if !guests.contains(&stream) {
+                guests.push(stream);
+            }
+        }
+        true
+    }
+
+    pub fn begin_capture(&mut self) {
+        self.captures += 1;
+    }
+
+    pub fn end_capture(&mut self) {
+        self.captures = self.captures.saturating_sub(1);
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.captures > 0
+    }
+
+    pub fn set_foreign(&mut self, foreign: Foreign) {
+        self.driver.counters.follow_foreign(&self.foreign, &foreign);
+        self.foreign = foreign;
+    }
+
+    /// Lets another device reach this one's memory, now and later.
+    pub fn add_peer(&mut self, device: i32) -> Result<(), Fault> {
+        self.driver.backend.add_peer(device);
+        let pages = self.heap.all_pages().map(|(at, page)| at..at + page.bytes);
+        pages.chain(self.views.open_ranges()).try_for_each(|range| self.driver.backend.grant(range))
+    }
+
+    /// Every address that this allocator may ever return.
+    pub fn addresses(&self) -> Range<Address> {
+        self.addresses.clone()
+    }
+
+    pub fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    pub fn foreign(&self) -> Foreign {
+        self.foreign
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.driver.counters
+    }
+
+    pub fn counters_mut(&mut self) -> &mut Counters {
+        &mut self.driver.counters
+    }
+
+    pub fn backend(&mut self) -> &mut dyn Backend {
+        &mut *self.driver.backend
+    }
+
+    /// Clamped, so that an absurd request fails for its size and overflows nothing.
+    fn rounded(&self, requested: u64) -> u64 {
+        let mask = self.geometry.alignment - 1;
+        (requested.clamp(1, 1 << 62) + mask) & !mask
+    }
+
+    #[inline]
+    fn admit(&mut self, block: Block) -> Address {
+        let address = self.address_of(&block.body);
+        self.own_live += block.requested;
+        self.own_peak = self.own_peak.max(self.own_live);
+        self.driver.counters.allocated(block.requested, self.rounded(block.requested));
+        self.live.insert(address, block);
+        address
+    }
+
+    fn address_of(&self, body: &Body) -> Address {
+        let first = self.heap.layout[body.extents()[0]].start;
+        match body {
+            Body::Plain(_) => first,
+            Body::Stitched(stitched) => self.views.range(&stitched.view).start + (first - self.heap.floor(first)),
+        }
+    }
+
+    /// The requested bytes of a block that lie on spill pages.
+    fn spilled_in(&self, block: &Block) -> u64 {
+        let mut left = block.requested;
+        let in_piece = |&id: &ExtentId| {
+            let extent = self.heap.layout[id];
+            let bytes = extent.bytes.min(left);
+            left -= bytes;
+            self.heap.spilled_in(extent.start..extent.start + bytes)
+        };
+        block.body.extents().iter().map(in_piece).sum()
+    }
+
+    /// Hands a freed block's memory to its lane, whose next work must come after every use of it.
+    #[inline]
+    fn recycle(&mut self, block: Block) {
+        self.driver.counters.reusable(self.rounded(block.requested));
+        for &id in block.body.extents() {
+            if self.driver.held(Tier::Spill) == 0 {
+                self.heap.layout.release(id, pool(block.lane, Tier::Device));
+            } else {
+                self.heap.release_by_tier(id, block.lane);
+            }
+        }
+        if let Body::Stitched(stitched) = block.body {
+            self.views.retire(&mut self.driver, stitched.view, self.lanes.stream(block.lane));
+        }
+    }
+
+    #[cold]
+    fn defer(&mut self, block: Block, streams: Vec<Stream>) {
+        self.pending.push(block, streams, (self.captures == 0).then_some(&mut *self.driver.backend));
+        if self.pending.len().is_multiple_of(PENDING_INTERVAL) {
+            self.recycle_finished();
+        }
+    }
+
+    fn recycle_finished(&mut self) {
+        if self.captures == 0 {
+            for block in self.pending.take_finished(&mut *self.driver.backend) {
+                self.recycle(block);
+            }
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Gives idle pages back.
+
+use super::Allocator;
+use crate::{Bound, Fault, Limits, Tier, heap::pool, slack::Slack};
+
+impl Allocator {
+    /// Waits for the device, then gives back every page with no live block on it. Does nothing during capture.
+    pub fn empty_cache(&mut self) -> Result<(), Fault> {
+        (self.own_peak, self.slack) = (self.own_live, Slack::default());
+        self.shrink(Tier::Device, u64::MAX)?;
+        self.shrink(Tier::Spill, u64::MAX).map(drop)
+    }
+
+    /// Changes the limits, and gives back the idle pages that they leave no room for.
+    pub fn set_limits(&mut self, limits: Limits) -> Result<(), Fault> {
+        self.limits = limits;
+        let limit = limits.bound().map_or(u64::MAX, Bound::bytes);
+        self.shrink(Tier::Device, self.driver.counters.reserved.current.saturating_sub(limit)).map(drop)
+    }
+
+    /// Gives back idle pages until `enough` bytes have gone, and returns how many did.
+    pub fn shrink(&mut self, tier: Tier, enough: u64) -> Result<u64, Fault> {
+        if self.captures > 0 || enough == 0 || self.driver.held(tier) == 0 {
+            return Ok(0);
+        }
+        self.quiesce()?;
+        // Nothing is in flight, so one lane can own it all, and pages split between lanes become whole.
+        let mut lanes = self.lanes.all();
+        let Some(first) = lanes.next() else { return Ok(0) };
+        lanes.for_each(|other| self.heap.layout.merge_pools(pool(other, tier), pool(first, tier)));
+        let released = self.heap.shrink(&mut self.driver, pool(first, tier), enough);
+        self.driver.sweep().map(|()| released)
+    }
+
+    /// Waits until no work uses any freed block, and closes the views that no block has.
+    pub(super) fn quiesce(&mut self) -> Result<(), Fault> {
+        // One by one, since a guest stream may belong to another device.
+        while let Some(block) =
+            self.pending.take_oldest(&mut *self.driver.backend, |backend, event| backend.finish(event))?
+        {
+            self.recycle(block);
+        }
+        self.driver.synchronize()?;
+        self.views.close_idle(&mut self.driver);
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! The contract between the allocator and one device's memory.
+
+use std::{
+    ops::Range,
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
+
+pub type Address = u64;
+
+/// Where a page's bytes are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    Device,
+    /// Reachable from the device, but slowly: host memory for a GPU, a file for the CPU.
+    Spill,
+}
+
+/// Physical memory that maps whole or not at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Page {
+    pub handle: u64,
+    pub bytes: u64,
+    pub tier: Tier,
+}
+
+/// A page as a view borrows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Loan {
+    pub page: Page,
+    /// Where the page is mapped in the heap.
+    pub home: Address,
+    /// The offsets that the view's block owns. The rest of the page may be live at `home`.
+    pub used: Range<u64>,
+}
+
+/// A queue of device work that runs in order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct Stream {
+    pub handle: u64,
+    pub device: i32,
+    /// Its owner may destroy it, so the handle is valid only during the call that names it.
+    pub transient: bool,
+}
+
+impl Stream {
+    pub const fn new(handle: u64) -> Self {
+        Self { handle, device: 0, transient: false }
+    }
+}
+
+/// A point in a stream's work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Event(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("no memory is left")]
+    Exhausted,
+    #[error("{0}")]
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    /// Blocks start and end on multiples of this power of two.
+    pub alignment: u64,
+    /// Pages start and end on multiples of this.
+    pub granule: u64,
+    /// The largest page worth asking for.
+    pub largest_page: u64,
+    /// The device's total memory.
+    pub capacity: u64,
+    /// A page can be mapped at two addresses at once, so a view may stay open while no block uses it.
+    pub aliases: bool,
+}
+
+/// A call that fails has changed nothing. Addresses lie in the reservation, on granule boundaries.
+pub trait Backend: Send {
+    fn geometry(&self) -> Geometry;
+
+    /// A clock that never goes back, by which the cost of driver calls is judged.
+    fn now(&self) -> Duration {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        START.elapsed()
+    }
+
+    /// Bytes that `create` could still give.
+    fn available(&mut self, tier: Tier) -> Result<u64, Fault>;
+
+    /// Sets addresses aside until the backend is dropped. Succeeds at most once.
+    fn reserve(&mut self, bytes: u64) -> Result<Address, Fault>;
+
+    fn create(&mut self, tier: Tier, bytes: u64) -> Result<Page, Fault>;
+
+    /// The page must be mapped nowhere.
+    fn destroy(&mut self, page: Page) -> Result<(), Fault>;
+
+    /// Nothing may be mapped at `at`. The page is unusable until `grant` covers it.
+    fn map(&mut self, at: Address, page: Page) -> Result<(), Fault>;
+
+    /// No unfinished work may use the address: unmapping does not wait.
+    fn unmap(&mut self, at: Address, page: Page) -> Result<(), Fault>;
+
+    /// Maps a page of the heap into a view. The contents of the used part need not survive.
+    fn lend(&mut self, at: Address, loan: &Loan) -> Result<(), Fault> {
+        self.map(at, loan.page)
+    }
+
+    /// Comes before the `unmap` of a lent page. Without aliasing, its used part is still free at home.
+    fn take_back(&mut self, _at: Address, _loan: &Loan) {}
+
+    /// Makes a range of whole mapped pages readable and writable, by this device and its peers.
+    fn grant(&mut self, range: Range<Address>) -> Result<(), Fault>;
+
+    /// Includes another device in later grants.
+    fn add_peer(&mut self, _device: i32) {}
+
+    /// Runs before `fork`, after which neither process may see the other's writes.
+    fn prepare_for_fork(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Marks the work submitted to `stream` so far.
+    fn record(&mut self, stream: Stream) -> Result<Event, Fault>;
+
+    fn is_done(&mut self, event: Event) -> Result<bool, Fault>;
+
+    /// Holds later work on `stream` until `event`, without blocking the caller.
+    fn hold(&mut self, stream: Stream, event: Event) -> Result<(), Fault>;
+
+    /// Blocks the caller until `event`.
+    fn finish(&mut self, event: Event) -> Result<(), Fault>;
+
+    /// Ends the use of an event, done or not. Holds on it stay in force.
+    fn recycle(&mut self, event: Event);
+
+    /// Whether the stream is known to have no unfinished work.
+    fn is_idle(&mut self, stream: Stream) -> bool;
+
+    /// Blocks the caller until all of the device's work is done.
+    fn synchronize(&mut self) -> Result<(), Fault>;
+}

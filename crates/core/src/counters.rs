@@ -1,0 +1,191 @@
+//! What the allocator counts.
+
+use crate::MIB;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Gauge {
+    pub current: u64,
+    pub peak: u64,
+    /// The sum of all increases.
+    pub added: u64,
+    pub removed: u64,
+}
+
+impl Gauge {
+    pub fn add(&mut self, amount: u64) {
+        self.current += amount;
+        self.added += amount;
+        self.peak = self.peak.max(self.current);
+    }
+
+    pub fn remove(&mut self, amount: u64) {
+        self.current -= amount;
+        self.removed += amount;
+    }
+
+    /// Follows a part of the total that went from `before` to `after`.
+    pub fn shift(&mut self, before: u64, after: u64) {
+        self.remove(before.saturating_sub(after));
+        self.add(after.saturating_sub(before));
+    }
+}
+
+/// The blocks of one size class. Active ones are live, or freed but still in use on another stream.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Class {
+    pub blocks: Gauge,
+    pub live: Gauge,
+    pub allocated: Gauge,
+    pub active_blocks: Gauge,
+    pub active: Gauge,
+}
+
+/// What another allocator in this process holds on the device. It counts in every figure and against the budget.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Foreign {
+    /// Small, then large.
+    pub classes: [ForeignClass; 2],
+    pub reserved: u64,
+    pub segments: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct ForeignClass {
+    pub blocks: u64,
+    pub live: u64,
+    pub allocated: u64,
+}
+
+impl Foreign {
+    pub fn cached(&self) -> u64 {
+        self.reserved.saturating_sub(self.classes.iter().map(|class| class.allocated).sum())
+    }
+
+    pub fn live(&self) -> u64 {
+        self.classes.iter().map(|class| class.live).sum()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Peaks {
+    pub live: u64,
+    pub allocated: u64,
+    pub reserved: u64,
+    pub spilled: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Counters {
+    /// All blocks, then PyTorch's two classes: those up to 1 MiB, and larger ones.
+    pub classes: [Class; 3],
+    pub reserved: Gauge,
+    /// Device pages, and the foreign allocator's segments.
+    pub segments: Gauge,
+    pub spilled: Gauge,
+    /// Bytes of idle pages mapped at a new address.
+    pub moved_bytes: u64,
+    /// Driver calls that map or unmap.
+    pub mapping_calls: u64,
+    /// Requests that were tried again after memory was sought elsewhere.
+    pub retries: u64,
+    pub failures: u64,
+    pub synchronizations: u64,
+    pub collections: u64,
+    pub collection_nanos: u64,
+    earlier_peaks: Peaks,
+}
+
+impl Counters {
+    pub fn all(&self) -> &Class {
+        &self.classes[0]
+    }
+
+    /// The peaks of the whole run, which `reset_peaks` leaves alone.
+    pub fn peaks(&self) -> Peaks {
+        Peaks {
+            live: self.all().live.peak.max(self.earlier_peaks.live),
+            allocated: self.all().allocated.peak.max(self.earlier_peaks.allocated),
+            reserved: self.reserved.peak.max(self.earlier_peaks.reserved),
+            spilled: self.spilled.peak,
+        }
+    }
+
+    /// Takes over the peaks from before this allocator was installed.
+    pub fn inherit_peaks(&mut self, peaks: Peaks) {
+        let all = &mut self.classes[0];
+        all.live.peak = all.live.peak.max(peaks.live);
+        all.allocated.peak = all.allocated.peak.max(peaks.allocated);
+        all.active.peak = all.active.peak.max(peaks.allocated);
+        self.reserved.peak = self.reserved.peak.max(peaks.reserved);
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.earlier_peaks = self.peaks();
+        self.resettable().for_each(|gauge| gauge.peak = gauge.current);
+    }
+
+    pub fn reset_totals(&mut self) {
+        self.resettable().for_each(|gauge| (gauge.added, gauge.removed) = (0, 0));
+        (self.retries, self.failures, self.synchronizations) = (0, 0, 0);
+    }
+
+    pub(crate) fn allocated(&mut self, requested: u64, bytes: u64) {
+        self.each_class(bytes, |class| {
+            class.blocks.add(1);
+            class.live.add(requested);
+            class.allocated.add(bytes);
+            class.active_blocks.add(1);
+            class.active.add(bytes);
+        });
+    }
+
+    pub(crate) fn freed(&mut self, requested: u64, bytes: u64) {
+        self.each_class(bytes, |class| {
+            class.blocks.remove(1);
+            class.live.remove(requested);
+            class.allocated.remove(bytes);
+        });
+    }
+
+    pub(crate) fn reusable(&mut self, bytes: u64) {
+        self.each_class(bytes, |class| {
+            class.active_blocks.remove(1);
+            class.active.remove(bytes);
+        });
+    }
+
+    pub(crate) fn follow_foreign(&mut self, before: &Foreign, after: &Foreign) {
+        let with_total = |foreign: &Foreign| {
+            let [small, large] = foreign.classes;
+            let (blocks, allocated) = (small.blocks + large.blocks, small.allocated + large.allocated);
+            [ForeignClass { blocks, live: foreign.live(), allocated }, small, large]
+        };
+        for ((class, before), after) in self.classes.iter_mut().zip(with_total(before)).zip(with_total(after)) {
+            class.blocks.shift(before.blocks, after.blocks);
+            class.live.shift(before.live, after.live);
+            class.allocated.shift(before.allocated, after.allocated);
+            class.active_blocks.shift(before.blocks, after.blocks);
+            class.active.shift(before.allocated, after.allocated);
+        }
+        self.reserved.shift(before.reserved, after.reserved);
+        self.segments.shift(before.segments, after.segments);
+    }
+
+    fn each_class(&mut self, bytes: u64, update: impl Fn(&mut Class)) {
+        update(&mut self.classes[0]);
+        update(&mut self.classes[1 + usize::from(bytes > MIB)]);
+    }
+
+    fn resettable(&mut self) -> impl Iterator<Item = &mut Gauge> {
+        self.classes
+            .iter_mut()
+            .flat_map(|c| [&mut c.blocks, &mut c.live, &mut c.allocated, &mut c.active_blocks, &mut c.active])
+            .chain([&mut self.reserved, &mut self.segments])
+    }
+}

@@ -1,0 +1,202 @@
+//! The range in which every page has its home: which addresses have pages, and which of those are free for whom.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use crate::{
+    Address, Fault, Page, Tier,
+    driver::Driver,
+    layout::{ExtentId, Layout, Pool},
+    streams::Lane,
+};
+
+/// Free memory of one tier that `lane` may use at once.
+pub fn pool(lane: Lane, tier: Tier) -> Pool {
+    Pool((lane.0 + 1) * 2 + tier as u32)
+}
+
+/// Addresses with no page, in the region where `tier` grows.
+fn vacant(tier: Tier) -> Pool {
+    Pool(tier as u32)
+}
+
+/// The lane and tier of a pool, unless it is a vacant one.
+pub fn owner(pool: Pool) -> Option<(Lane, Tier)> {
+    Some((Lane((pool.0 / 2).checked_sub(1)?), if pool.0.is_multiple_of(2) { Tier::Device } else { Tier::Spill }))
+}
+
+/// Where to add pages.
+#[derive(Clone, Copy, Debug)]
+pub struct Site {
+    vacancy: ExtentId,
+    /// The least to add.
+    pub bytes: u64,
+    /// The most that there are addresses for.
+    pub most: u64,
+}
+
+pub struct Heap {
+    pub layout: Layout,
+    pages: BTreeMap<Address, Page>,
+    spill_region: Address,
+    granule: u64,
+}
+
+impl Heap {
+    /// Each tier grows in its own half of `range`, so that spilling does not interrupt the device's pages.
+    pub fn new(range: Range<Address>, granule: u64) -> Self {
+        let spill_region = range.start.midpoint(range.end);
+        let mut layout = Layout::default();
+        layout.add_region(range.start..spill_region, vacant(Tier::Device));
+        layout.add_region(spill_region..range.end, vacant(Tier::Spill));
+        Self { layout, pages: BTreeMap::new(), spill_region, granule }
+    }
+
+    /// The pages that overlap `range`, with their addresses.
+    pub fn pages(&self, range: Range<Address>) -> impl Iterator<Item = (Address, Page)> {
+        let first = self.page_around(range.start).map_or(range.start, |page| page.start);
+        self.pages.range(first..range.end).map(|(&at, &page)| (at, page))
+    }
+
+    pub fn all_pages(&self) -> impl Iterator<Item = (Address, Page)> {
+        self.pages(0..Address::MAX)
+    }
+
+    /// The nearest page boundary at or below `at`.
+    pub fn floor(&self, at: Address) -> Address {
+        self.page_around(at).map_or(at, |page| page.start)
+    }
+
+    /// The nearest page boundary at or above `at`.
+    pub fn ceiling(&self, at: Address) -> Address {
+        self.page_around(at).filter(|page| page.start < at).map_or(at, |page| page.end)
+    }
+
+    /// The whole pages within `range`.
+    pub fn interior(&self, range: Range<Address>) -> Range<Address> {
+        let start = self.ceiling(range.start);
+        start..self.floor(range.end).max(start)
+    }
+
+    /// How much of `range` lies on spill pages.
+    pub fn spilled_in(&self, range: Range<Address>) -> u64 {
+        let overlap = |(at, page): (Address, Page)| (at + page.bytes).min(range.end) - at.max(range.start);
+        self.pages(range.clone()).filter(|(_, page)| page.tier == Tier::Spill).map(overlap).sum()
+    }
+
+    /// The site where the fewest new pages give `lane` a free extent of `bytes`.
+    pub fn site_for(&self, lane: Lane, tier: Tier, bytes: u64) -> Option<Site> {
+        let free = |neighbour| self.layout.if_in(neighbour, pool(lane, tier)).map_or(0, |id| self.layout[id].bytes);
+        let site = |vacancy: ExtentId| {
+            let extent = self.layout[vacancy];
+            let missing = bytes.saturating_sub(free(extent.previous)).max(1);
+            let bytes = missing.next_multiple_of(self.granule).min(extent.bytes);
+            (missing <= extent.bytes + free(extent.next)).then_some(Site { vacancy, bytes, most: extent.bytes })
+        };
+        self.layout.free_extents(vacant(tier), 1).filter_map(site).min_by_key(|site| site.bytes)
+    }
+
+    /// A site for up to `bytes` of pages that need not join anything.
+    pub fn any_site(&self, tier: Tier, bytes: u64) -> Option<Site> {
+        let vacancy = self.layout.free_extents(vacant(tier), 1).min_by_key(|&id| self.layout[id].start)?;
+        let most = self.layout[vacancy].bytes;
+        Some(Site { vacancy, bytes: bytes.next_multiple_of(self.granule).min(most), most })
+    }
+
+    /// Adds `site.bytes` of free memory, or nothing.
+    pub fn grow(
+        &mut self,
+        driver: &mut Driver,
+        site: Site,
+        (lane, tier): (Lane, Tier),
+        page_bytes: u64,
+    ) -> Result<(), Fault> {
+        let start = self.layout[site.vacancy].start;
+        let range = start..start + site.bytes;
+        let added = self.add_pages(driver, range.clone(), tier, page_bytes);
+        if let Err(fault) = added.and_then(|()| driver.backend.grant(range.clone())) {
+            self.remove_pages(driver, range);
+            return Err(fault);
+        }
+        let id = self.layout.carve(site.vacancy, range);
+        self.layout.release(id, pool(lane, tier));
+        Ok(())
+    }
+
+    /// Gives a pool's whole free pages back, from the top down, until `enough` bytes have gone. No unfinished work
+    /// may use them and no view may map them. Returns the bytes given back.
+    pub fn shrink(&mut self, driver: &mut Driver, from: Pool, enough: u64) -> u64 {
+        let mut holes: Vec<_> = self.layout.free_extents(from, self.granule).collect();
+        holes.sort_by_key(|&id| std::cmp::Reverse(self.layout[id].start));
+        let mut released = 0;
+        for id in holes {
+            let mut range = self.interior(self.layout[id].range());
+            range.start = range.start.max(self.floor(range.end.saturating_sub(enough.saturating_sub(released))));
+            if range.is_empty() {
+                continue;
+            }
+            released += range.end - range.start;
+            self.remove_pages(driver, range.clone());
+            let region = if range.start < self.spill_region { Tier::Device } else { Tier::Spill };
+            let id = self.layout.carve(id, range);
+            self.layout.release(id, vacant(region));
+        }
+        released
+    }
+
+    /// Frees a taken extent that may lie on pages of both tiers.
+    pub fn release_by_tier(&mut self, mut id: ExtentId, lane: Lane) {
+        let mut runs: Vec<_> = self.pages(self.layout[id].range()).map(|(at, page)| (at, page.tier)).collect();
+        runs.dedup_by_key(|run| run.1);
+        for pair in runs.windows(2) {
+            let upper = self.layout.split(id, pair[1].0);
+            self.layout.release(id, pool(lane, pair[0].1));
+            id = upper;
+        }
+        self.layout.release(id, pool(lane, runs.last().expect("a taken extent has pages").1));
+    }
+
+    /// Panics unless pages lie under exactly the extents that need them, in the right tier.
+    pub fn validate(&self) {
+        self.layout.validate();
+        for extent in self.layout.walk().map(|id| self.layout[id]) {
+            let pages: Vec<_> = self.pages(extent.range()).collect();
+            if extent.pool.is_some_and(|pool| owner(pool).is_none()) {
+                assert!(pages.is_empty(), "a vacant extent has pages");
+                continue;
+            }
+            let covered: u64 = pages.iter().map(|(_, page)| page.bytes).sum();
+            assert_eq!(covered, self.ceiling(extent.end()) - self.floor(extent.start), "an extent lacks pages");
+            if let Some((_, tier)) = extent.pool.and_then(owner) {
+                assert!(pages.iter().all(|(_, page)| page.tier == tier), "a free extent is in the wrong tier");
+            }
+        }
+    }
+
+    fn page_around(&self, at: Address) -> Option<Range<Address>> {
+        let (&start, page) = self.pages.range(..=at).next_back()?;
+        Some(start..start + page.bytes).filter(|range| range.contains(&at))
+    }
+
+    fn add_pages(
+        &mut self,
+        driver: &mut Driver,
+        range: Range<Address>,
+        tier: Tier,
+        page_bytes: u64,
+    ) -> Result<(), Fault> {
+        for at in range.clone().step_by(page_bytes as usize) {
+            let page = driver.create(tier, page_bytes.min(range.end - at))?;
+            driver.map(at, page).inspect_err(|_| driver.destroy(page))?;
+            self.pages.insert(at, page);
+        }
+        Ok(())
+    }
+
+    fn remove_pages(&mut self, driver: &mut Driver, range: Range<Address>) {
+        for (at, page) in self.pages(range).collect::<Vec<_>>() {
+            self.pages.remove(&at);
+            driver.unmap(at, page);
+            driver.destroy(page);
+        }
+    }
+}

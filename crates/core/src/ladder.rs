@@ -1,0 +1,126 @@
+//! The allocator behind its lock, and the rungs of the pressure ladder that must run outside that lock.
+
+#[cfg(not(feature = "shuttle"))]
+use std::sync::{Mutex, MutexGuard};
+use std::{sync::PoisonError, time::Duration};
+
+#[cfg(feature = "shuttle")]
+use shuttle::sync::{Mutex, MutexGuard};
+
+use crate::{Address, Allocator, Refusal, Stream};
+
+/// The process's other ways to free memory. They run with no lock held, and may allocate and free.
+pub trait Relief {
+    /// Empties the cache of the foreign allocator, and reports what it still holds.
+    fn trim_foreign(&self) {}
+
+    /// Collects garbage within a deadline. Returns whether a collection was started.
+    fn collect(&self) -> bool {
+        false
+    }
+
+    fn may_spill(&self) -> bool {
+        true
+    }
+}
+
+pub struct NoRelief;
+
+impl Relief for NoRelief {}
+
+/// Keeps collections that free too little to a small share of the run.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    next: Duration,
+    fruitless: u32,
+}
+
+impl Backoff {
+    /// The first pause, as a multiple of what the collection took. Each further failure doubles it.
+    const PAUSE: u32 = 64;
+    const MOST_DOUBLINGS: u32 = 4;
+
+    fn note(&mut self, took: Duration, now: Duration, helped: bool) {
+        let pause = took * (Self::PAUSE << self.fruitless.min(Self::MOST_DOUBLINGS));
+        *self = if helped { Self::default() } else { Self { next: now + pause, fruitless: self.fruitless + 1 } };
+    }
+}
+
+/// The lock on a device's allocator.
+pub type Locked<'a> = MutexGuard<'a, Allocator>;
+
+pub struct Shared(Mutex<Allocator>);
+
+impl Shared {
+    pub fn new(allocator: Allocator) -> Self {
+        Self(Mutex::new(allocator))
+    }
+
+    /// Nothing that can run user code may be called while this is held.
+    #[inline]
+    pub fn lock(&self) -> Locked<'_> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    pub fn allocate(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
+        let first = self.lock().allocate(bytes, stream);
+        match first {
+            Err(Refusal::Full(_)) => self.climb(bytes, stream, relief),
+            result => result,
+        }
+    }
+
+    #[cold]
+    fn climb(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
+        let (has_foreign, may_collect, is_due) = {
+            let mut allocator = self.lock();
+            allocator.counters_mut().retries += 1;
+            let is_due = allocator.backend().now() >= allocator.backoff.next;
+            (allocator.foreign().reserved > 0, !allocator.is_capturing(), is_due)
+        };
+        if has_foreign {
+            relief.trim_foreign();
+        }
+        let may_spill = relief.may_spill();
+        let attempt = |spill: bool| {
+            let mut allocator = self.lock();
+            // One lock for both, since spilling counts on what the refusal has just gathered.
+            match allocator.allocate(bytes, stream) {
+                Err(Refusal::Full(_)) if spill => allocator.allocate_spilled(bytes, stream),
+                result => result,
+            }
+        };
+        // While backing off, spilling comes first. Failure always waits for a collection.
+        let mut result = attempt(may_spill && !(may_collect && is_due));
+        if may_collect && matches!(result, Err(Refusal::Full(_))) {
+            result = self.collect_then(relief, || attempt(false));
+            if may_spill && matches!(result, Err(Refusal::Full(_))) {
+                result = attempt(true);
+            }
+        }
+        if matches!(result, Err(Refusal::Full(_))) {
+            self.lock().counters_mut().failures += 1;
+        }
+        result
+    }
+
+    fn collect_then(
+        &self,
+        relief: &impl Relief,
+        retry: impl Fn() -> Result<Address, Refusal>,
+    ) -> Result<Address, Refusal> {
+        let start = self.lock().backend().now();
+        let collected = relief.collect();
+        let result = retry();
+        if collected {
+            let mut allocator = self.lock();
+            let now = allocator.backend().now();
+            allocator.backoff.note(now - start, now, result.is_ok());
+            let counters = allocator.counters_mut();
+            counters.collections += 1;
+            counters.collection_nanos += (now - start).as_nanos() as u64;
+        }
+        result
+    }
+}

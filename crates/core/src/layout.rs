@@ -1,0 +1,204 @@
+//! Divides address ranges into extents, each taken or free in some pool. Free neighbours of one pool merge.
+
+use std::ops::{Index, Range};
+
+use crate::{Address, free_index::FreeIndex};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ExtentId(u32);
+
+impl ExtentId {
+    pub const MIN: Self = Self(0);
+}
+
+/// A set of free extents that may stand in for each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pool(pub u32);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    pub start: Address,
+    pub bytes: u64,
+    /// `None` while taken.
+    pub pool: Option<Pool>,
+    pub previous: Option<ExtentId>,
+    pub next: Option<ExtentId>,
+}
+
+impl Extent {
+    pub fn end(&self) -> Address {
+        self.start + self.bytes
+    }
+
+    pub fn range(&self) -> Range<Address> {
+        self.start..self.end()
+    }
+}
+
+/// An id stays valid while its extent is taken. A free extent's id lasts until a neighbour is released.
+#[derive(Default)]
+pub struct Layout {
+    extents: Vec<Extent>,
+    spare_ids: Vec<ExtentId>,
+    pools: Vec<FreeIndex>,
+    /// The lowest extent of each region. Splits and merges leave an id with the lower part.
+    regions: Vec<ExtentId>,
+}
+
+impl Index<ExtentId> for Layout {
+    type Output = Extent;
+
+    fn index(&self, id: ExtentId) -> &Extent {
+        &self.extents[id.0 as usize]
+    }
+}
+
+impl Layout {
+    pub fn add_region(&mut self, range: Range<Address>, pool: Pool) {
+        let (start, bytes) = (range.start, range.end - range.start);
+        let id = self.store(Extent { start, bytes, pool: None, previous: None, next: None });
+        self.regions.push(id);
+        self.file(id, pool);
+    }
+
+    pub fn free_bytes(&self, pool: Pool) -> u64 {
+        self.pools.get(pool.0 as usize).map_or(0, FreeIndex::bytes)
+    }
+
+    pub fn best_fit(&self, pool: Pool, bytes: u64) -> Option<ExtentId> {
+        self.pools.get(pool.0 as usize)?.best_fit(bytes)
+    }
+
+    /// The pool's extents of `bytes` or more, smallest first.
+    pub fn free_extents(&self, pool: Pool, bytes: u64) -> impl Iterator<Item = ExtentId> {
+        self.pools.get(pool.0 as usize).into_iter().flat_map(move |index| index.at_least(bytes))
+    }
+
+    /// Every extent, by address.
+    pub fn walk(&self) -> impl Iterator<Item = ExtentId> {
+        self.regions.iter().flat_map(|&first| std::iter::successors(Some(first), |&id| self[id].next))
+    }
+
+    /// Takes the start of the best fit.
+    pub fn take(&mut self, pool: Pool, bytes: u64) -> Option<ExtentId> {
+        let id = self.best_fit(pool, bytes)?;
+        let start = self[id].start;
+        Some(self.carve(id, start..start + bytes))
+    }
+
+    /// Takes `range` out of a free extent. What is left on either side stays in its pool.
+    pub fn carve(&mut self, mut id: ExtentId, range: Range<Address>) -> ExtentId {
+        let pool = self.unfile(id);
+        if range.start > self[id].start {
+            let upper = self.split(id, range.start);
+            self.file(id, pool);
+            id = upper;
+        }
+        if range.end < self[id].end() {
+            let upper = self.split(id, range.end);
+            self.file(upper, pool);
+        }
+        id
+    }
+
+    /// Cuts a taken extent in two and returns the upper part, also taken.
+    pub fn split(&mut self, id: ExtentId, at: Address) -> ExtentId {
+        let whole = self[id];
+        debug_assert!(whole.pool.is_none() && whole.start < at && at < whole.end());
+        let upper = self.store(Extent { start: at, bytes: whole.end() - at, previous: Some(id), ..whole });
+        if let Some(next) = whole.next {
+            self.edit(next).previous = Some(upper);
+        }
+        *self.edit(id) = Extent { bytes: at - whole.start, next: Some(upper), ..whole };
+        upper
+    }
+
+    /// Frees a taken extent, and returns the free extent that it is now part of.
+    pub fn release(&mut self, mut id: ExtentId, pool: Pool) -> ExtentId {
+        debug_assert!(self[id].pool.is_none());
+        if let Some(next) = self.if_in(self[id].next, pool) {
+            self.unfile(next);
+            self.absorb(id, next);
+        }
+        if let Some(previous) = self.if_in(self[id].previous, pool) {
+            self.unfile(previous);
+            self.absorb(previous, id);
+            id = previous;
+        }
+        self.file(id, pool);
+        id
+    }
+
+    /// Moves all of one pool's extents to another.
+    pub fn merge_pools(&mut self, from: Pool, into: Pool) {
+        while let Some(id) = self.best_fit(from, 1) {
+            self.unfile(id);
+            self.release(id, into);
+        }
+    }
+
+    /// The neighbour, if it is free in `pool`.
+    pub fn if_in(&self, neighbour: Option<ExtentId>, pool: Pool) -> Option<ExtentId> {
+        neighbour.filter(|&id| self[id].pool == Some(pool))
+    }
+
+    /// Panics unless the links, the merging and the indexes agree.
+    pub fn validate(&self) {
+        let mut free = vec![0; self.pools.len()];
+        for id in self.walk() {
+            let extent = self[id];
+            assert!(extent.bytes > 0);
+            if let Some(next) = extent.next {
+                assert_eq!((self[next].previous, self[next].start), (Some(id), extent.end()));
+                assert!(extent.pool.is_none() || extent.pool != self[next].pool, "unmerged neighbours");
+            }
+            if let Some(pool) = extent.pool {
+                free[pool.0 as usize] += extent.bytes;
+            }
+        }
+        assert!(self.pools.iter().map(FreeIndex::bytes).eq(free));
+        assert_eq!(self.walk().count() + self.spare_ids.len(), self.extents.len());
+    }
+
+    fn absorb(&mut self, lower: ExtentId, upper: ExtentId) {
+        let Extent { bytes, next, .. } = self[upper];
+        let merged = self.edit(lower);
+        merged.bytes += bytes;
+        merged.next = next;
+        if let Some(next) = next {
+            self.edit(next).previous = Some(lower);
+        }
+        self.spare_ids.push(upper);
+    }
+
+    fn file(&mut self, id: ExtentId, pool: Pool) {
+        if self.pools.len() <= pool.0 as usize {
+            self.pools.resize_with(pool.0 as usize + 1, FreeIndex::default);
+        }
+        let extent = self.edit(id);
+        extent.pool = Some(pool);
+        let entry = (extent.bytes, extent.start, id);
+        self.pools[pool.0 as usize].insert(entry);
+    }
+
+    fn unfile(&mut self, id: ExtentId) -> Pool {
+        let extent = self.edit(id);
+        let pool = extent.pool.take().expect("the extent is free");
+        let entry = (extent.bytes, extent.start, id);
+        self.pools[pool.0 as usize].remove(entry);
+        pool
+    }
+
+    fn store(&mut self, extent: Extent) -> ExtentId {
+        if let Some(id) = self.spare_ids.pop() {
+            *self.edit(id) = extent;
+            return id;
+        }
+        self.extents.push(extent);
+        ExtentId(self.extents.len() as u32 - 1)
+    }
+
+    fn edit(&mut self, id: ExtentId) -> &mut Extent {
+        &mut self.extents[id.0 as usize]
+    }
+}

@@ -1,0 +1,25 @@
+//! The allocator: placement, pages, streams, the budget and counters. It handles integers only, and reaches memory
+//! through a [`Backend`]. `docs/architecture.md` explains the design.
+#![forbid(unsafe_code)]
+
+mod allocator;
+mod backend;
+mod counters;
+mod driver;
+mod free_index;
+mod heap;
+mod ladder;
+mod layout;
+mod limits;
+mod size;
+mod slack;
+mod stitch;
+mod streams;
+mod views;
+
+pub use allocator::{Allocator, BlockState, Segment, SegmentBlock};
+pub use backend::{Address, Backend, Event, Fault, Geometry, Loan, Page, Stream, Tier};
+pub use counters::{Class, Counters, Foreign, ForeignClass, Gauge, Peaks};
+pub use ladder::{Locked, NoRelief, Relief, Shared};
+pub use limits::{Bound, Limits, Refusal, Shortfall};
+pub use size::{Bytes, GIB, MIB, Size, SizeError};

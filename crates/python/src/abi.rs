@@ -1,0 +1,261 @@
+//! The C interface that the shim calls, as declared in `crates/shim/cpp/api.h`.
+
+use std::{
+    cell::RefCell,
+    ffi::{CString, c_char, c_void},
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use elbowroom_core::{
+    Address, Bound, Class, Fault, Foreign, Gauge, Limits, Locked, Peaks, Refusal, Relief, SegmentBlock, Stream, Tier,
+};
+use elbowroom_report::{Device, out_of_memory};
+
+use crate::devices;
+
+const NO_LIMIT: u64 = u64::MAX;
+
+#[repr(C)]
+struct Stats {
+    classes: [Class; 3],
+    reserved: Gauge,
+    segments: Gauge,
+    retries: u64,
+    failures: u64,
+    synchronizations: u64,
+}
+
+#[repr(C)]
+struct Room {
+    capacity: u64,
+    free: u64,
+    total: u64,
+    for_foreign: u64,
+    unreserved: u64,
+    cached: u64,
+}
+
+#[repr(u8)]
+#[expect(dead_code, reason = "only the shim makes these")]
+enum Action {
+    EmptyCache,
+    ReleaseIdle,
+    ResetPeaks,
+    ResetTotals,
+    BeginCapture,
+    EndCapture,
+}
+
+type SegmentVisitor = extern "C" fn(*mut c_void, Address, Stream, *const SegmentBlock, usize);
+
+#[repr(C)]
+pub struct Api {
+    allocate: extern "C" fn(i32, u64, Stream) -> Address,
+    free: extern "C" fn(Address, &mut i32) -> u64,
+    size_of: extern "C" fn(Address) -> u64,
+    record_stream: extern "C" fn(Address, Stream) -> bool,
+    last_error: extern "C" fn(&mut bool) -> *const c_char,
+    is_open: extern "C" fn(i32) -> bool,
+    act: extern "C" fn(i32, Action) -> bool,
+    stats: extern "C" fn(i32, &mut Stats) -> bool,
+    room: extern "C" fn(i32, &mut Room) -> bool,
+    segments: extern "C" fn(i32, SegmentVisitor, *mut c_void) -> bool,
+    set_cap: extern "C" fn(i32, u64) -> bool,
+    set_foreign: extern "C" fn(i32, &Foreign, Option<&Peaks>) -> bool,
+    add_peer: extern "C" fn(i32, i32) -> bool,
+}
+
+pub static API: Api = Api {
+    allocate,
+    free,
+    size_of,
+    record_stream,
+    last_error,
+    is_open,
+    act,
+    stats,
+    room,
+    segments,
+    set_cap,
+    set_foreign,
+    add_peer,
+};
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Hooks {
+    trim_foreign: Option<extern "C" fn(i32)>,
+}
+
+pub static CUDA_HOOKS: OnceLock<Hooks> = OnceLock::new();
+
+/// Set by a panic. The bookkeeping can no longer be trusted, so nothing more is handed out.
+static BROKEN: AtomicBool = AtomicBool::new(false);
+
+/// The message, and whether memory ran out.
+type LastError = (CString, bool);
+
+thread_local!(static LAST_ERROR: RefCell<LastError> = RefCell::default());
+
+fn device_at(index: i32) -> Device {
+    if index < 0 { Device::Cpu } else { Device::Cuda(index) }
+}
+
+#[inline]
+fn unless_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(call)).inspect_err(|_| BROKEN.store(true, Ordering::Relaxed)).ok()
+}
+
+/// Runs a call that can fail, and keeps the reason for `last_error`.
+#[inline]
+fn fallible<T>(device: Device, call: impl FnOnce() -> Result<T, Refusal>) -> Option<T> {
+    match if BROKEN.load(Ordering::Relaxed) { None } else { unless_panic(call) } {
+        Some(Ok(value)) => return Some(value),
+        Some(Err(Refusal::Full(shortfall))) => set_error(out_of_memory(device, &shortfall), true),
+        Some(Err(Refusal::Fault(fault))) => set_error(format!("elbowroom: on {device}, {fault}"), false),
+        None => set_error("elbowroom has a bug, printed above. Report it, and run without elbowroom".into(), false),
+    }
+    None
+}
+
+#[cold]
+fn set_error(message: String, out_of_memory: bool) {
+    let _ = LAST_ERROR.try_with(|error| error.replace((CString::new(message).unwrap_or_default(), out_of_memory)));
+}
+
+fn with_allocator(index: i32, call: impl FnOnce(Locked) -> Result<(), Fault>) -> bool {
+    let device = device_at(index);
+    fallible(device, || Ok(call(devices::open(device)?.allocator.lock())?)).is_some()
+}
+
+struct ProcessRelief(i32);
+
+impl Relief for ProcessRelief {
+    fn trim_foreign(&self) {
+        if let Some(trim) = CUDA_HOOKS.get().and_then(|hooks| hooks.trim_foreign) {
+            trim(self.0);
+        }
+    }
+}
+
+extern "C" fn allocate(index: i32, bytes: u64, stream: Stream) -> Address {
+    let device = device_at(index);
+    fallible(device, || devices::open(device)?.allocator.allocate(bytes, stream, &ProcessRelief(index))).unwrap_or(0)
+}
+
+extern "C" fn free(address: Address, index: &mut i32) -> u64 {
+    let Some(managed) = devices::owner_of(address) else { return 0 };
+    if let Device::Cuda(gpu) = managed.device {
+        *index = gpu;
+    }
+    // After a panic the block is abandoned, and must not go to the stock allocator either.
+    unless_panic(|| managed.allocator.lock().free(address).unwrap_or(0)).unwrap_or(1)
+}
+
+extern "C" fn size_of(address: Address) -> u64 {
+    unless_panic(|| devices::owner_of(address)?.allocator.lock().size_of(address)).flatten().unwrap_or(0)
+}
+
+extern "C" fn record_stream(address: Address, stream: Stream) -> bool {
+    let Some(managed) = devices::owner_of(address) else { return false };
+    unless_panic(|| managed.allocator.lock().record_stream(address, stream));
+    true
+}
+
+extern "C" fn last_error(out_of_memory: &mut bool) -> *const c_char {
+    let read = |error: &RefCell<LastError>| (error.borrow().0.as_ptr(), error.borrow().1);
+    let message;
+    (message, *out_of_memory) =
+        LAST_ERROR.try_with(read).unwrap_or((c"elbowroom failed as a thread ended".as_ptr(), false));
+    message
+}
+
+extern "C" fn is_open(index: i32) -> bool {
+    devices::get(device_at(index)).is_some()
+}
+
+extern "C" fn act(index: i32, action: Action) -> bool {
+    with_allocator(index, |mut allocator| {
+        match action {
+            Action::EmptyCache => allocator.empty_cache()?,
+            Action::ReleaseIdle => {
+                // The shim has seen that the one open route to a pool, if any, is no capture.
+                let is_routing = allocator.is_capturing();
+                allocator.end_capture();
+                let released = allocator.shrink(Tier::Device, u64::MAX);
+                if is_routing {
+                    allocator.begin_capture();
+                }
+                released?;
+            }
+            Action::ResetPeaks => allocator.counters_mut().reset_peaks(),
+            Action::ResetTotals => allocator.counters_mut().reset_totals(),
+            Action::BeginCapture => allocator.begin_capture(),
+            Action::EndCapture => allocator.end_capture(),
+        }
+        Ok(())
+    })
+}
+
+extern "C" fn stats(index: i32, stats: &mut Stats) -> bool {
+    with_allocator(index, |allocator| {
+        let counters = allocator.counters();
+        *stats = Stats {
+            classes: counters.classes,
+            reserved: counters.reserved,
+            segments: counters.segments,
+            retries: counters.retries,
+            failures: counters.failures,
+            synchronizations: counters.synchronizations,
+        };
+        Ok(())
+    })
+}
+
+extern "C" fn room(index: i32, room: &mut Room) -> bool {
+    with_allocator(index, |mut allocator| {
+        let (capacity, reserved) = (allocator.geometry().capacity, allocator.counters().reserved.current);
+        let own = reserved - allocator.foreign().reserved;
+        let for_foreign =
+            allocator.limits().bound().map(Bound::bytes).map_or(NO_LIMIT, |limit| limit.saturating_sub(own));
+        let (unreserved, cached) = (allocator.device_room()?, allocator.cached());
+        let available = allocator.backend().available(Tier::Device)?;
+        // The policy's lock comes first.
+        drop(allocator);
+        let (free, total) = devices::within_budget(available, capacity, reserved);
+        *room = Room { capacity, free, total, for_foreign, unreserved, cached };
+        Ok(())
+    })
+}
+
+extern "C" fn segments(index: i32, visit: SegmentVisitor, context: *mut c_void) -> bool {
+    with_allocator(index, |allocator| {
+        for segment in allocator.segments() {
+            visit(context, segment.address, segment.stream, segment.blocks.as_ptr(), segment.blocks.len());
+        }
+        Ok(())
+    })
+}
+
+extern "C" fn set_cap(index: i32, bytes: u64) -> bool {
+    with_allocator(index, |mut allocator| {
+        let limits = Limits { cap: (bytes != NO_LIMIT).then_some(bytes), ..allocator.limits() };
+        allocator.set_limits(limits)
+    })
+}
+
+extern "C" fn set_foreign(index: i32, foreign: &Foreign, earlier_peaks: Option<&Peaks>) -> bool {
+    with_allocator(index, |mut allocator| {
+        allocator.set_foreign(*foreign);
+        earlier_peaks.into_iter().for_each(|&peaks| allocator.counters_mut().inherit_peaks(peaks));
+        Ok(())
+    })
+}
+
+extern "C" fn add_peer(index: i32, peer: i32) -> bool {
+    with_allocator(index, |mut allocator| allocator.add_peer(peer))
+}

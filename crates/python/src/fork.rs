@@ -1,0 +1,53 @@
+//! Holds every lock across `fork`, so that a child never inherits one that another thread had taken.
+
+use std::{
+    cell::RefCell,
+    sync::{MutexGuard, Once},
+};
+
+use elbowroom_core::Locked;
+
+use crate::devices::{self, Policy};
+
+struct Held {
+    _allocators: Vec<Locked<'static>>,
+    _policy: MutexGuard<'static, Policy>,
+    is_isolated: bool,
+}
+
+thread_local!(static HELD: RefCell<Option<Held>> = const { RefCell::new(None) });
+
+pub fn register_handlers() {
+    static REGISTERED: Once = Once::new();
+    // SAFETY: the handlers live as long as the process, since Python never unloads an extension.
+    REGISTERED.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
+    });
+}
+
+extern "C" fn before() {
+    let policy = devices::policy();
+    let mut allocators: Vec<_> = devices::all().map(|managed| managed.allocator.lock()).collect();
+    let is_isolated = allocators.iter_mut().all(|allocator| allocator.backend().prepare_for_fork().is_ok());
+    let _ = HELD.try_with(|held| held.replace(Some(Held { _allocators: allocators, _policy: policy, is_isolated })));
+}
+
+fn release() -> bool {
+    HELD.try_with(RefCell::take).ok().flatten().is_none_or(|held| held.is_isolated)
+}
+
+extern "C" fn in_parent() {
+    release();
+}
+
+extern "C" fn in_child() {
+    if !release() {
+        let message =
+            b"elbowroom: this child would share spilled tensors with its parent. Use the spawn start method\n";
+        // SAFETY: both calls are safe after fork, and the buffer outlives the write.
+        unsafe {
+            libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());
+            libc::_exit(1);
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! `elbowroom._native`. It is the only shared library with the allocator in it, so a process has one state.
+
+mod abi;
+mod devices;
+mod fork;
+mod install;
+mod reporting;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::{ffi::OsString, path::PathBuf};
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        install::{Settings, install},
+        reporting::{SummaryWriter, summary_json, summary_text},
+    };
+
+    #[pymodule_export]
+    const PARENT_VARIABLE: &str = elbowroom_cli::PARENT_VARIABLE;
+
+    #[pyfunction]
+    fn main(arguments: Vec<OsString>, python: PathBuf) -> i32 {
+        elbowroom_cli::main(arguments, &python)
+    }
+
+    /// A GPU's free and total memory, narrowed to the budget.
+    #[pyfunction]
+    fn within_budget(free: u64, total: u64, reserved: u64) -> (u64, u64) {
+        crate::devices::within_budget(free, total, reserved)
+    }
+}

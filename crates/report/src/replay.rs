@@ -1,0 +1,56 @@
+//! What `elbowroom replay` prints.
+
+use elbowroom_core::{Bytes, MIB};
+use elbowroom_trace::{Failure, Replay};
+use serde_json::json;
+
+use crate::summary::peaks_text;
+
+pub fn replay_json(replay: &Replay) -> String {
+    let peaks = replay.counters.peaks();
+    let failure = replay.failure.map(|Failure { event, line, id, shortfall }| {
+        json!({
+            "event": event,
+            "line": line,
+            "id": id,
+            "requested_bytes": shortfall.requested,
+            "live_bytes": shortfall.live,
+            "reserved_bytes": shortfall.reserved,
+        })
+    });
+    let report = json!({
+        "fits": failure.is_none(),
+        "events": replay.events,
+        "budget_bytes": replay.limits.budget,
+        "peak_live_bytes": peaks.live,
+        "peak_allocated_bytes": peaks.allocated,
+        "peak_reserved_bytes": peaks.reserved,
+        "moved_bytes": replay.counters.moved_bytes,
+        "steps": replay.steps,
+        "failure": failure,
+    });
+    format!("{report:#}\n")
+}
+
+pub fn replay_text(replay: &Replay) -> String {
+    let peaks = replay.counters.peaks();
+    let mut text = format!("{} events, {} steps\n", replay.events, replay.steps.len());
+    text += &(peaks_text(peaks.live, peaks.reserved) + "\n");
+    if !replay.steps.is_empty() {
+        let moved: Vec<_> = replay.steps.iter().map(|step| step.moved_bytes.div_ceil(MIB).to_string()).collect();
+        text += &format!("MiB moved per step: {}\n", moved.join(" "));
+    }
+    text
+}
+
+pub fn replay_failure(failure: &Failure) -> String {
+    let Failure { event, line, id, shortfall } = failure;
+    format!(
+        "the trace does not fit in {}: event {event} (line {line}, alloc of id {id}) asks for {} while {} is live and \
+         {} is reserved. Replay it with no --budget to see what it needs",
+        Bytes(shortfall.bound.bytes()),
+        Bytes(shortfall.requested),
+        Bytes(shortfall.live),
+        Bytes(shortfall.reserved),
+    )
+}

@@ -1,0 +1,156 @@
+//! A process's figures: the lines at exit, `elbowroom.stats()` and the summary file.
+
+use std::{
+    fmt,
+    fs::{self, Permissions},
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use elbowroom_core::{Bytes, Counters};
+use serde::{Serialize, Serializer};
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    Cpu,
+    Cuda(i32),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+        }
+    }
+}
+
+impl Serialize for Device {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct DeviceSummary {
+    device: Device,
+    budget_bytes: Option<u64>,
+    live_bytes: u64,
+    allocated_bytes: u64,
+    reserved_bytes: u64,
+    peak_live_bytes: u64,
+    peak_allocated_bytes: u64,
+    peak_reserved_bytes: u64,
+    moved_bytes: u64,
+    mapping_calls: u64,
+}
+
+impl DeviceSummary {
+    pub fn new(device: Device, budget_bytes: Option<u64>, counters: &Counters) -> Self {
+        let peaks = counters.peaks();
+        Self {
+            device,
+            budget_bytes,
+            live_bytes: counters.all().live.current,
+            allocated_bytes: counters.all().allocated.current,
+            reserved_bytes: counters.reserved.current,
+            peak_live_bytes: peaks.live,
+            peak_allocated_bytes: peaks.allocated,
+            peak_reserved_bytes: peaks.reserved,
+            moved_bytes: counters.moved_bytes,
+            mapping_calls: counters.mapping_calls,
+        }
+    }
+}
+
+/// The peaks in words, as the lines at exit and `replay` give them.
+pub(crate) fn peaks_text(live: u64, reserved: u64) -> String {
+    let waste = reserved.saturating_sub(live);
+    let share = 100.0 * waste as f64 / reserved.max(1) as f64;
+    format!("peak live {}, peak reserved {}, waste {} ({share:.1}%)", Bytes(live), Bytes(reserved), Bytes(waste))
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Summary {
+    version: u32,
+    devices: Vec<DeviceSummary>,
+}
+
+impl Summary {
+    pub fn new(devices: Vec<DeviceSummary>) -> Self {
+        Self { version: FORMAT_VERSION, devices }
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.devices.iter().all(|device| device.peak_live_bytes == 0)
+    }
+
+    pub fn json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("plain figures serialise") + "\n"
+    }
+
+    pub fn text(&self, rank: Option<u64>) -> String {
+        let rank = rank.map_or(String::new(), |rank| format!("rank {rank}: "));
+        let line = |device: &DeviceSummary| {
+            let budget = device.budget_bytes.map_or(String::new(), |bytes| format!(", budget {}", Bytes(bytes)));
+            let peaks = peaks_text(device.peak_live_bytes, device.peak_reserved_bytes);
+            format!("elbowroom: {rank}{}: {peaks}{budget}\n", device.device)
+        };
+        self.devices.iter().map(line).collect()
+    }
+}
+
+/// The file that `--summary` names, as one process writes it.
+pub struct SummaryFile {
+    named: PathBuf,
+    last: Option<(Option<u64>, Summary)>,
+}
+
+impl SummaryFile {
+    pub fn new(named: PathBuf) -> Self {
+        Self { named, last: None }
+    }
+
+    /// Writes the summary if it has changed. A reader, or a kill, never meets half a file.
+    pub fn write(&mut self, rank: Option<u64>, summary: Summary) -> io::Result<()> {
+        if self.last.as_ref().is_some_and(|last| (last.0, &last.1) == (rank, &summary)) {
+            return Ok(());
+        }
+        replace(&self.path_for(rank), &summary.json())?;
+        if rank.is_some() && self.last.as_ref().is_none_or(|last| last.0.is_none()) {
+            // Now that there are ranks, drop the empty summary from the start, or this process's own from before.
+            let obsolete = self.last.take().map_or(Summary::new(Vec::new()), |last| last.1).json();
+            if self.named.is_file() && fs::read_to_string(&self.named).is_ok_and(|text| text == obsolete) {
+                let _ = fs::remove_file(&self.named);
+            }
+        }
+        self.last = Some((rank, summary));
+        Ok(())
+    }
+
+    fn path_for(&self, rank: Option<u64>) -> PathBuf {
+        let Some(rank) = rank else { return self.named.clone() };
+        let mut name = self.named.file_stem().unwrap_or_default().to_owned();
+        name.push(format!(".rank{rank}"));
+        if let Some(extension) = self.named.extension() {
+            name.push(".");
+            name.push(extension);
+        }
+        self.named.with_file_name(name)
+    }
+}
+
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    // Renaming would replace a link, a pipe or /dev/null, and not write to it.
+    if fs::symlink_metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
+        return fs::write(path, text);
+    }
+    let mut builder = tempfile::Builder::new();
+    let builder = builder.prefix(".elbowroom-").permissions(Permissions::from_mode(0o666));
+    let mut file = builder.tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
+    file.write_all(text.as_bytes())?;
+    file.persist(path).map(drop).map_err(|error| error.error)
+}

@@ -1,0 +1,91 @@
+// The private C interface between the shim and the Rust allocator. crates/python/src/abi.rs is its other side.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace elbowroom {
+
+constexpr int32_t kCpu = -1;
+constexpr size_t kMostDevices = 128;
+constexpr uint64_t kNoLimit = UINT64_MAX;
+
+struct Stream {
+  uint64_t handle;
+  int32_t device;
+  bool transient;
+};
+
+struct Gauge {
+  uint64_t current, peak, added, removed;
+};
+
+struct Class {
+  Gauge blocks, live, allocated, active_blocks, active;
+};
+
+struct Stats {
+  Class classes[3];  // All, small and large, as in torch's StatType.
+  Gauge reserved, segments;
+  uint64_t retries, failures, synchronizations;
+};
+
+struct Foreign {
+  struct {
+    uint64_t blocks, live, allocated;
+  } classes[2];
+  uint64_t reserved, segments;
+};
+
+struct Peaks {
+  uint64_t live, allocated, reserved, spilled;
+};
+
+struct Room {
+  uint64_t capacity;
+  uint64_t free, total;  // The driver's figures, narrowed to the budget.
+  uint64_t for_foreign;  // What the limit leaves the stock allocator, or kNoLimit.
+  uint64_t unreserved;   // What could still be reserved.
+  uint64_t cached;
+};
+
+enum class BlockState : uint8_t { Free, Live, Pending };
+
+struct Block {
+  uint64_t bytes, requested;
+  BlockState state;
+};
+
+enum class Action : uint8_t { EmptyCache, ReleaseIdle, ResetPeaks, ResetTotals, BeginCapture, EndCapture };
+
+using SegmentVisitor = void (*)(void* context, uint64_t address, Stream stream, const Block* blocks, size_t count);
+
+// A call that returns false or null has failed, and `last_error` tells the same thread why.
+// Calls that take a device open it, except `is_open`.
+struct Api {
+  void* (*allocate)(int32_t device, uint64_t bytes, Stream stream);
+  // Returns the allocated size, or 0 if the address is not elbowroom's.
+  uint64_t (*free)(void* address, int32_t* device);
+  uint64_t (*size_of)(const void* address);
+  bool (*record_stream)(void* address, Stream stream);  // False if the address is not elbowroom's.
+  const char* (*last_error)(bool* out_of_memory);
+  bool (*is_open)(int32_t device);
+  bool (*act)(int32_t device, Action action);
+  bool (*stats)(int32_t device, Stats* stats);
+  bool (*room)(int32_t device, Room* room);
+  bool (*segments)(int32_t device, SegmentVisitor visit, void* context);
+  bool (*set_cap)(int32_t device, uint64_t bytes);
+  bool (*set_foreign)(int32_t device, const Foreign* foreign, const Peaks* earlier_peaks);
+  bool (*add_peer)(int32_t device, int32_t peer);
+};
+
+// What the allocator may ask of the shim, with no lock held.
+struct Hooks {
+  void (*trim_foreign)(int32_t device);
+};
+
+}  // namespace elbowroom
+
+// Returns null, or why the shim could not be installed.
+extern "C" __attribute__((visibility("default"))) const char* elbowroom_install(
+    const elbowroom::Api* api, elbowroom::Hooks* hooks);

@@ -1,0 +1,30 @@
+// Turns the allocator's failures into torch's exceptions.
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <string>
+
+#include "api.h"
+
+namespace elbowroom {
+
+inline const Api* api = nullptr;
+
+// Throws this thread's last error, after `before_out_of_memory` if memory ran out.
+template <typename Callback>
+[[noreturn]] void throw_last_error(Callback before_out_of_memory) {
+  bool out_of_memory = false;
+  const std::string message = api->last_error(&out_of_memory);
+  if (out_of_memory) {
+    before_out_of_memory();
+    C10_THROW_ERROR(OutOfMemoryError, message);
+  }
+  C10_THROW_ERROR(Error, message);
+}
+
+inline void check(bool succeeded) {
+  if (C10_UNLIKELY(!succeeded)) throw_last_error([] {});
+}
+
+}  // namespace elbowroom

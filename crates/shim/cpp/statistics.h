@@ -1,0 +1,70 @@
+// Converts between elbowroom's figures and torch's.
+#pragma once
+
+#include "errors.h"
+#include "forwarding.h"
+
+namespace elbowroom {
+
+inline c10::CachingAllocator::Stat to_stat(const Gauge& gauge) {
+  return {int64_t(gauge.current), int64_t(gauge.peak), int64_t(gauge.added), int64_t(gauge.removed)};
+}
+
+inline Foreign to_foreign(const DeviceStats& stock) {
+  Foreign foreign{{}, uint64_t(stock.reserved_bytes[0].current), uint64_t(stock.segment[0].current)};
+  for (size_t pool : {1, 2}) {
+    foreign.classes[pool - 1] = {uint64_t(stock.allocation[pool].current), uint64_t(stock.requested_bytes[pool].current),
+                                 uint64_t(stock.allocated_bytes[pool].current)};
+  }
+  return foreign;
+}
+
+inline Peaks to_peaks(const DeviceStats& stock) {
+  return {uint64_t(stock.requested_bytes[0].peak), uint64_t(stock.allocated_bytes[0].peak),
+          uint64_t(stock.reserved_bytes[0].peak), 0};
+}
+
+// elbowroom's figures already include the stock allocator's. The rest of `stats` stays as the stock one gave it.
+inline void overlay(DeviceStats& stats, const Stats& own) {
+  for (size_t pool : {0, 1, 2}) {
+    const Class& blocks = own.classes[pool];
+    stats.allocation[pool] = to_stat(blocks.blocks);
+    stats.requested_bytes[pool] = to_stat(blocks.live);
+    stats.allocated_bytes[pool] = to_stat(blocks.allocated);
+    stats.active[pool] = to_stat(blocks.active_blocks);
+    stats.active_bytes[pool] = to_stat(blocks.active);
+  }
+  // Small and large blocks share pages, which all count as the large pool's.
+  stats.reserved_bytes = {to_stat(own.reserved), {}, to_stat(own.reserved)};
+  stats.segment = {to_stat(own.segments), {}, to_stat(own.segments)};
+  stats.num_alloc_retries += own.retries;
+  stats.num_ooms += own.failures;
+  stats.num_sync_all_streams += own.synchronizations;
+  stats.num_device_alloc = own.segments.added;
+  stats.num_device_free = own.segments.removed;
+}
+
+inline void append_segments(DeviceIndex device, std::vector<SegmentInfo>& segments) {
+  const size_t first = segments.size();
+  const auto visit = [](void* context, uint64_t address, Stream stream, const Block* blocks, size_t count) noexcept {
+    SegmentInfo& segment = static_cast<std::vector<SegmentInfo>*>(context)->emplace_back();
+    segment.address = address;
+    segment.stream = reinterpret_cast<cudaStream_t>(stream.handle);
+    segment.is_large = segment.is_expandable = true;
+    for (const Block* block = blocks; block < blocks + count; ++block) {
+      BlockInfo& info = segment.blocks.emplace_back();
+      info.size = block->bytes;
+      info.requested_size = block->requested;
+      info.allocated = block->state == BlockState::Live;
+      info.active = block->state != BlockState::Free;
+      segment.total_size += info.size;
+      segment.allocated_size += info.allocated ? info.size : 0;
+      segment.active_size += info.active ? info.size : 0;
+      segment.requested_size += info.active ? info.requested_size : 0;
+    }
+  };
+  check(api->segments(device, visit, &segments));
+  for (size_t index = first; index < segments.size(); ++index) segments[index].device = device;
+}
+
+}  // namespace elbowroom

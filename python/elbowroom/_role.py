@@ -1,0 +1,52 @@
+"""Tells which processes of a job report: a lone one and ranks do, their workers do not."""
+
+import multiprocessing
+import os
+import sys
+
+from elbowroom._native import PARENT_VARIABLE
+
+# Each rank variable counts only with its companion: a lone task under Slurm has SLURM_PROCID=0 too.
+_LAUNCHERS = [("RANK", None), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+
+
+def _current_rank() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    try:
+        if distributed is not None and distributed.is_initialized():
+            return int(distributed.get_rank())
+    except (AttributeError, RuntimeError, ValueError):
+        pass  # Built without it, or the group is being destroyed.
+    for name, size in _LAUNCHERS:
+        rank = os.environ.get(name, "")
+        if rank.isdecimal() and (size is None or os.environ.get(size, "1") != "1"):
+            return int(rank)
+    return None
+
+
+class Role:
+    """Ranks may announce themselves late, so this is asked again at each report."""
+
+    def __init__(self, *, forked: bool = False) -> None:
+        parent_pid, _, parent_rank = os.environ.get(PARENT_VARIABLE, "").partition(":")
+        # A program that re-executes itself is not its own parent.
+        self._has_parent = parent_pid not in ("", str(os.getpid()))
+        self._inherited_rank = int(parent_rank) if self._has_parent and parent_rank.isdecimal() else None
+        if forked or (self._has_parent and _is_multiprocessing_child()):
+            self._inherited_rank = _current_rank()
+        self._rank: int | None = None
+        os.environ[PARENT_VARIABLE] = f"{os.getpid()}:{_current_rank()}"
+
+    def rank(self) -> int | None:
+        """The last rank seen, since the process group is usually gone by exit."""
+        rank = _current_rank()
+        if rank is not None and rank != self._inherited_rank:
+            self._rank = rank
+        return self._rank
+
+    def reports(self) -> bool:
+        return self.rank() is not None or not self._has_parent
+
+
+def _is_multiprocessing_child() -> bool:
+    return multiprocessing.parent_process() is not None or "--multiprocessing-fork" in sys.orig_argv
