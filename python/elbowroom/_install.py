@@ -27,20 +27,21 @@ class TorchBuild:
         self.site_directories = [entry for entry in sys.path if isinstance(entry, str) and entry]
 
 
-def install(budget: int | str | None = None, *, device: str | None = None) -> None:
+def install(budget: int | str | None = None, *, spill: int | str | None = None, device: str | None = None) -> None:
     """Serve this process's new tensors from elbowroom, before or after CUDA has started.
 
     Calling it again is safe: it changes the settings given and keeps the others.
 
     Args:
         budget: The most memory to reserve on each device: bytes, or a size such as "8GiB" or "80%".
+        spill: How much of what does not fit may be kept off the device: "auto", "off" or a size.
         device: Whose tensors to manage: "cuda", "cpu", "all", or "auto" for the GPU if there is one.
 
     Raises:
         ValueError: A setting makes no sense. Nothing has changed.
         RuntimeError: The shim cannot be built or loaded. The message gives the remedy.
     """
-    install_with(_native.Settings(_as_text(budget), _as_text(device)))
+    install_with(_native.Settings(_as_text(budget), _as_text(spill), _as_text(device)))
 
 
 def install_with(settings: _native.Settings) -> None:

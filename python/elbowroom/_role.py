@@ -7,7 +7,11 @@ import sys
 from elbowroom._native import PARENT_VARIABLE
 
 # Each rank variable counts only with its companion: a lone task under Slurm has SLURM_PROCID=0 too.
-_LAUNCHERS = [("RANK", None), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+_LAUNCHERS = [
+    ("RANK", None),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+]
 
 
 def _current_rank() -> int | None:

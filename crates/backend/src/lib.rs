@@ -7,5 +7,5 @@ mod simulated;
 
 pub use cuda::Cuda;
 pub use host::Host;
-pub use machine::{has_gpu, memory_available, memory_total};
+pub use machine::{fair_share, has_gpu, memory_available};
 pub use simulated::{Moment, Simulated, SimulatedDevice};

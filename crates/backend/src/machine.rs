@@ -29,6 +29,15 @@ pub fn memory_available() -> u64 {
     Machine::this().available()
 }
 
+/// One device's part of half of `available`. Each of the `devices` in sight, or each rank on the machine if there
+/// are more of those, may want the same.
+pub fn fair_share(available: u64, devices: u64) -> u64 {
+    // Slurm writes values such as "4(x2)". WORLD_SIZE comes last, as it counts other machines' ranks too.
+    let names = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE", "WORLD_SIZE"];
+    let count = |name| env::var(name).ok()?.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u64>().ok();
+    available / 2 / names.into_iter().find_map(count).unwrap_or(1).max(devices).max(1)
+}
+
 /// RAM and swap: the most that the kernel grants in one request.
 pub(crate) fn commit_limit() -> u64 {
     let machine = Machine::this();

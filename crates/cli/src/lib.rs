@@ -8,7 +8,7 @@ mod settings;
 use std::{ffi::OsString, path::Path};
 
 use clap::{Parser, Subcommand};
-pub use settings::{Devices, PARENT_VARIABLE, Settings};
+pub use settings::{Devices, PARENT_VARIABLE, Settings, Spill};
 
 /// A GPU memory manager that slips under unmodified PyTorch.
 #[derive(Parser)]

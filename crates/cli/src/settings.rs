@@ -1,6 +1,6 @@
 //! The settings of a run. They reach every process of the job as environment variables.
 
-use std::{env, ffi::OsString, path::PathBuf, str::FromStr};
+use std::{env, ffi::OsString, fmt, path::PathBuf, str::FromStr};
 
 use clap::Args;
 use elbowroom_core::Size;
@@ -8,6 +8,7 @@ use elbowroom_core::Size;
 const SWITCH: &str = "ELBOWROOM";
 const BUDGET: &str = "ELBOWROOM_BUDGET";
 const DEVICE: &str = "ELBOWROOM_DEVICE";
+const SPILL: &str = "ELBOWROOM_SPILL";
 const SUMMARY: &str = "ELBOWROOM_SUMMARY";
 const QUIET: &str = "ELBOWROOM_QUIET";
 /// Set by a process under elbowroom, so that its workers know not to report.
@@ -44,12 +45,46 @@ impl FromStr for Devices {
     }
 }
 
+/// How much may be kept off the device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Spill {
+    Auto,
+    Off,
+    UpTo(Size),
+}
+
+impl FromStr for Spill {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_lowercase().as_str() {
+            "auto" | "true" => Ok(Self::Auto),
+            "off" | "false" | "0" => Ok(Self::Off),
+            _ => text.parse().map(Self::UpTo).map_err(|error| format!("{error}, or use auto or off")),
+        }
+    }
+}
+
+impl fmt::Display for Spill {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Off => f.write_str("off"),
+            Self::UpTo(size) => size.fmt(f),
+        }
+    }
+}
+
 /// What is not given keeps its earlier value.
 #[derive(Args, Clone, Debug, Default)]
 pub struct Settings {
     /// The most memory to reserve, per process and device: 8GiB, 7.5G, 6000MB, 80%
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     pub budget: Option<Size>,
+
+    /// How much of what does not fit may go to host memory (for CPU tensors, to disk) [default: auto]
+    #[arg(long, value_name = "auto|off|SIZE", allow_hyphen_values = true)]
+    pub spill: Option<Spill>,
 
     /// Whose tensors to manage [default: auto, which is cuda if there is a GPU and otherwise cpu]
     #[arg(long, value_name = "auto|cuda|cpu|all")]
@@ -89,13 +124,20 @@ impl Settings {
         }
         // The script may change directory.
         let summary = variable(SUMMARY).and_then(|path| std::path::absolute(path).ok());
-        Ok(Some(Self { budget: parsed(BUDGET)?, device: parsed(DEVICE)?, summary, quiet: switch(QUIET)? }))
+        Ok(Some(Self {
+            budget: parsed(BUDGET)?,
+            spill: parsed(SPILL)?,
+            device: parsed(DEVICE)?,
+            summary,
+            quiet: switch(QUIET)?,
+        }))
     }
 
     pub(crate) fn environment(&self) -> impl Iterator<Item = (&'static str, OsString)> {
         let values = [
             (SWITCH, Some("1".into())),
             (BUDGET, self.budget.map(|size| size.to_string().into())),
+            (SPILL, self.spill.map(|spill| spill.to_string().into())),
             (DEVICE, self.device.map(|devices| devices.name().into())),
             (SUMMARY, self.summary.clone().map(Into::into)),
             (QUIET, self.quiet.then(|| "1".into())),

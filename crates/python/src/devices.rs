@@ -8,8 +8,9 @@ use std::{
     },
 };
 
-use elbowroom_backend::{Cuda, Host};
-use elbowroom_core::{Address, Allocator, Backend, Fault, Limits, Shared, Size};
+use elbowroom_backend::{Cuda, Host, fair_share, memory_available};
+use elbowroom_cli::Spill;
+use elbowroom_core::{Address, Allocator, Backend, Fault, Limits, Shared, Size, Tier};
 use elbowroom_report::Device;
 
 /// The CPU, then as many GPUs as torch can number.
@@ -19,35 +20,43 @@ pub struct Managed {
     pub device: Device,
     pub allocator: Shared,
     addresses: Range<Address>,
+    /// The limit that `--spill auto` stands for.
+    auto_spill: u64,
 }
 
-#[derive(Default)]
 pub struct Policy {
     pub budget: Option<Size>,
+    pub spill: Spill,
 }
 
 static DEVICES: [OnceLock<Managed>; SLOTS] = [const { OnceLock::new() }; SLOTS];
 /// One past the highest slot in use, so that a free searches no further.
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
 /// Also held while a device opens. It is taken before any allocator's lock.
-static POLICY: Mutex<Policy> = Mutex::new(Policy { budget: None });
+static POLICY: Mutex<Policy> = Mutex::new(Policy { budget: None, spill: Spill::Auto });
 
 pub fn policy() -> MutexGuard<'static, Policy> {
     POLICY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Policy {
-    fn limits(&self, capacity: u64, cap: Option<u64>) -> Limits {
-        Limits { budget: self.budget.map(|size| size.of(capacity)), cap, spill: 0 }
+    fn apply_to(&self, managed: &Managed) -> Result<(), Fault> {
+        let mut allocator = managed.allocator.lock();
+        let capacity = allocator.geometry().capacity;
+        let spill = match self.spill {
+            // Without a budget, the kernel decides when the CPU's memory is out.
+            _ if managed.device == Device::Cpu && self.budget.is_none() => 0,
+            Spill::Off => 0,
+            Spill::Auto => managed.auto_spill,
+            Spill::UpTo(size) => size.of(capacity),
+        };
+        let limits = Limits { budget: self.budget.map(|size| size.of(capacity)), spill, ..allocator.limits() };
+        allocator.set_limits(limits)
     }
 
     /// Brings the open devices into line.
     pub fn apply(&self) -> Result<(), Fault> {
-        all().try_for_each(|managed| {
-            let mut allocator = managed.allocator.lock();
-            let limits = self.limits(allocator.geometry().capacity, allocator.limits().cap);
-            allocator.set_limits(limits)
-        })
+        all().try_for_each(|managed| self.apply_to(managed))
     }
 }
 
@@ -82,16 +91,24 @@ fn open_first(device: Device) -> Result<&'static Managed, Fault> {
     if let Some(managed) = get(device) {
         return Ok(managed);
     }
-    let backend: Box<dyn Backend> = match device {
-        Device::Cpu => Box::new(Host::default()),
-        Device::Cuda(index) => Box::new(Cuda::open(index)?),
+    let (backend, auto_spill): (Box<dyn Backend>, _) = match device {
+        Device::Cpu => {
+            let mut host = Host::default();
+            let share = fair_share(host.available(Tier::Spill)?, 1);
+            (Box::new(host), share)
+        }
+        Device::Cuda(index) => {
+            let cuda = Cuda::open(index)?;
+            let share = fair_share(memory_available(), cuda.device_count()).min(cuda.geometry().capacity);
+            (Box::new(cuda), share)
+        }
     };
-    let limits = policy.limits(backend.geometry().capacity, None);
-    let allocator = Allocator::new(backend, limits).map_err(|fault| match fault {
+    let allocator = Allocator::new(backend, Limits::default()).map_err(|fault| match fault {
         Fault::Exhausted => Fault::Failed("no address space is left to reserve. Raise or remove `ulimit -v`".into()),
         other => other,
     })?;
-    let managed = Managed { device, addresses: allocator.addresses(), allocator: Shared::new(allocator) };
+    let managed = Managed { device, addresses: allocator.addresses(), allocator: Shared::new(allocator), auto_spill };
+    policy.apply_to(&managed)?;
     SLOTS_USED.fetch_max(slot(device) + 1, Ordering::Release);
     Ok(DEVICES[slot(device)].get_or_init(|| managed))
 }

@@ -32,9 +32,9 @@ pub struct Settings(elbowroom_cli::Settings);
 #[pymethods]
 impl Settings {
     #[new]
-    fn new(budget: Option<&str>, device: Option<&str>) -> PyResult<Self> {
-        let (budget, device) = (parsed("budget", budget)?, parsed("device", device)?);
-        Ok(Self(elbowroom_cli::Settings { budget, device, ..Default::default() }))
+    fn new(budget: Option<&str>, spill: Option<&str>, device: Option<&str>) -> PyResult<Self> {
+        let (budget, spill, device) = (parsed("budget", budget)?, parsed("spill", spill)?, parsed("device", device)?);
+        Ok(Self(elbowroom_cli::Settings { budget, spill, device, ..Default::default() }))
     }
 
     #[staticmethod]
@@ -94,6 +94,7 @@ fn install_shims(settings: &elbowroom_cli::Settings, build: TorchBuild) -> Resul
     fork::register_handlers();
     let mut policy = devices::policy();
     policy.budget = settings.budget.or(policy.budget);
+    policy.spill = settings.spill.unwrap_or(policy.spill);
     policy.apply().map_err(|fault| fault.to_string())?;
     drop(policy);
 

@@ -1,7 +1,11 @@
 //! When the heap may take new pages, and how large they are.
 
 use super::Allocator;
-use crate::{Bound, Fault, Geometry, MIB, Refusal, Shortfall, Tier, heap::Site, streams::Lane};
+use crate::{
+    Bound, Fault, Geometry, MIB, Refusal, Shortfall, Tier,
+    heap::{Site, pool},
+    streams::Lane,
+};
 
 /// Left on the device for the driver and libraries, which load kernels and make handles as the job goes.
 const HEADROOM: u64 = 512 * MIB;
@@ -53,6 +57,12 @@ impl Allocator {
     /// The bytes that could still be reserved.
     pub fn device_room(&mut self) -> Result<u64, Fault> {
         self.room(Tier::Device, 0)
+    }
+
+    /// No larger block could be made from both tiers, so trying would only fill them.
+    pub(super) fn most_with_spilling(&mut self, lane: Lane) -> Result<u64, Fault> {
+        let in_tier = |tier| Ok(self.room(tier, self.headroom())? + self.heap.layout.free_bytes(pool(lane, tier)));
+        [Tier::Device, Tier::Spill].into_iter().map(in_tier).sum()
     }
 
     pub(super) fn may_spill(&self, bytes: u64) -> bool {

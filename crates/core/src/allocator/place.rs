@@ -33,6 +33,9 @@ impl Allocator {
         if !self.may_spill(bytes) {
             return Err(self.shortfall(requested, None));
         }
+        if bytes > self.most_with_spilling(lane)? {
+            return Err(self.shortfall(requested, Some(self.limits.spill)));
+        }
         self.grow_to_the_limit(lane, bytes)?;
         let mut on_device = Plan::new(bytes);
         if bytes >= self.geometry.granule {

@@ -1,0 +1,68 @@
+//! Explores thread schedules. Run with `--features shuttle`.
+#![cfg(feature = "shuttle")]
+
+use elbowroom_backend::Simulated;
+use elbowroom_core::{Address, Allocator, GIB, Limits, MIB, NoRelief, Relief, Shared, Stream};
+use shuttle::{
+    Runner,
+    scheduler::{PctScheduler, RandomScheduler},
+    sync::{Arc, Mutex},
+    thread,
+};
+
+const BUDGET: u64 = 16 * MIB;
+
+struct Process {
+    allocator: Shared,
+    /// Blocks that only a collection frees, under a lock that stands for the GIL.
+    garbage: Mutex<Vec<Address>>,
+}
+
+impl Relief for Process {
+    fn trim_foreign(&self) {
+        self.allocator.lock().set_foreign(Default::default());
+    }
+
+    /// Finalizers free and allocate with the GIL held.
+    fn collect(&self) -> bool {
+        for block in self.garbage.lock().unwrap().drain(..) {
+            self.allocator.lock().free(block).unwrap();
+            if let Ok(scratch) = self.allocator.allocate(512, Stream::new(9), &NoRelief) {
+                self.allocator.lock().free(scratch).unwrap();
+            }
+        }
+        true
+    }
+}
+
+fn scenario(spill: u64) {
+    let limits = Limits { budget: Some(BUDGET), cap: None, spill };
+    let mut allocator = Allocator::new(Box::new(Simulated::new(GIB)), limits).unwrap();
+    allocator.set_foreign(elbowroom_core::Foreign { reserved: 2 * MIB, ..Default::default() });
+    let garbage = Mutex::new(vec![allocator.allocate(12 * MIB, Stream::new(0)).unwrap()]);
+    let process = Arc::new(Process { allocator: Shared::new(allocator), garbage });
+    let worker = |handle| {
+        let process = process.clone();
+        thread::spawn(move || {
+            // The live blocks always fit, so garbage must never cause a failure.
+            let first = process.allocator.allocate(4 * MIB, Stream::new(handle), &*process).unwrap();
+            process.allocator.lock().record_stream(first, Stream::new(handle + 1));
+            let _gil = process.garbage.lock().unwrap();
+            process.allocator.lock().free(first).unwrap();
+        })
+    };
+    let workers = [0, 1, 2].map(worker);
+    process.allocator.lock().empty_cache().unwrap();
+    workers.into_iter().for_each(|worker| worker.join().unwrap());
+    let allocator = process.allocator.lock();
+    allocator.validate();
+    assert!(allocator.counters().reserved.peak <= BUDGET && allocator.counters().failures == 0);
+}
+
+#[test]
+fn no_schedule_deadlocks_fails_or_passes_the_budget() {
+    for spill in [0, 64 * MIB] {
+        Runner::new(RandomScheduler::new_from_seed(1, 3000), Default::default()).run(move || scenario(spill));
+        Runner::new(PctScheduler::new_from_seed(1, 4, 3000), Default::default()).run(move || scenario(spill));
+    }
+}

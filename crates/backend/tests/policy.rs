@@ -1,0 +1,117 @@
+//! Choices that only the simulated device can show: when streams wait, what is mapped, and several devices.
+#![cfg(not(feature = "shuttle"))]
+
+use std::time::Duration;
+
+use elbowroom_backend::Simulated;
+use elbowroom_core::{Address, Allocator, Bound, GIB, Limits, MIB, Refusal, Stream};
+
+const MAIN: Stream = Stream::new(0);
+const SIDE: Stream = Stream::new(1);
+
+fn gpu(budget: Option<u64>) -> (Simulated, Allocator) {
+    let backend = Simulated::new(64 * GIB);
+    (backend.clone(), Allocator::new(Box::new(backend), Limits { budget, ..Limits::default() }).unwrap())
+}
+
+/// Leaves 32 holes of 32 MiB in a heap of 2 GiB.
+fn fragment(allocator: &mut Allocator) -> Vec<Address> {
+    let blocks: Vec<_> = (0..64).map(|_| allocator.allocate(32 * MIB, MAIN).unwrap()).collect();
+    blocks.chunks(2).map(|pair| (allocator.free(pair[0]), pair[1]).1).collect()
+}
+
+#[test]
+fn a_busy_stream_is_waited_on_only_when_memory_is_out() {
+    for (budget, waits) in [(None, false), (Some(100 * MIB), true)] {
+        let (backend, mut allocator) = gpu(budget);
+        let block = allocator.allocate(100 * MIB, MAIN).unwrap();
+        let kernel = backend.device().launch(SIDE, block..block + 1);
+        allocator.record_stream(block, SIDE);
+        allocator.free(block);
+        assert_eq!(allocator.allocate(100 * MIB, MAIN).unwrap() == block, waits);
+        assert_eq!(backend.device().follows(MAIN, kernel), waits);
+        assert_eq!(allocator.counters().synchronizations, 0, "the caller was blocked");
+    }
+}
+
+#[test]
+fn a_view_is_reused_with_no_driver_call() {
+    let (_, mut allocator) = gpu(None);
+    fragment(&mut allocator);
+    let first = allocator.allocate(500 * MIB, MAIN).unwrap();
+    allocator.free(first);
+    let calls = allocator.counters().mapping_calls;
+    assert_eq!(allocator.allocate(500 * MIB, MAIN), Ok(first));
+    assert_eq!((allocator.counters().mapping_calls, allocator.counters().reserved.peak), (calls, 2 * GIB));
+}
+
+#[test]
+fn idle_views_are_bounded() {
+    let (backend, mut allocator) = gpu(Some(2 * GIB));
+    fragment(&mut allocator);
+    for pages in 100..300 {
+        let block = allocator.allocate(pages * 2 * MIB, MAIN).unwrap();
+        backend.device().launch(MAIN, block..block + pages * 2 * MIB);
+        allocator.free(block);
+        if pages % 2 == 0 {
+            backend.device().drain(MAIN);
+        }
+    }
+    let [pages, mappings, _] = backend.device().resources();
+    assert!(
+        allocator.counters().moved_bytes > 70 * GIB && mappings < 7 * pages,
+        "{mappings} mappings of {pages} pages"
+    );
+}
+
+#[test]
+fn the_heap_grows_when_mapping_would_dominate_the_run() {
+    let calls_after_warm_up = |call_time| {
+        let (backend, mut allocator) = gpu(None);
+        backend.device().call_time = call_time;
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut live: Vec<_> = (0..512).map(|_| allocator.allocate(random.u64(1..16 * MIB), MAIN).unwrap()).collect();
+        let mut churn = |allocator: &mut Allocator| {
+            for _ in 0..10_000 {
+                allocator.free(live.swap_remove(random.usize(..512)));
+                live.push(allocator.allocate(random.u64(1..16 * MIB), MAIN).unwrap());
+            }
+            allocator.counters().mapping_calls
+        };
+        let warm = churn(&mut allocator);
+        churn(&mut allocator) - warm
+    };
+    assert!(calls_after_warm_up(Duration::from_micros(30)) * 10 < calls_after_warm_up(Duration::ZERO));
+}
+
+#[test]
+fn a_card_filled_by_another_process_is_named_as_the_limit() {
+    let (backend, mut allocator) = gpu(Some(8 * GIB));
+    backend.device().available[0] = GIB;
+    let Err(Refusal::Full(shortfall)) = allocator.allocate(2 * GIB, MAIN) else { panic!("it fitted") };
+    assert_eq!((shortfall.bound, shortfall.available), (Bound::Capacity(64 * GIB), GIB));
+    assert!(allocator.allocate(GIB, MAIN).is_ok());
+}
+
+#[test]
+fn a_lower_budget_gives_idle_pages_back() {
+    let (_, mut allocator) = gpu(None);
+    fragment(&mut allocator);
+    allocator.set_limits(Limits { budget: Some(1500 * MIB), ..Limits::default() }).unwrap();
+    assert_eq!(allocator.counters().reserved.current, 1500 * MIB);
+    allocator.validate();
+}
+
+#[test]
+fn each_device_has_its_own_budget_and_may_lend_to_anothers_stream() {
+    let [(backend, mut first), (_, mut second)] = [gpu(Some(64 * MIB)), gpu(Some(64 * MIB))];
+    let block = first.allocate(64 * MIB, MAIN).unwrap();
+    assert!(first.allocate(1, MAIN).is_err() && second.allocate(64 * MIB, MAIN).is_ok());
+    first.add_peer(1).unwrap();
+    let theirs = Stream { handle: 7, device: 1, transient: false };
+    let copy = backend.device().launch(theirs, block..block + 1);
+    first.record_stream(block, theirs);
+    first.free(block);
+    first.allocate(MIB, MAIN).unwrap();
+    assert!(backend.device().follows(MAIN, copy));
+}

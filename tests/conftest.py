@@ -1,0 +1,81 @@
+"""An allocator cannot be uninstalled, so each test drives a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+ELBOWROOM = [sys.executable, "-m", "elbowroom"]
+ROOT = Path(__file__).parent.parent
+
+PRELUDE = """\
+import os, sys, gc, threading, time
+import pytest, torch, elbowroom
+from torch import nn
+MiB = 2**20
+device = os.environ["TEST_DEVICE"]
+def block(mib, value=1):
+    return torch.full((int(mib * MiB),), value, dtype=torch.uint8, device=device)
+def holds(tensor, value):
+    return tensor.min().item() == tensor.max().item() == value
+def figures():
+    return next(entry for entry in elbowroom.stats()["devices"] if entry["device"].startswith(device))
+"""
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+class Shell:
+    def __init__(self, directory, device):
+        self.directory = directory
+        self.device = device
+        self.environment = {name: value for name, value in os.environ.items() if "ELBOWROOM" not in name}
+        self.environment |= {"TEST_DEVICE": device, "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "OMP_NUM_THREADS": "2"}
+        if device == "cpu":
+            self.environment["CUDA_VISIBLE_DEVICES"] = ""
+
+    def write(self, code, name="script.py"):
+        (self.directory / name).write_text(textwrap.dedent(code))
+        return name
+
+    def call(self, *command, code=0, env=None, **options):
+        arguments = [str(word) for word in command]
+        options |= {"cwd": self.directory, "env": self.environment | (env or {}), "timeout": 280}
+        result = subprocess.run(arguments, capture_output=True, text=True, **options)
+        assert code is None or result.returncode == code, f"exit {result.returncode}\n{result.stdout}{result.stderr}"
+        return result
+
+    def start(self, *command, **options):
+        return subprocess.Popen(command, cwd=self.directory, env=self.environment, text=True, **options)
+
+    def elbowroom(self, *arguments, **options):
+        return self.call(*ELBOWROOM, *arguments, **options)
+
+    def python(self, source, **options):
+        """Runs the code after PRELUDE, with the stock allocator."""
+        return self.call(sys.executable, self.write(PRELUDE + textwrap.dedent(source)), **options)
+
+    def run(self, source, *flags, **options):
+        """Runs the code after PRELUDE, under `elbowroom run`."""
+        return self.elbowroom("run", *flags, self.write(PRELUDE + textwrap.dedent(source)), **options)
+
+
+@pytest.fixture
+def shell(request, tmp_path):
+    """On the `device` that the test takes; else on the GPU if the test is marked so, and otherwise with none."""
+    default = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+    return Shell(tmp_path, request.getfixturevalue("device") if "device" in request.fixturenames else default)

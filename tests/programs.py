@@ -1,0 +1,170 @@
+"""Small training programs. `python programs.py NAME...` prints a digest of each one's results."""
+
+import hashlib
+import os
+import sys
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+# The CPU is slow, and a GPU's fixed workspaces would dwarf small activations.
+ROWS = 32768 if DEVICE == "cuda" else 8192
+WIDTH = 128
+
+
+def mlp(depth=8):
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.LayerNorm(WIDTH)) for _ in range(depth))
+    )
+
+
+def batch(step=0):
+    return torch.randn(ROWS - step * 389 % 1000, WIDTH, device=DEVICE)
+
+
+def train(model, backward, steps=4):
+    model.to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    for step in range(steps):
+        optimizer.zero_grad()
+        backward(model, step)
+        optimizer.step()
+    return list(model.parameters())
+
+
+def plain():
+    return train(mlp(), lambda model, step: model(batch(step)).sin().mean().backward())
+
+
+def autocast():
+    def backward(model, step):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = model(batch(step)).float().sin().mean()
+        loss.backward()
+
+    return train(mlp(), backward)
+
+
+def convolution():
+    layers = [layer for _ in range(4) for layer in (nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(True))]
+    images = lambda: torch.randn(ROWS // 512, 16, 64, 64, device=DEVICE).to(memory_format=torch.channels_last)  # noqa: E731
+    return train(nn.Sequential(*layers), lambda model, _: model(images()).sin().mean().backward())
+
+
+def attention():
+    layers = [nn.TransformerEncoderLayer(WIDTH, 4, 256, batch_first=True) for _ in range(2)]
+    return train(nn.Sequential(*layers), lambda model, _: model(batch().view(-1, 32, WIDTH)).sin().mean().backward())
+
+
+def accumulation():
+    return train(mlp(), lambda model, step: [model(batch(step + part)).sin().mean().backward() for part in range(2)])
+
+
+def checkpointing():
+    def backward(model, step):
+        hidden = batch(step).requires_grad_()
+        for index, layer in enumerate(model):
+            hidden = checkpoint(layer, hidden, use_reentrant=index % 2 == 0) if index % 3 else layer(hidden)
+        hidden.sin().mean().backward()
+
+    return train(mlp(12), backward)
+
+
+def user_hooks():
+    def backward(model, step):
+        hidden = model[:4](batch(step))
+        hidden.register_hook(lambda gradient: gradient * 2)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: saved.detach().half(), lambda packed: packed.float()
+        ):
+            hidden = model[4](hidden)
+        model[5:](hidden).sin().mean().backward()
+
+    return train(mlp(), backward)
+
+
+def retain_graph():
+    def backward(model, step):
+        output = model(batch(step))
+        output.sin().mean().backward(retain_graph=True)
+        output.cos().mean().backward()
+
+    return train(mlp(), backward)
+
+
+def double_backward():
+    def backward(model, step):
+        inputs = batch(step).requires_grad_()
+        (slope,) = torch.autograd.grad(model(inputs).sin().sum(), inputs, create_graph=True)
+        slope.square().mean().backward()
+
+    return train(mlp(3), backward)
+
+
+def functional():
+    def backward(model, step):
+        model(batch(step)).sin().mean().backward()
+        loss = lambda weights: torch.func.functional_call(model, weights, batch(step)).cos().mean()  # noqa: E731
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        for name, gradient in torch.func.grad(loss)(weights).items():
+            model.get_parameter(name).grad += gradient
+
+    return train(mlp(4), backward)
+
+
+def data_loader():
+    data = torch.utils.data.TensorDataset(torch.randn(4, ROWS, WIDTH))
+    batches = iter(torch.utils.data.DataLoader(data, batch_size=None, num_workers=2, pin_memory=DEVICE == "cuda"))
+    return train(mlp(), lambda model, _: model(next(batches)[0].to(DEVICE, non_blocking=True)).sin().mean().backward())
+
+
+def compiled(mode=None):
+    @torch.compile(mode=mode, backend="inductor" if DEVICE == "cuda" else "aot_eager")
+    def loss(model, inputs):
+        hidden = model[:4](inputs)
+        torch._dynamo.graph_break()
+        return model[4:](hidden).sin().mean()
+
+    return train(mlp(), lambda model, _: loss(model, batch()).backward(), steps=5)
+
+
+def reduce_overhead():
+    return compiled("reduce-overhead")
+
+
+def side_stream():
+    side = torch.cuda.Stream()
+
+    def backward(model, step):
+        hidden = model[:4](batch(step))
+        side.wait_stream(torch.cuda.current_stream())
+        hidden.record_stream(side)
+        with torch.cuda.stream(side):
+            loss = model[4:](hidden).sin().mean()
+        torch.cuda.current_stream().wait_stream(side)
+        loss.backward()
+
+    return train(mlp(), backward)
+
+
+def graphed():
+    model = mlp().cuda()
+    front = torch.cuda.make_graphed_callables(model[:4], (batch(),))
+    return train(model, lambda model, _: model[4:](front(batch())).sin().mean().backward())
+
+
+def main(names):
+    torch.use_deterministic_algorithms(True)
+    for name in names:
+        torch.manual_seed(0)
+        digest = hashlib.sha256()
+        for tensor in globals()[name]():
+            assert tensor.isfinite().all()
+            digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
+        print(name, digest.hexdigest())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,36 @@
+import json
+
+import pytest
+from conftest import ROOT
+
+TRACE = ROOT / "bench/traces/unet3d.csv.gz"
+
+
+def test_it_gives_the_peaks_and_the_bytes_moved(shell):
+    report = json.loads(shell.elbowroom("replay", TRACE, "--format", "json").stdout)
+    assert report["fits"] and report["peak_live_bytes"] == 5_262_181_264 <= report["peak_reserved_bytes"]
+    assert len(report["steps"]) == 4 and report["moved_bytes"] == sum(step["moved_bytes"] for step in report["steps"])
+    assert "peak live 4.90 GiB" in shell.elbowroom("replay", TRACE).stdout
+
+
+def test_a_trace_that_does_not_fit_names_the_event(shell):
+    trace = shell.write("event,id,bytes,stream\nalloc,7,3000000,0\nstep,,,\nalloc,8,3000000,0\n", "trace.csv")
+    result = shell.elbowroom("replay", trace, "--budget", "4MiB", "--format", "json", code=1)
+    assert "event 3 (line 4, alloc of id 8)" in result.stderr
+    assert json.loads(result.stdout)["failure"]["id"] == 8
+
+
+@pytest.mark.parametrize(
+    ("contents", "flags", "words"),
+    [
+        (None, [], "No such file"),
+        (b"\x80\x04pickle", [], "no header"),
+        (TRACE.read_bytes()[:5000], [], "cannot read it"),
+        (b"event,id,bytes\n", ["--budget", "80%"], "no device"),
+    ],
+    ids=["absent", "wrong kind", "truncated", "percent"],
+)
+def test_bad_input_names_the_cause(shell, contents, flags, words):
+    if contents is not None:
+        (shell.directory / "trace").write_bytes(contents)
+    assert words in shell.elbowroom("replay", "trace", *flags, code=2).stderr

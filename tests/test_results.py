@@ -1,0 +1,43 @@
+"""Results equal the stock allocator's, bit for bit."""
+
+import json
+import sys
+
+import pytest
+from conftest import ROOT
+
+PROGRAMS = ROOT / "tests/programs.py"
+ON_GPU = pytest.mark.gpu
+GROUPS = [
+    "plain autocast accumulation data_loader",
+    "convolution attention checkpointing",
+    "user_hooks retain_graph double_backward functional",
+    "compiled",
+]
+CASES = [
+    *(("cpu", group) for group in GROUPS),
+    *(pytest.param("cuda", group, marks=ON_GPU) for group in [*GROUPS, "side_stream", "graphed", "reduce_overhead"]),
+]
+
+
+@pytest.mark.parametrize(("device", "group"), CASES)
+def test_results_equal_stocks(shell, device, group):
+    command = [PROGRAMS, *group.split()]
+    stock = shell.call(sys.executable, *command).stdout
+    assert shell.call(sys.executable, *command).stdout == stock, "stock differs from itself"
+    assert shell.elbowroom("run", "--summary=out.json", *command).stdout == stock
+    (roomy,) = json.loads((shell.directory / "out.json").read_text())["devices"]
+    assert roomy["peak_live_bytes"] > 30 * 2**20
+
+
+@ON_GPU
+def test_cudnn_benchmark_keeps_to_the_budget(shell):
+    code = """
+    convolution, images = nn.Conv2d(64, 64, 3).cuda(), torch.randn(32, 64, 96, 96, device=device)
+    expected = convolution(images)
+    torch.backends.cudnn.benchmark = True
+    convolution(images).sum().backward()
+    torch.testing.assert_close(convolution(images), expected, atol=1e-2, rtol=1e-2)
+    assert figures()["peak_reserved_bytes"] <= 2**30
+    """
+    shell.run(code, "--budget=1G")

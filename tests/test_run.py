@@ -1,0 +1,102 @@
+"""`elbowroom run` behaves like `python`."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ELBOWROOM, ROOT
+
+PROBE = """
+import signal, sys
+print(__name__, sys.argv, sys.path[0], sys.prefix, sys.stdin.read(), signal.getsignal(signal.SIGINT))
+def fail(): raise KeyError("lost")
+fail() if "fail" in sys.argv else sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["é probe.py", "--budget", "x", "-m", "--", "--help"],
+        ["é probe.py", "--", "a"],
+        ["é probe.py", "-q", "fail"],
+        ["-m", "probe", "--quiet", "--", "-h"],
+        ["absent.py"],
+    ],
+)
+def test_a_script_sees_what_python_would_show_it(shell, arguments):
+    shell.write(PROBE, "é probe.py")
+    shell.write(PROBE, "probe.py")
+    plain = shell.call(sys.executable, *arguments, input="typed", code=None)
+    ours = shell.elbowroom("run", "--budget", "1G", *arguments, input="typed", code=None)
+    assert plain.returncode != 0
+    assert (ours.returncode, ours.stdout, ours.stderr) == (plain.returncode, plain.stdout, plain.stderr)
+
+
+def test_the_command_finds_its_own_interpreter_without_activation(shell):
+    command = Path(sys.executable).parent / "elbowroom"
+    if not command.exists():
+        pytest.skip("elbowroom is not installed beside this interpreter")
+    script = shell.write("import sys; print(sys.prefix)")
+    for arguments in ([script], ["--", "python", script]):
+        assert shell.call(command, "run", *arguments, env={"PATH": "/usr/bin:/bin"}).stdout.strip() == sys.prefix
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
+def test_signals_reach_the_script(shell, sent):
+    script = shell.write("import time; print('ready', flush=True); time.sleep(60)")
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with shell.start(
+        *ELBOWROOM, "run", script, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=restore
+    ) as job:
+        job.stdout.readline()
+        job.send_signal(sent)
+        assert ("KeyboardInterrupt" in job.stderr.read()) == (sent == signal.SIGINT)
+    assert job.returncode == -sent
+
+
+def test_the_example_trains_and_the_figures_follow(shell, device):
+    result = shell.elbowroom("run", "--summary", "out.json", ROOT / "examples/train.py")
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert losses[-1] < losses[0] / 2
+    assert all(words in result.stderr for words in (device, "peak live", "peak reserved", "waste"))
+    (entry,) = json.loads((shell.directory / "out.json").read_text())["devices"]
+    assert entry["peak_live_bytes"] <= entry["peak_allocated_bytes"] <= entry["peak_reserved_bytes"]
+    assert entry["peak_reserved_bytes"] <= 1.04 * entry["peak_live_bytes"] + 16 * 2**20
+
+
+def test_quiet_prints_nothing(shell):
+    assert shell.run("block(1)", "--quiet").stderr == ""
+
+
+def test_the_children_of_any_command_are_covered(shell):
+    script = shell.write(
+        "import torch, elbowroom; torch.ones(9); print(elbowroom.stats()['devices'][0]['budget_bytes'])"
+    )
+    assert (
+        shell.elbowroom("run", "--budget", "6000 MB", "--", "sh", "-c", f"'{sys.executable}' {script}").stdout
+        == "6000000000\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (["--budget", "-1G", "x.py"], 2, "negative"),
+        (["--budget", "lots", "x.py"], 2, "8GiB"),
+        (["--device", "cuda:1", "x.py"], 2, "CUDA_VISIBLE_DEVICES"),
+        (["--summary", "absent/out.json", "x.py"], 2, "writable directory"),
+        (["--", "no-such-command"], 127, "cannot run no-such-command"),
+        ([], 2, "SCRIPT"),
+    ],
+)
+def test_bad_arguments_name_the_cause(shell, arguments, code, words):
+    assert words in shell.elbowroom("run", *arguments, code=code).stderr
+
+
+def test_it_refuses_to_run_when_torch_would_not_load_it(shell):
+    result = shell.elbowroom("run", "x.py", env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, code=2)
+    assert "elbowroom.install()" in result.stderr
