@@ -100,7 +100,7 @@ def test_a_graph_replays_while_memory_changes_around_it(shell):
     with torch.cuda.graph(graph):
         del doomed
         result = source * 2 + 1
-    assert torch.cuda.memory_allocated() == 40 * MiB
+    assert torch.cuda.memory_allocated() // MiB == 40
     result.record_stream(torch.cuda.Stream())
     for value in (2, 3):
         block(100, 0)

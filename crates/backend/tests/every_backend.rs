@@ -62,7 +62,7 @@ impl<R: Rig> Bench<R> {
         allocator.empty_cache().unwrap();
         allocator.validate();
         let counters = allocator.counters();
-        assert_eq!((counters.reserved.current, counters.spilled.current, counters.all().active.current), (0, 0, 0));
+        assert_eq!((counters.reserved.current, counters.spilled.current, counters.all().pending.bytes), (0, 0, 0));
     }
 }
 

@@ -9,7 +9,8 @@ pub struct Gauge {
     pub peak: u64,
     /// The sum of all increases.
     pub added: u64,
-    pub removed: u64,
+    /// `current` when `added` was last zero. The sum of all decreases follows from it.
+    pub base: u64,
 }
 
 impl Gauge {
@@ -21,7 +22,6 @@ impl Gauge {
 
     pub fn remove(&mut self, amount: u64) {
         self.current -= amount;
-        self.removed += amount;
     }
 
     /// Follows a part of the total that went from `before` to `after`.
@@ -31,15 +31,24 @@ impl Gauge {
     }
 }
 
-/// The blocks of one size class. Active ones are live, or freed but still in use on another stream.
+/// The blocks of one size class.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Class {
     pub blocks: Gauge,
     pub live: Gauge,
     pub allocated: Gauge,
-    pub active_blocks: Gauge,
-    pub active: Gauge,
+    /// Freed, but still in use on another stream.
+    pub pending: Tally,
+    /// The most that was ever live or pending, if any was pending then. Kept apart to spare the usual case.
+    pub active_peak: Tally,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Tally {
+    pub blocks: u64,
+    pub bytes: u64,
 }
 
 /// What another allocator in this process holds on the device. It counts in every figure and against the budget.
@@ -121,28 +130,33 @@ impl Counters {
         let all = &mut self.classes[0];
         all.live.peak = all.live.peak.max(peaks.live);
         all.allocated.peak = all.allocated.peak.max(peaks.allocated);
-        all.active.peak = all.active.peak.max(peaks.allocated);
         self.reserved.peak = self.reserved.peak.max(peaks.reserved);
     }
 
     pub fn reset_peaks(&mut self) {
         self.earlier_peaks = self.peaks();
         self.resettable().for_each(|gauge| gauge.peak = gauge.current);
+        self.classes.iter_mut().for_each(|class| class.active_peak = Tally::default());
     }
 
     pub fn reset_totals(&mut self) {
-        self.resettable().for_each(|gauge| (gauge.added, gauge.removed) = (0, 0));
+        self.resettable().for_each(|gauge| (gauge.added, gauge.base) = (0, gauge.current));
         (self.retries, self.failures, self.synchronizations) = (0, 0, 0);
     }
 
+    #[inline]
     pub(crate) fn allocated(&mut self, requested: u64, bytes: u64) {
         self.each_class(bytes, |class| {
             class.blocks.add(1);
             class.live.add(requested);
             class.allocated.add(bytes);
-            class.active_blocks.add(1);
-            class.active.add(bytes);
         });
+        if self.all().pending.blocks > 0 {
+            self.each_class(bytes, |Class { blocks, allocated, pending, active_peak, .. }| {
+                active_peak.blocks = active_peak.blocks.max(blocks.current + pending.blocks);
+                active_peak.bytes = active_peak.bytes.max(allocated.current + pending.bytes);
+            });
+        }
     }
 
     pub(crate) fn freed(&mut self, requested: u64, bytes: u64) {
@@ -153,10 +167,15 @@ impl Counters {
         });
     }
 
-    pub(crate) fn reusable(&mut self, bytes: u64) {
-        self.each_class(bytes, |class| {
-            class.active_blocks.remove(1);
-            class.active.remove(bytes);
+    pub(crate) fn deferred(&mut self, bytes: u64) {
+        self.each_class(bytes, |Class { pending, .. }| {
+            (pending.blocks, pending.bytes) = (pending.blocks + 1, pending.bytes + bytes)
+        });
+    }
+
+    pub(crate) fn settled(&mut self, bytes: u64) {
+        self.each_class(bytes, |Class { pending, .. }| {
+            (pending.blocks, pending.bytes) = (pending.blocks - 1, pending.bytes - bytes)
         });
     }
 
@@ -170,8 +189,6 @@ impl Counters {
             class.blocks.shift(before.blocks, after.blocks);
             class.live.shift(before.live, after.live);
             class.allocated.shift(before.allocated, after.allocated);
-            class.active_blocks.shift(before.blocks, after.blocks);
-            class.active.shift(before.allocated, after.allocated);
         }
         self.reserved.shift(before.reserved, after.reserved);
         self.segments.shift(before.segments, after.segments);
@@ -185,7 +202,7 @@ impl Counters {
     fn resettable(&mut self) -> impl Iterator<Item = &mut Gauge> {
         self.classes
             .iter_mut()
-            .flat_map(|c| [&mut c.blocks, &mut c.live, &mut c.allocated, &mut c.active_blocks, &mut c.active])
+            .flat_map(|c| [&mut c.blocks, &mut c.live, &mut c.allocated])
             .chain([&mut self.reserved, &mut self.segments])
     }
 }

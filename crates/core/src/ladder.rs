@@ -1,13 +1,11 @@
 //! The allocator behind its lock, and the rungs of the pressure ladder that must run outside that lock.
 
-#[cfg(not(feature = "shuttle"))]
-use std::sync::{Mutex, MutexGuard};
-use std::{sync::PoisonError, time::Duration};
+use std::time::Duration;
 
-#[cfg(feature = "shuttle")]
-use shuttle::sync::{Mutex, MutexGuard};
-
-use crate::{Address, Allocator, Refusal, Stream};
+use crate::{
+    Address, Allocator, Refusal, Stream,
+    lock::{Mutex, MutexGuard, lock},
+};
 
 /// The process's other ways to free memory. They run with no lock held, and may allocate and free.
 pub trait Relief {
@@ -59,7 +57,7 @@ impl Shared {
     /// Nothing that can run user code may be called while this is held.
     #[inline]
     pub fn lock(&self) -> Locked<'_> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     #[inline]

@@ -1,14 +1,23 @@
 //! Divides address ranges into extents, each taken or free in some pool. Free neighbours of one pool merge.
 
-use std::ops::{Index, Range};
+use std::{
+    num::NonZeroU32,
+    ops::{Index, Range},
+};
 
 use crate::{Address, free_index::FreeIndex};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ExtentId(u32);
+pub struct ExtentId(NonZeroU32);
 
 impl ExtentId {
-    pub const MIN: Self = Self(0);
+    fn new(number: u32) -> Option<Self> {
+        NonZeroU32::new(number).map(Self)
+    }
+
+    fn slot(self) -> usize {
+        self.0.get() as usize - 1
+    }
 }
 
 /// A set of free extents that may stand in for each other.
@@ -40,7 +49,7 @@ impl Extent {
 pub struct Layout {
     extents: Vec<Extent>,
     spare_ids: Vec<ExtentId>,
-    pools: Vec<FreeIndex>,
+    free: FreeIndex,
     /// The lowest extent of each region. Splits and merges leave an id with the lower part.
     regions: Vec<ExtentId>,
 }
@@ -49,7 +58,7 @@ impl Index<ExtentId> for Layout {
     type Output = Extent;
 
     fn index(&self, id: ExtentId) -> &Extent {
-        &self.extents[id.0 as usize]
+        &self.extents[id.slot()]
     }
 }
 
@@ -62,16 +71,16 @@ impl Layout {
     }
 
     pub fn free_bytes(&self, pool: Pool) -> u64 {
-        self.pools.get(pool.0 as usize).map_or(0, FreeIndex::bytes)
+        self.free.bytes(pool.0)
     }
 
     pub fn best_fit(&self, pool: Pool, bytes: u64) -> Option<ExtentId> {
-        self.pools.get(pool.0 as usize)?.best_fit(bytes)
+        ExtentId::new(self.free.best_fit(pool.0, bytes)?)
     }
 
     /// The pool's extents of `bytes` or more, smallest first.
     pub fn free_extents(&self, pool: Pool, bytes: u64) -> impl Iterator<Item = ExtentId> {
-        self.pools.get(pool.0 as usize).into_iter().flat_map(move |index| index.at_least(bytes))
+        self.free.at_least(pool.0, bytes).filter_map(ExtentId::new)
     }
 
     /// Every extent, by address.
@@ -80,10 +89,12 @@ impl Layout {
     }
 
     /// Takes the start of the best fit.
+    #[inline]
     pub fn take(&mut self, pool: Pool, bytes: u64) -> Option<ExtentId> {
         let id = self.best_fit(pool, bytes)?;
-        let start = self[id].start;
-        Some(self.carve(id, start..start + bytes))
+        self.unfile(id);
+        self.keep_below(id, self[id].start + bytes, pool);
+        Some(id)
     }
 
     /// Takes `range` out of a free extent. What is left on either side stays in its pool.
@@ -94,14 +105,20 @@ impl Layout {
             self.file(id, pool);
             id = upper;
         }
-        if range.end < self[id].end() {
-            let upper = self.split(id, range.end);
-            self.file(upper, pool);
-        }
+        self.keep_below(id, range.end, pool);
         id
     }
 
+    #[inline(always)]
+    fn keep_below(&mut self, id: ExtentId, end: Address, pool: Pool) {
+        if end < self[id].end() {
+            let upper = self.split(id, end);
+            self.file(upper, pool);
+        }
+    }
+
     /// Cuts a taken extent in two and returns the upper part, also taken.
+    #[inline(always)]
     pub fn split(&mut self, id: ExtentId, at: Address) -> ExtentId {
         let whole = self[id];
         debug_assert!(whole.pool.is_none() && whole.start < at && at < whole.end());
@@ -144,7 +161,7 @@ impl Layout {
 
     /// Panics unless the links, the merging and the indexes agree.
     pub fn validate(&self) {
-        let mut free = vec![0; self.pools.len()];
+        let mut free = rustc_hash::FxHashMap::<u32, u64>::default();
         for id in self.walk() {
             let extent = self[id];
             assert!(extent.bytes > 0);
@@ -153,13 +170,17 @@ impl Layout {
                 assert!(extent.pool.is_none() || extent.pool != self[next].pool, "unmerged neighbours");
             }
             if let Some(pool) = extent.pool {
-                free[pool.0 as usize] += extent.bytes;
+                *free.entry(pool.0).or_default() += extent.bytes;
             }
         }
-        assert!(self.pools.iter().map(FreeIndex::bytes).eq(free));
+        for (pool, bytes) in free {
+            assert_eq!(self.free_extents(Pool(pool), 1).map(|id| self[id].bytes).sum::<u64>(), bytes);
+            assert_eq!(self.free.bytes(pool), bytes);
+        }
         assert_eq!(self.walk().count() + self.spare_ids.len(), self.extents.len());
     }
 
+    #[inline(always)]
     fn absorb(&mut self, lower: ExtentId, upper: ExtentId) {
         let Extent { bytes, next, .. } = self[upper];
         let merged = self.edit(lower);
@@ -171,34 +192,31 @@ impl Layout {
         self.spare_ids.push(upper);
     }
 
+    #[inline(always)]
     fn file(&mut self, id: ExtentId, pool: Pool) {
-        if self.pools.len() <= pool.0 as usize {
-            self.pools.resize_with(pool.0 as usize + 1, FreeIndex::default);
-        }
-        let extent = self.edit(id);
+        let extent = &mut self.extents[id.slot()];
         extent.pool = Some(pool);
-        let entry = (extent.bytes, extent.start, id);
-        self.pools[pool.0 as usize].insert(entry);
+        self.free.insert(pool.0, id.0.get(), extent.start, extent.bytes);
     }
 
+    #[inline(always)]
     fn unfile(&mut self, id: ExtentId) -> Pool {
-        let extent = self.edit(id);
-        let pool = extent.pool.take().expect("the extent is free");
-        let entry = (extent.bytes, extent.start, id);
-        self.pools[pool.0 as usize].remove(entry);
+        let pool = self.edit(id).pool.take().expect("the extent is free");
+        self.free.remove(pool.0, id.0.get());
         pool
     }
 
+    #[inline]
     fn store(&mut self, extent: Extent) -> ExtentId {
         if let Some(id) = self.spare_ids.pop() {
             *self.edit(id) = extent;
             return id;
         }
         self.extents.push(extent);
-        ExtentId(self.extents.len() as u32 - 1)
+        ExtentId::new(self.extents.len() as u32).expect("one was just added")
     }
 
     fn edit(&mut self, id: ExtentId) -> &mut Extent {
-        &mut self.extents[id.0 as usize]
+        &mut self.extents[id.slot()]
     }
 }

@@ -11,6 +11,7 @@ mod heap;
 mod ladder;
 mod layout;
 mod limits;
+mod lock;
 mod size;
 mod slack;
 mod stitch;
@@ -19,7 +20,7 @@ mod views;
 
 pub use allocator::{Allocator, BlockState, Segment, SegmentBlock};
 pub use backend::{Address, Backend, Event, Fault, Geometry, Loan, Page, Stream, Tier};
-pub use counters::{Class, Counters, Foreign, ForeignClass, Gauge, Peaks};
+pub use counters::{Class, Counters, Foreign, ForeignClass, Gauge, Peaks, Tally};
 pub use ladder::{Locked, NoRelief, Relief, Shared};
 pub use limits::{Bound, Limits, Refusal, Shortfall};
 pub use size::{Bytes, GIB, MIB, Size, SizeError};

@@ -4,34 +4,29 @@ use std::time::Duration;
 
 use crate::MIB;
 
-/// The peak is divided by this: just under 4%.
+/// The peak is divided by one of these: just under 4%, or a third.
 const USUAL_DIVISOR: u64 = 27;
-const LEAST_DIVISOR: u64 = 3;
+const THRASHING_DIVISOR: u64 = 3;
 const FIXED: u64 = 12 * MIB;
-/// New views are judged in batches of this many.
-const BATCH: u32 = 32;
+/// New views are judged in batches of this many, more than a first step is likely to open in one burst.
+const BATCH: u32 = 128;
 /// The wall time of a batch may be no less than this many times what its views took.
-const TOLERATED: u32 = 5;
+const TOLERATED: u32 = 10;
 
-/// Blocks with random sizes and lifetimes never settle into a layout. If mapping for them comes to dominate the run,
-/// the slack doubles until it does not.
+/// Blocks with random sizes and lifetimes never settle into a layout. If mapping for them takes a tenth of the run,
+/// the heap is left to grow as a plain best fit would.
+#[derive(Default)]
 pub struct Slack {
-    divisor: u64,
+    is_thrashing: bool,
     batch_start: Duration,
     views: u32,
     spent: Duration,
 }
 
-impl Default for Slack {
-    fn default() -> Self {
-        Self { divisor: USUAL_DIVISOR, batch_start: Duration::ZERO, views: 0, spent: Duration::ZERO }
-    }
-}
-
 impl Slack {
     /// The size that the heap may freely reach.
     pub fn target(&self, peak_live: u64) -> u64 {
-        peak_live + peak_live / self.divisor + FIXED
+        peak_live + peak_live / if self.is_thrashing { THRASHING_DIVISOR } else { USUAL_DIVISOR } + FIXED
     }
 
     pub fn note_new_view(&mut self, start: Duration, end: Duration) {
@@ -41,9 +36,8 @@ impl Slack {
         self.views += 1;
         self.spent += end - start;
         if self.views == BATCH {
-            let is_thrashing = self.spent * TOLERATED > end - self.batch_start;
-            let divisor = if is_thrashing { (self.divisor / 2).max(LEAST_DIVISOR) } else { self.divisor };
-            *self = Self { divisor, ..Self::default() };
+            let is_thrashing = self.is_thrashing || self.spent * TOLERATED > end - self.batch_start;
+            *self = Self { is_thrashing, ..Self::default() };
         }
     }
 }

@@ -17,11 +17,16 @@ struct Stream {
 };
 
 struct Gauge {
-  uint64_t current, peak, added, removed;
+  uint64_t current, peak, added, base;
+};
+
+struct Tally {
+  uint64_t blocks, bytes;
 };
 
 struct Class {
-  Gauge blocks, live, allocated, active_blocks, active;
+  Gauge blocks, live, allocated;
+  Tally pending, active_peak;
 };
 
 struct Stats {

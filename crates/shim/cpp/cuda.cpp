@@ -16,9 +16,9 @@ namespace {
 void release(void* address);
 
 Stream to_stream(c10::cuda::CUDAStream stream) {
-  // torch's own streams have id 0 or an odd one. An external stream's id is its handle.
-  const bool external = stream.id() != 0 && stream.id() % 2 == 0;
-  return {reinterpret_cast<uint64_t>(stream.stream()), stream.device_index(), external};
+  // The default stream has id 0, torch's others an odd id, and an external stream's id is its handle.
+  if (stream.id() == 0) return {0, stream.device_index(), false};
+  return {reinterpret_cast<uint64_t>(stream.stream()), stream.device_index(), stream.id() % 2 == 0};
 }
 
 Room room_on(DeviceIndex device) {
@@ -72,7 +72,8 @@ class CudaAllocator final : public Forwarding {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    const DeviceIndex device = c10::cuda::current_device();
+    // Asking the runtime is a tenth of the whole cost.
+    const DeviceIndex device = device_count_ == 1 ? 0 : c10::cuda::current_device();
     if (C10_UNLIKELY(!caching_)) return stock_->allocate(bytes);
     void* address = serve(device, bytes, to_stream(c10::cuda::getCurrentCUDAStream(device)));
     return {address, address, &release, c10::Device(c10::kCUDA, device)};

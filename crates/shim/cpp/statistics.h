@@ -7,7 +7,14 @@
 namespace elbowroom {
 
 inline c10::CachingAllocator::Stat to_stat(const Gauge& gauge) {
-  return {int64_t(gauge.current), int64_t(gauge.peak), int64_t(gauge.added), int64_t(gauge.removed)};
+  return {int64_t(gauge.current), int64_t(gauge.peak), int64_t(gauge.added), int64_t(gauge.base + gauge.added - gauge.current)};
+}
+
+// Active blocks are the live ones and those that wait for another stream.
+inline c10::CachingAllocator::Stat to_active_stat(Gauge live, uint64_t pending, uint64_t peak) {
+  live.current += pending;
+  live.peak = std::max({live.peak, live.current, peak});
+  return to_stat(live);
 }
 
 inline Foreign to_foreign(const DeviceStats& stock) {
@@ -31,8 +38,8 @@ inline void overlay(DeviceStats& stats, const Stats& own) {
     stats.allocation[pool] = to_stat(blocks.blocks);
     stats.requested_bytes[pool] = to_stat(blocks.live);
     stats.allocated_bytes[pool] = to_stat(blocks.allocated);
-    stats.active[pool] = to_stat(blocks.active_blocks);
-    stats.active_bytes[pool] = to_stat(blocks.active);
+    stats.active[pool] = to_active_stat(blocks.blocks, blocks.pending.blocks, blocks.active_peak.blocks);
+    stats.active_bytes[pool] = to_active_stat(blocks.allocated, blocks.pending.bytes, blocks.active_peak.bytes);
   }
   // Small and large blocks share pages, which all count as the large pool's.
   stats.reserved_bytes = {to_stat(own.reserved), {}, to_stat(own.reserved)};
@@ -41,7 +48,7 @@ inline void overlay(DeviceStats& stats, const Stats& own) {
   stats.num_ooms += own.failures;
   stats.num_sync_all_streams += own.synchronizations;
   stats.num_device_alloc = own.segments.added;
-  stats.num_device_free = own.segments.removed;
+  stats.num_device_free = stats.segment[0].freed;
 }
 
 inline void append_segments(DeviceIndex device, std::vector<SegmentInfo>& segments) {

@@ -31,7 +31,16 @@ pub fn compile(kind: Kind, torch: &Torch, directory: &Path, output: &Path, log: 
     let version = version_number(torch)?;
     let mut arguments = Command::new("");
     arguments
-        .args(["-shared", "-fPIC", "-O2", "-w", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-DNDEBUG"])
+        .args([
+            "-shared",
+            "-fPIC",
+            "-O2",
+            "-fno-plt",
+            "-w",
+            "-fvisibility=hidden",
+            "-fvisibility-inlines-hidden",
+            "-DNDEBUG",
+        ])
         .arg(if version >= 213 { "-std=c++20" } else { "-std=c++17" })
         .arg(format!("-DELBOWROOM_TORCH={version}"))
         .arg(format!("-D_GLIBCXX_USE_CXX11_ABI={}", u8::from(torch.cxx11_abi)))

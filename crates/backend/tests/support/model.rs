@@ -99,7 +99,7 @@ impl Model {
         self.apply(Operation::EmptyCache);
         assert_eq!(self.backend.device().resources(), [0, 0, 0], "pages, mappings or events leaked");
         assert_eq!(self.allocator.counters().reserved.current, self.foreign);
-        assert_eq!(self.allocator.counters().all().active.current, 0);
+        assert_eq!(self.allocator.counters().all().pending.bytes, 0);
     }
 
     fn set_capturing(&mut self, capturing: bool) {

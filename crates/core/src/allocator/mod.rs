@@ -206,7 +206,7 @@ impl Allocator {
         (requested.clamp(1, 1 << 62) + mask) & !mask
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(&mut self, block: Block) -> Address {
         let address = self.address_of(&block.body);
         self.own_live += block.requested;
@@ -216,6 +216,7 @@ impl Allocator {
         address
     }
 
+    #[inline(always)]
     fn address_of(&self, body: &Body) -> Address {
         let first = self.heap.layout[body.extents()[0]].start;
         match body {
@@ -237,15 +238,20 @@ impl Allocator {
     }
 
     /// Hands a freed block's memory to its lane, whose next work must come after every use of it.
-    #[inline]
+    #[inline(always)]
     fn recycle(&mut self, block: Block) {
-        self.driver.counters.reusable(self.rounded(block.requested));
-        for &id in block.body.extents() {
-            if self.driver.held(Tier::Spill) == 0 {
+        match block.body {
+            Body::Plain(id) if self.driver.held(Tier::Spill) == 0 => {
                 self.heap.layout.release(id, pool(block.lane, Tier::Device));
-            } else {
-                self.heap.release_by_tier(id, block.lane);
             }
+            _ => self.recycle_in_parts(block),
+        }
+    }
+
+    #[cold]
+    fn recycle_in_parts(&mut self, block: Block) {
+        for &id in block.body.extents() {
+            self.heap.release_by_tier(id, block.lane);
         }
         if let Body::Stitched(stitched) = block.body {
             self.views.retire(&mut self.driver, stitched.view, self.lanes.stream(block.lane));
@@ -254,6 +260,7 @@ impl Allocator {
 
     #[cold]
     fn defer(&mut self, block: Block, streams: Vec<Stream>) {
+        self.driver.counters.deferred(self.rounded(block.requested));
         self.pending.push(block, streams, (self.captures == 0).then_some(&mut *self.driver.backend));
         if self.pending.len().is_multiple_of(PENDING_INTERVAL) {
             self.recycle_finished();
@@ -263,8 +270,13 @@ impl Allocator {
     fn recycle_finished(&mut self) {
         if self.captures == 0 {
             for block in self.pending.take_finished(&mut *self.driver.backend) {
-                self.recycle(block);
+                self.recycle_pending(block);
             }
         }
+    }
+
+    fn recycle_pending(&mut self, block: Block) {
+        self.driver.counters.settled(self.rounded(block.requested));
+        self.recycle(block);
     }
 }

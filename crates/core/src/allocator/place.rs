@@ -117,7 +117,7 @@ impl Allocator {
         let stream = self.lanes.stream(lane);
         let block =
             self.pending.take_oldest(&mut *self.driver.backend, |backend, event| backend.hold(stream, event))?;
-        block.into_iter().for_each(|block| self.recycle(Block { lane, ..block }));
+        block.into_iter().for_each(|block| self.recycle_pending(Block { lane, ..block }));
         Ok(true)
     }
 

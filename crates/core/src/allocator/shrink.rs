@@ -38,7 +38,7 @@ impl Allocator {
         while let Some(block) =
             self.pending.take_oldest(&mut *self.driver.backend, |backend, event| backend.finish(event))?
         {
-            self.recycle(block);
+            self.recycle_pending(block);
         }
         self.driver.synchronize()?;
         self.views.close_idle(&mut self.driver);
