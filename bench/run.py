@@ -9,6 +9,8 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import fitting
 import harness
+import results
+import spilling
 import torch
 
 SECTIONS = {
@@ -16,6 +18,10 @@ SECTIONS = {
     "workloads": fitting.workloads,
     "allocate": fitting.allocate,
     "startup": fitting.startup,
+    "budgets": spilling.budgets,
+    "peers": spilling.peers,
+    "scenarios": spilling.scenarios,
+    "results": results.results,
 }
 
 

@@ -54,7 +54,7 @@ class Shell:
 
     def call(self, *command, code=0, env=None, **options):
         arguments = [str(word) for word in command]
-        options |= {"cwd": self.directory, "env": self.environment | (env or {}), "timeout": 280}
+        options |= {"cwd": self.directory, "env": self.environment | (env or {}), "timeout": 100}
         result = subprocess.run(arguments, capture_output=True, text=True, **options)
         assert code is None or result.returncode == code, f"exit {result.returncode}\n{result.stdout}{result.stderr}"
         return result

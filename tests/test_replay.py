@@ -20,6 +20,13 @@ def test_a_trace_that_does_not_fit_names_the_event(shell):
     assert json.loads(result.stdout)["failure"]["id"] == 8
 
 
+def test_it_spills_only_when_asked(shell):
+    shell.elbowroom("replay", TRACE, "--budget=4G", code=1)
+    shell.elbowroom("replay", TRACE, "--budget=4G", "--spill=100M", code=1)
+    report = json.loads(shell.elbowroom("replay", TRACE, "--budget=4G", "--spill=auto", "--format=json").stdout)
+    assert report["peak_reserved_bytes"] <= 2**32 and report["peak_spilled_bytes"] >= report["peak_live_bytes"] - 2**32
+
+
 @pytest.mark.parametrize(
     ("contents", "flags", "words"),
     [

@@ -1,4 +1,4 @@
-"""Results equal the stock allocator's, bit for bit."""
+"""Results equal the stock allocator's, bit for bit, at every budget."""
 
 import json
 import sys
@@ -25,9 +25,12 @@ def test_results_equal_stocks(shell, device, group):
     command = [PROGRAMS, *group.split()]
     stock = shell.call(sys.executable, *command).stdout
     assert shell.call(sys.executable, *command).stdout == stock, "stock differs from itself"
-    assert shell.elbowroom("run", "--summary=out.json", *command).stdout == stock
-    (roomy,) = json.loads((shell.directory / "out.json").read_text())["devices"]
-    assert roomy["peak_live_bytes"] > 30 * 2**20
+    for budget in [None, 72, 36] if device == "cpu" else [None, 360, 200]:
+        flags = [f"--budget={budget}MiB"] if budget else []
+        assert shell.elbowroom("run", "--summary=out.json", *flags, *command).stdout == stock, f"budget {budget}"
+        (figures,) = json.loads((shell.directory / "out.json").read_text())["devices"]
+        assert (figures["peak_spilled_bytes"] > 0) == (budget is not None), f"budget {budget}: {figures}"
+        assert budget is None or figures["peak_reserved_bytes"] <= budget * 2**20
 
 
 @ON_GPU

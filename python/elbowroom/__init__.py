@@ -3,6 +3,8 @@
 Importing it changes nothing: call `install`, use `elbowroom run`, or set `ELBOWROOM=1`.
 """
 
+from elbowroom._fitting import fit_batch, no_spill
 from elbowroom._install import install, stats
+from elbowroom._parking import park, resume
 
-__all__ = ["install", "stats"]
+__all__ = ["fit_batch", "install", "no_spill", "park", "resume", "stats"]

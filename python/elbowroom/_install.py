@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import sys
@@ -45,7 +46,9 @@ def install(budget: int | str | None = None, *, spill: int | str | None = None, 
 
 
 def install_with(settings: _native.Settings) -> None:
-    if _native.install(settings, TorchBuild()):
+    _native.install(settings, TorchBuild())
+    _review_after_backward()
+    if _native.manages("cuda"):
         _narrow_mem_get_info()
 
 
@@ -64,13 +67,24 @@ def stats() -> dict[str, Any]:
 def follow_stock_allocator() -> None:
     """Counts the latest frees of tensors from before the install, which elbowroom hears of only when torch asks."""
     torch = sys.modules.get("torch")
-    if torch is not None and _narrow_mem_get_info.cache_info().currsize and torch.cuda.is_initialized():
+    if torch is not None and _native.manages("cuda") and torch.cuda.is_initialized():
         for index in range(torch.cuda.device_count()):
             torch.cuda.memory_stats_as_nested_dict(index)
 
 
 def _as_text(setting: object) -> str | None:
     return None if setting is None else str(setting)
+
+
+@functools.cache
+def _review_after_backward() -> None:
+    import torch
+
+    from elbowroom._pressure import review
+
+    autograd: Any = torch.autograd
+    autograd._engine_run_backward = _native.ReviewedBackward(autograd._engine_run_backward, review)
+    atexit.register(_native.prepare_for_exit)
 
 
 @functools.cache

@@ -8,4 +8,4 @@ mod simulated;
 pub use cuda::Cuda;
 pub use host::Host;
 pub use machine::{fair_share, has_gpu, memory_available};
-pub use simulated::{Moment, Simulated, SimulatedDevice};
+pub use simulated::{Simulated, SimulatedDevice};

@@ -123,6 +123,30 @@ fn what_passes_the_budget_spills_up_to_the_limit<R: Rig>() {
     bench.finish(blocks);
 }
 
+fn parked_blocks_keep_their_addresses_and_contents<R: Rig>() {
+    let bench = Bench::<R>::new(Some(60 * MIB), 0);
+    let mut blocks = bench.fragment();
+    blocks.extend([21 * MIB + 100, 3000].map(|bytes| bench.fill(bytes)));
+    let live = bench.allocator.lock().counters().all().live.current;
+    for chosen in [Some(&[blocks[6].range.start][..]), None, None] {
+        bench.allocator.lock().park(chosen, 128 * MIB).unwrap();
+        let counters = *bench.allocator.lock().counters();
+        match chosen {
+            Some(_) => assert!((10 * MIB..=21 * MIB + 100).contains(&counters.spilled.current)),
+            None => assert_eq!((counters.spilled.current, counters.reserved.current), (live, 0)),
+        }
+        for block in &mut blocks {
+            bench.check(block);
+            block.pattern = block.pattern.wrapping_add(1);
+            bench.rig.fill(block.stream, block.range.clone(), block.pattern);
+        }
+        bench.allocator.lock().resume(chosen).unwrap();
+        assert_eq!(bench.allocator.lock().counters().spilled.current, 0);
+        bench.allocator.lock().validate();
+    }
+    bench.finish(blocks);
+}
+
 fn blocks_keep_their_patterns_between_threads_and_streams<R: Rig>() {
     for (budget, spill) in [(None, 0), (Some(48 * MIB), 0), (Some(24 * MIB), 256 * MIB)] {
         let bench = Bench::<R>::new(budget, spill);
@@ -171,5 +195,6 @@ on_every_backend!(
     emptying_the_cache_keeps_live_blocks_and_the_gaps_fill_again,
     a_stream_takes_over_the_memory_of_an_idle_one,
     what_passes_the_budget_spills_up_to_the_limit,
+    parked_blocks_keep_their_addresses_and_contents,
     blocks_keep_their_patterns_between_threads_and_streams,
 );

@@ -20,6 +20,12 @@ fn operation() -> impl Strategy<Value = Operation> {
         18 => any::<usize>().prop_map(Operation::Free),
         6 => (any::<usize>(), 0..STREAMS.len()).prop_map(|(block, stream)| Operation::Lend { block, stream }),
         4 => stream().prop_map(Operation::Drain),
+        10 => any::<usize>().prop_map(Operation::Save),
+        6 => (any::<usize>(), stream()).prop_map(|(block, stream)| Operation::Recall { block, stream }),
+        2 => Just(Operation::EndPass),
+        3 => any::<u64>().prop_map(Operation::EndStep),
+        1 => any::<u64>().prop_map(Operation::Park),
+        1 => any::<u64>().prop_map(Operation::Resume),
         1 => Just(Operation::EmptyCache),
         1 => Just(Operation::ToggleCapture),
         1 => (0..20 * MIB).prop_map(Operation::ForeignHolds),
@@ -51,7 +57,7 @@ proptest! {
 fn a_driver_failure_at_any_call_leaves_the_allocator_consistent_and_leaks_nothing() {
     let mut runner = TestRunner::new(seeded(1));
     for spill in [0, 64 * MIB] {
-        let history = prop::collection::vec(operation(), 90).new_tree(&mut runner).unwrap().current();
+        let history = prop::collection::vec(operation(), 120).new_tree(&mut runner).unwrap().current();
         let run = |failing, fail_as_exhausted| {
             let mut model = Model::new(Limits { budget: Some(64 * MIB), cap: None, spill });
             model.backend.device().failing = failing;

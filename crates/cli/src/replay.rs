@@ -10,7 +10,7 @@ use elbowroom_core::{Limits, Size};
 use elbowroom_report::{replay_failure, replay_json, replay_text};
 use elbowroom_trace::{CsvTrace, replay};
 
-use crate::Stop;
+use crate::{Spill, Stop};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Format {
@@ -32,13 +32,21 @@ pub struct Replay {
     #[arg(long, value_name = "SIZE", value_parser = absolute_size, allow_hyphen_values = true)]
     budget: Option<u64>,
 
+    /// Serve what does not fit from host pages; auto allows as much again as the budget [default: off]
+    #[arg(long, value_name = "auto|off|SIZE", allow_hyphen_values = true)]
+    spill: Option<Spill>,
+
     /// How to print the figures
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: Format,
 }
 
 fn absolute_size(text: &str) -> Result<u64, String> {
-    match text.parse::<Size>().map_err(|error| error.to_string())? {
+    absolute(text.parse::<Size>().map_err(|error| error.to_string())?)
+}
+
+fn absolute(size: Size) -> Result<u64, String> {
+    match size {
         Size::Bytes(bytes) => Ok(bytes),
         Size::Percent(_) => Err("a replay has no device to take a share of. Write a size like 8GiB".into()),
     }
@@ -46,7 +54,13 @@ fn absolute_size(text: &str) -> Result<u64, String> {
 
 impl Replay {
     pub fn execute(self) -> Result<(), Stop> {
-        let limits = Limits { budget: self.budget, ..Limits::default() };
+        let spill = match self.spill.unwrap_or(Spill::Off) {
+            Spill::Off => 0,
+            // The budget stands for the card's size.
+            Spill::Auto => self.budget.unwrap_or(0),
+            Spill::UpTo(size) => absolute(size).map_err(Stop::bad_input)?,
+        };
+        let limits = Limits { budget: self.budget, cap: None, spill };
         let result = CsvTrace::open(&self.trace)
             .and_then(|trace| replay(trace, limits))
             .map_err(|error| Stop::bad_input(format!("{}: {error}", self.trace.display())))?;

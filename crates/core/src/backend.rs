@@ -122,6 +122,32 @@ pub trait Backend: Send {
         Ok(())
     }
 
+    /// Whether a spill page should be replaced, because writes to it no longer stay off the device.
+    fn is_stale(&self, _page: Page) -> bool {
+        false
+    }
+
+    /// The backend's own stream for copies to `tier`. The two directions run at the same time.
+    fn copy_stream(&mut self, to: Tier) -> Result<Stream, Fault>;
+
+    /// Queues a copy between ranges that do not overlap. They need no alignment.
+    fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
+
+    /// The speed of `copy`, in bytes a second. Others may be writing the source, and the target is unused.
+    fn measure_copy(&mut self, from: Address, to: Address, bytes: u64) -> Result<u64, Fault> {
+        let stream = self.copy_stream(Tier::Spill)?;
+        let mut time = |copies| {
+            let start = self.now();
+            (0..copies).try_for_each(|_| self.copy(stream, from, to, bytes))?;
+            let event = self.record(stream)?;
+            let finished = self.finish(event);
+            self.recycle(event);
+            finished.map(|()| self.now() - start)
+        };
+        time(1)?;
+        Ok((8.0 * bytes as f64 / time(8)?.as_secs_f64()) as u64)
+    }
+
     /// Marks the work submitted to `stream` so far.
     fn record(&mut self, stream: Stream) -> Result<Event, Fault>;
 

@@ -1,5 +1,7 @@
 //! What the allocator counts.
 
+use std::time::Duration;
+
 use crate::MIB;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -107,12 +109,33 @@ pub struct Counters {
     pub synchronizations: u64,
     pub collections: u64,
     pub collection_nanos: u64,
+    /// Bytes copied between the tiers.
+    pub spill_moved_bytes: u64,
+    /// Bytes that crossed the bus while the job ran on. A block on spill pages counts as written and read once.
+    pub bus_bytes: u64,
+    /// The speed of the bus, measured when the first spill page is made.
+    pub bus_bytes_per_second: u64,
+    /// Time that callers spent waiting for spill pages to be made, or for blocks to move in place.
+    pub spill_nanos: u64,
     earlier_peaks: Peaks,
 }
 
 impl Counters {
     pub fn all(&self) -> &Class {
         &self.classes[0]
+    }
+
+    pub fn bus_time(&self, bytes: u64) -> Duration {
+        Duration::from_secs_f64(if self.bus_bytes_per_second == 0 {
+            0.0
+        } else {
+            bytes as f64 / self.bus_bytes_per_second as f64
+        })
+    }
+
+    /// Waits as measured, and bus traffic as if none of it overlapped other work.
+    pub fn time_lost(&self) -> Duration {
+        Duration::from_nanos(self.collection_nanos + self.spill_nanos) + self.bus_time(self.bus_bytes)
     }
 
     /// The peaks of the whole run, which `reset_peaks` leaves alone.

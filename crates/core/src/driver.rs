@@ -10,6 +10,11 @@ use crate::{Address, Backend, Counters, Fault, Loan, Page, Tier};
 enum Debris {
     Mapping(Address, Page),
     Page(Page),
+    /// Undoing an unmap takes these two.
+    Remap(Address, Page),
+    Regrant(Address, Page),
+    /// Work that must end before the teardown behind it.
+    Work,
 }
 
 pub struct Driver {
@@ -18,11 +23,13 @@ pub struct Driver {
     /// Bytes of pages, by tier.
     held: [u64; 2],
     debris: VecDeque<Debris>,
+    /// Unmapped spill pages, kept because making one takes ten times as long as filling it.
+    spare: Vec<Page>,
 }
 
 impl Driver {
     pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self { backend, counters: Counters::default(), held: [0; 2], debris: VecDeque::new() }
+        Self { backend, counters: Counters::default(), held: [0; 2], debris: VecDeque::new(), spare: Vec::new() }
     }
 
     pub fn held(&self, tier: Tier) -> u64 {
@@ -30,6 +37,14 @@ impl Driver {
     }
 
     pub fn create(&mut self, tier: Tier, bytes: u64) -> Result<Page, Fault> {
+        if let Some(index) = self.spare.iter().rposition(|page| (page.tier, page.bytes) == (tier, bytes)) {
+            return Ok(self.spare.swap_remove(index));
+        }
+        // The room that callers count on includes the spare pages.
+        if tier == Tier::Spill {
+            self.destroy_spare(bytes);
+            self.sweep()?;
+        }
         let page = self.backend.create(tier, bytes)?;
         self.held[tier as usize] += bytes;
         if tier == Tier::Device {
@@ -55,6 +70,43 @@ impl Driver {
         self.discard(Debris::Mapping(at, page));
     }
 
+    /// Unlike `unmap`, this reports a failure and queues nothing.
+    pub fn try_unmap(&mut self, at: Address, page: Page) -> Result<(), Fault> {
+        self.sweep()?;
+        self.counters.mapping_calls += 1;
+        self.backend.unmap(at, page)
+    }
+
+    /// Undoes `try_unmap`.
+    pub fn restore(&mut self, at: Address, page: Page) {
+        self.debris.push_back(Debris::Remap(at, page));
+        self.discard(Debris::Regrant(at, page));
+    }
+
+    pub fn wait_before_teardown(&mut self) {
+        self.discard(Debris::Work);
+    }
+
+    /// Disposes of a page that is mapped nowhere.
+    pub fn set_aside(&mut self, page: Page) {
+        // On the host a spill page is cheap to make, and may go stale.
+        let is_worth_keeping = page.tier == Tier::Spill && self.backend.geometry().aliases;
+        if is_worth_keeping { self.spare.push(page) } else { self.destroy(page) }
+    }
+
+    pub fn spare_bytes(&self) -> u64 {
+        self.spare.iter().map(|page| page.bytes).sum()
+    }
+
+    /// Destroys spare pages, the smallest first, until `enough` bytes have gone.
+    pub fn destroy_spare(&mut self, mut enough: u64) {
+        self.spare.sort_unstable_by_key(|page| std::cmp::Reverse(page.bytes));
+        while let Some(page) = self.spare.pop_if(|_| enough > 0) {
+            enough = enough.saturating_sub(page.bytes);
+            self.destroy(page);
+        }
+    }
+
     pub fn take_back(&mut self, at: Address, loan: &Loan) {
         self.backend.take_back(at, loan);
         self.unmap(at, loan.page);
@@ -75,22 +127,26 @@ impl Driver {
             match debris {
                 Debris::Mapping(at, page) => self.backend.unmap(*at, *page)?,
                 Debris::Page(page) => self.backend.destroy(*page)?,
+                Debris::Remap(at, page) => self.backend.map(*at, *page)?,
+                Debris::Regrant(at, page) => self.backend.grant(*at..at + page.bytes)?,
+                Debris::Work => self.backend.synchronize()?,
             }
             match self.debris.pop_front() {
                 Some(Debris::Page(page)) => self.forget(page),
-                _ => self.counters.mapping_calls += 1,
+                Some(Debris::Mapping(..) | Debris::Remap(..)) => self.counters.mapping_calls += 1,
+                _ => {}
             }
         }
         Ok(())
     }
 
-    /// Bytes of pages that await destruction.
-    pub fn doomed(&self, tier: Tier) -> u64 {
+    /// Bytes of pages that are held but not in the heap.
+    pub fn outside_the_heap(&self, tier: Tier) -> u64 {
         let bytes = |debris: &Debris| match debris {
             Debris::Page(page) if page.tier == tier => page.bytes,
             _ => 0,
         };
-        self.debris.iter().map(bytes).sum()
+        self.debris.iter().map(bytes).sum::<u64>() + if tier == Tier::Spill { self.spare_bytes() } else { 0 }
     }
 
     fn discard(&mut self, debris: Debris) {

@@ -102,6 +102,10 @@ impl Heap {
         Some(Site { vacancy, bytes: bytes.next_multiple_of(self.granule).min(most), most })
     }
 
+    pub fn start_of(&self, site: Site) -> Address {
+        self.layout[site.vacancy].start
+    }
+
     /// Adds `site.bytes` of free memory, or nothing.
     pub fn grow(
         &mut self,
@@ -110,7 +114,7 @@ impl Heap {
         (lane, tier): (Lane, Tier),
         page_bytes: u64,
     ) -> Result<(), Fault> {
-        let start = self.layout[site.vacancy].start;
+        let start = self.start_of(site);
         let range = start..start + site.bytes;
         let added = self.add_pages(driver, range.clone(), tier, page_bytes);
         if let Err(fault) = added.and_then(|()| driver.backend.grant(range.clone())) {
@@ -153,6 +157,32 @@ impl Heap {
             id = upper;
         }
         self.layout.release(id, pool(lane, runs.last().expect("a taken extent has pages").1));
+    }
+
+    /// Whether the pages on both sides of `at` could be one.
+    pub fn is_inside_a_region(&self, at: Address) -> bool {
+        at != self.spill_region
+    }
+
+    /// Puts new pages in the place of those that they cover, and moves the free memory on them to their tier.
+    pub fn replace_pages(&mut self, new: Vec<(Address, Page)>) {
+        for (at, page) in new {
+            let covered: Vec<_> = self.pages(at..at + page.bytes).collect();
+            for (old, _) in covered {
+                self.pages.remove(&old);
+            }
+            self.pages.insert(at, page);
+        }
+        let misfiled = |id: ExtentId| {
+            let (lane, tier) = owner(self.layout[id].pool?)?;
+            self.pages(self.layout[id].range()).any(|(_, page)| page.tier != tier).then_some((id, lane))
+        };
+        let misfiled: Vec<_> = self.layout.walk().filter_map(misfiled).collect();
+        // All are taken before any is released, as a release may merge a neighbour away.
+        for &(id, _) in &misfiled {
+            self.layout.carve(id, self.layout[id].range());
+        }
+        misfiled.into_iter().for_each(|(id, lane)| self.release_by_tier(id, lane));
     }
 
     /// Panics unless pages lie under exactly the extents that need them, in the right tier.

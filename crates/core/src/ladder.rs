@@ -12,7 +12,7 @@ pub trait Relief {
     /// Empties the cache of the foreign allocator, and reports what it still holds.
     fn trim_foreign(&self) {}
 
-    /// Collects garbage within a deadline. Returns whether a collection was started.
+    /// Collects garbage within a deadline. Returns whether a collection ran to its end.
     fn collect(&self) -> bool {
         false
     }
@@ -20,6 +20,9 @@ pub trait Relief {
     fn may_spill(&self) -> bool {
         true
     }
+
+    /// Follows a request that was met by spilling.
+    fn spilled(&self) {}
 }
 
 pub struct NoRelief;
@@ -71,21 +74,25 @@ impl Shared {
 
     #[cold]
     fn climb(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
-        let (has_foreign, may_collect, is_due) = {
+        let (has_foreign, may_collect, is_due, may_spill) = {
             let mut allocator = self.lock();
             allocator.counters_mut().retries += 1;
             let is_due = allocator.backend().now() >= allocator.backoff.next;
-            (allocator.foreign().reserved > 0, !allocator.is_capturing(), is_due)
+            (allocator.foreign().reserved > 0, !allocator.is_capturing(), is_due, allocator.may_spill(0))
         };
         if has_foreign {
             relief.trim_foreign();
         }
-        let may_spill = relief.may_spill();
+        let may_spill = may_spill && relief.may_spill();
         let attempt = |spill: bool| {
             let mut allocator = self.lock();
             // One lock for both, since spilling counts on what the refusal has just gathered.
             match allocator.allocate(bytes, stream) {
-                Err(Refusal::Full(_)) if spill => allocator.allocate_spilled(bytes, stream),
+                Err(Refusal::Full(_)) if spill => {
+                    let result = allocator.allocate_spilled(bytes, stream);
+                    drop(allocator);
+                    result.inspect(|_| relief.spilled())
+                }
                 result => result,
             }
         };
@@ -111,14 +118,12 @@ impl Shared {
         let start = self.lock().backend().now();
         let collected = relief.collect();
         let result = retry();
-        if collected {
-            let mut allocator = self.lock();
-            let now = allocator.backend().now();
-            allocator.backoff.note(now - start, now, result.is_ok());
-            let counters = allocator.counters_mut();
-            counters.collections += 1;
-            counters.collection_nanos += (now - start).as_nanos() as u64;
-        }
+        let mut allocator = self.lock();
+        let now = allocator.backend().now();
+        allocator.backoff.note(now - start, now, result.is_ok());
+        let counters = allocator.counters_mut();
+        counters.collections += u64::from(collected);
+        counters.collection_nanos += (now - start).as_nanos() as u64;
         result
     }
 }

@@ -4,22 +4,26 @@
 
 mod allocator;
 mod backend;
+mod batch_search;
 mod counters;
 mod driver;
+mod forecast;
 mod free_index;
 mod heap;
 mod ladder;
 mod layout;
 mod limits;
 mod lock;
+mod remap;
 mod size;
 mod slack;
 mod stitch;
 mod streams;
 mod views;
 
-pub use allocator::{Allocator, BlockState, Segment, SegmentBlock};
+pub use allocator::{Allocator, BlockState, Holder, Roles, Segment, SegmentBlock, Storages};
 pub use backend::{Address, Backend, Event, Fault, Geometry, Loan, Page, Stream, Tier};
+pub use batch_search::BatchSearch;
 pub use counters::{Class, Counters, Foreign, ForeignClass, Gauge, Peaks, Tally};
 pub use ladder::{Locked, NoRelief, Relief, Shared};
 pub use limits::{Bound, Limits, Refusal, Shortfall};

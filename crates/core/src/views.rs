@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, ops::Range};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Address, Event, Fault, Loan, Stream, Tier,
+    Address, Event, Fault, Loan, Page, Stream, Tier,
     driver::Driver,
     heap::Heap,
     layout::{ExtentId, Layout, Pool},
@@ -25,6 +25,24 @@ pub struct View {
     addresses: ExtentId,
     runs: Runs,
     loans: Vec<Loan>,
+}
+
+impl View {
+    /// Catches up with a change of the pages under `pieces`.
+    pub fn follow(&mut self, heap: &Heap, pieces: &[Range<Address>]) {
+        self.loans = loans_for(heap, pieces).collect();
+    }
+}
+
+fn loans_for(heap: &Heap, pieces: &[Range<Address>]) -> impl Iterator<Item = Loan> {
+    pieces.iter().flat_map(|piece| {
+        let loan = |(home, page): (Address, Page)| Loan {
+            page,
+            home,
+            used: piece.start.saturating_sub(home)..page.bytes.min(piece.end - home),
+        };
+        heap.pages(piece.clone()).map(loan)
+    })
 }
 
 struct Idle {
@@ -84,6 +102,15 @@ impl Views {
         Ok(view)
     }
 
+    /// Addresses for the caller's own use, until `return_scratch`.
+    pub fn take_scratch(&mut self, bytes: u64) -> Option<(ExtentId, Address)> {
+        self.layout.take(UNUSED, bytes).map(|id| (id, self.layout[id].start))
+    }
+
+    pub fn return_scratch(&mut self, scratch: ExtentId) {
+        self.layout.release(scratch, UNUSED);
+    }
+
     /// Keeps a view whose block was freed, if the backend allows.
     pub fn retire(&mut self, driver: &mut Driver, view: View, last_stream: Stream) {
         if !driver.backend.geometry().aliases {
@@ -141,14 +168,10 @@ impl Views {
         view: &mut View,
     ) -> Result<(), Fault> {
         let mut at = self.range(view).start;
-        for piece in pieces {
-            for (home, page) in heap.pages(piece.clone()) {
-                let loan =
-                    Loan { page, home, used: piece.start.saturating_sub(home)..page.bytes.min(piece.end - home) };
-                driver.lend(at, &loan)?;
-                view.loans.push(loan);
-                at += page.bytes;
-            }
+        for loan in loans_for(heap, pieces) {
+            driver.lend(at, &loan)?;
+            at += loan.page.bytes;
+            view.loans.push(loan);
         }
         driver.backend.grant(self.range(view))
     }

@@ -4,18 +4,15 @@ use std::{
     cell::RefCell,
     ffi::{CString, c_char, c_void},
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{
-        OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use elbowroom_core::{
-    Address, Bound, Class, Fault, Foreign, Gauge, Limits, Locked, Peaks, Refusal, Relief, SegmentBlock, Stream, Tier,
+    Address, Bound, Class, Fault, Foreign, Gauge, Limits, Locked, Peaks, Refusal, SegmentBlock, Stream, Tier,
 };
 use elbowroom_report::{Device, out_of_memory};
 
-use crate::devices;
+use crate::{devices, pressure, relief::ProcessRelief};
 
 const NO_LIMIT: u64 = u64::MAX;
 
@@ -37,6 +34,7 @@ struct Room {
     for_foreign: u64,
     unreserved: u64,
     cached: u64,
+    may_spill: bool,
 }
 
 #[repr(u8)]
@@ -67,6 +65,8 @@ pub struct Api {
     set_cap: extern "C" fn(i32, u64) -> bool,
     set_foreign: extern "C" fn(i32, &Foreign, Option<&Peaks>) -> bool,
     add_peer: extern "C" fn(i32, i32) -> bool,
+    lend_spill_pages: extern "C" fn(i32, u64, Stream) -> Address,
+    take_back_spill_pages: extern "C" fn(Address) -> bool,
 }
 
 pub static API: Api = Api {
@@ -83,15 +83,9 @@ pub static API: Api = Api {
     set_cap,
     set_foreign,
     add_peer,
+    lend_spill_pages,
+    take_back_spill_pages,
 };
-
-#[derive(Default)]
-#[repr(C)]
-pub struct Hooks {
-    trim_foreign: Option<extern "C" fn(i32)>,
-}
-
-pub static CUDA_HOOKS: OnceLock<Hooks> = OnceLock::new();
 
 /// Set by a panic. The bookkeeping can no longer be trusted, so nothing more is handed out.
 static BROKEN: AtomicBool = AtomicBool::new(false);
@@ -132,19 +126,10 @@ fn with_allocator(index: i32, call: impl FnOnce(Locked) -> Result<(), Fault>) ->
     fallible(device, || Ok(call(devices::open(device)?.allocator.lock())?)).is_some()
 }
 
-struct ProcessRelief(i32);
-
-impl Relief for ProcessRelief {
-    fn trim_foreign(&self) {
-        if let Some(trim) = CUDA_HOOKS.get().and_then(|hooks| hooks.trim_foreign) {
-            trim(self.0);
-        }
-    }
-}
-
 extern "C" fn allocate(index: i32, bytes: u64, stream: Stream) -> Address {
     let device = device_at(index);
-    fallible(device, || devices::open(device)?.allocator.allocate(bytes, stream, &ProcessRelief(index))).unwrap_or(0)
+    fallible(device, || devices::open(device)?.allocator.allocate(bytes, stream, &ProcessRelief { device, bytes }))
+        .unwrap_or(0)
 }
 
 extern "C" fn free(address: Address, index: &mut i32) -> u64 {
@@ -162,8 +147,8 @@ extern "C" fn size_of(address: Address) -> u64 {
 
 extern "C" fn record_stream(address: Address, stream: Stream) -> bool {
     let Some(managed) = devices::owner_of(address) else { return false };
-    unless_panic(|| managed.allocator.lock().record_stream(address, stream));
-    true
+    // A pool's blocks may lie on lent pages, and are then the stock allocator's all the same.
+    unless_panic(|| managed.allocator.lock().record_stream(address, stream)).unwrap_or(true)
 }
 
 extern "C" fn last_error(out_of_memory: &mut bool) -> *const c_char {
@@ -224,10 +209,11 @@ extern "C" fn room(index: i32, room: &mut Room) -> bool {
             allocator.limits().bound().map(Bound::bytes).map_or(NO_LIMIT, |limit| limit.saturating_sub(own));
         let (unreserved, cached) = (allocator.device_room()?, allocator.cached());
         let available = allocator.backend().available(Tier::Device)?;
+        let may_spill = allocator.may_spill(0);
         // The policy's lock comes first.
         drop(allocator);
         let (free, total) = devices::within_budget(available, capacity, reserved);
-        *room = Room { capacity, free, total, for_foreign, unreserved, cached };
+        *room = Room { capacity, free, total, for_foreign, unreserved, cached, may_spill };
         Ok(())
     })
 }
@@ -258,4 +244,20 @@ extern "C" fn set_foreign(index: i32, foreign: &Foreign, earlier_peaks: Option<&
 
 extern "C" fn add_peer(index: i32, peer: i32) -> bool {
     with_allocator(index, |mut allocator| allocator.add_peer(peer))
+}
+
+extern "C" fn lend_spill_pages(index: i32, bytes: u64, stream: Stream) -> Address {
+    let device = device_at(index);
+    let lend = || {
+        let address = devices::open(device)?.allocator.lock().lend_spill_pages(bytes, stream)?;
+        Ok(address.inspect(|_| pressure::note_spill(device)))
+    };
+    fallible(device, lend).flatten().unwrap_or(0)
+}
+
+extern "C" fn take_back_spill_pages(address: Address) -> bool {
+    let Some(managed) = devices::owner_of(address) else { return false };
+    // If the device has failed, the pages stay lent until the process ends.
+    unless_panic(|| managed.allocator.lock().take_back_spill_pages(address));
+    true
 }

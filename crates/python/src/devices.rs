@@ -12,6 +12,7 @@ use elbowroom_backend::{Cuda, Host, fair_share, memory_available};
 use elbowroom_cli::Spill;
 use elbowroom_core::{Address, Allocator, Backend, Fault, Limits, Shared, Size, Tier};
 use elbowroom_report::Device;
+use pyo3::{PyErr, exceptions::PyRuntimeError};
 
 /// The CPU, then as many GPUs as torch can number.
 const SLOTS: usize = 1 + 128;
@@ -27,29 +28,42 @@ pub struct Managed {
 pub struct Policy {
     pub budget: Option<Size>,
     pub spill: Spill,
+    /// Open `no_spill` blocks.
+    pub suspensions: u32,
 }
 
 static DEVICES: [OnceLock<Managed>; SLOTS] = [const { OnceLock::new() }; SLOTS];
 /// One past the highest slot in use, so that a free searches no further.
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
 /// Also held while a device opens. It is taken before any allocator's lock.
-static POLICY: Mutex<Policy> = Mutex::new(Policy { budget: None, spill: Spill::Auto });
+static POLICY: Mutex<Policy> = Mutex::new(Policy { budget: None, spill: Spill::Auto, suspensions: 0 });
 
 pub fn policy() -> MutexGuard<'static, Policy> {
     POLICY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Managed {
+    /// `off` stops only what is automatic, so for `park` it counts as `auto`.
+    pub fn spill_limit(&self, spill: Spill, allocator: &Allocator) -> u64 {
+        match spill {
+            Spill::Auto | Spill::Off => self.auto_spill,
+            Spill::UpTo(size) => size.of(allocator.geometry().capacity),
+        }
+    }
+}
+
+pub fn python_error(managed: &Managed, fault: &Fault) -> PyErr {
+    PyRuntimeError::new_err(format!("elbowroom: on {}, {fault}", managed.device))
 }
 
 impl Policy {
     fn apply_to(&self, managed: &Managed) -> Result<(), Fault> {
         let mut allocator = managed.allocator.lock();
         let capacity = allocator.geometry().capacity;
-        let spill = match self.spill {
-            // Without a budget, the kernel decides when the CPU's memory is out.
-            _ if managed.device == Device::Cpu && self.budget.is_none() => 0,
-            Spill::Off => 0,
-            Spill::Auto => managed.auto_spill,
-            Spill::UpTo(size) => size.of(capacity),
-        };
+        // Without a budget, the kernel decides when the CPU's memory is out.
+        let is_unbounded = managed.device == Device::Cpu && self.budget.is_none();
+        let is_off = self.spill == Spill::Off || self.suspensions > 0 || is_unbounded;
+        let spill = if is_off { 0 } else { managed.spill_limit(self.spill, &allocator) };
         let limits = Limits { budget: self.budget.map(|size| size.of(capacity)), spill, ..allocator.limits() };
         allocator.set_limits(limits)
     }

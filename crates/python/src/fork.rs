@@ -2,16 +2,22 @@
 
 use std::{
     cell::RefCell,
-    sync::{MutexGuard, Once},
+    sync::{Arc, MutexGuard, Once},
 };
 
 use elbowroom_core::Locked;
 
-use crate::devices::{self, Policy};
+use crate::{
+    devices::{self, Policy},
+    helper::{self, Helper},
+    pressure,
+};
 
 struct Held {
     _allocators: Vec<Locked<'static>>,
     _policy: MutexGuard<'static, Policy>,
+    _pressure: MutexGuard<'static, pressure::State>,
+    _helper: MutexGuard<'static, Option<Arc<Helper>>>,
     is_isolated: bool,
 }
 
@@ -26,10 +32,18 @@ pub fn register_handlers() {
 }
 
 extern "C" fn before() {
-    let policy = devices::policy();
+    let (helper, pressure, policy) = (helper::slot(), pressure::state(), devices::policy());
     let mut allocators: Vec<_> = devices::all().map(|managed| managed.allocator.lock()).collect();
     let is_isolated = allocators.iter_mut().all(|allocator| allocator.backend().prepare_for_fork().is_ok());
-    let _ = HELD.try_with(|held| held.replace(Some(Held { _allocators: allocators, _policy: policy, is_isolated })));
+    let _ = HELD.try_with(|held| {
+        held.replace(Some(Held {
+            _allocators: allocators,
+            _policy: policy,
+            _pressure: pressure,
+            _helper: helper,
+            is_isolated,
+        }))
+    });
 }
 
 fn release() -> bool {

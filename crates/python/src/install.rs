@@ -15,11 +15,12 @@ use pyo3::{
 };
 
 use crate::{
-    abi::{API, Api, CUDA_HOOKS, Hooks},
+    abi::{API, Api},
     devices, fork,
+    hooks::{self, Hooks},
 };
 
-static INSTALLED: Mutex<Vec<Kind>> = Mutex::new(Vec::new());
+static INSTALLING: Mutex<()> = Mutex::new(());
 
 fn parsed<T: std::str::FromStr<Err: ToString>>(name: &str, text: Option<&str>) -> PyResult<Option<T>> {
     let parsed = text.map(str::parse).transpose();
@@ -63,20 +64,31 @@ pub struct TorchBuild {
     site_directories: Vec<PathBuf>,
 }
 
-/// Returns whether CUDA tensors are managed now.
 #[pyfunction]
-pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild) -> PyResult<bool> {
+pub fn is_installed() -> bool {
+    [Kind::Cpu, Kind::Cuda].into_iter().any(hooks::is_registered)
+}
+
+#[pyfunction]
+pub fn manages(device_type: &str) -> bool {
+    [("cpu", Kind::Cpu), ("cuda", Kind::Cuda)]
+        .into_iter()
+        .any(|(name, kind)| name == device_type && hooks::is_registered(kind))
+}
+
+#[pyfunction]
+pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild) -> PyResult<()> {
     let installed = py.detach(|| install_shims(&settings.0, torch));
     // Ctrl-C also kills the compiler, and should not read as the compiler's failure.
     py.check_signals()?;
     installed.map_err(PyRuntimeError::new_err)
 }
 
-fn install_shims(settings: &elbowroom_cli::Settings, build: TorchBuild) -> Result<bool, String> {
-    let mut installed = INSTALLED.lock().unwrap_or_else(PoisonError::into_inner);
+fn install_shims(settings: &elbowroom_cli::Settings, build: TorchBuild) -> Result<(), String> {
+    let _installing = INSTALLING.lock().unwrap_or_else(PoisonError::into_inner);
     let has_gpu = build.has_cuda && elbowroom_backend::has_gpu();
     let kinds: &[Kind] = match settings.device {
-        None if !installed.is_empty() => &[],
+        None if is_installed() => &[],
         Some(Devices::Cuda) if !has_gpu => {
             let cause = if build.has_cuda { "no NVIDIA GPU is visible" } else { "this torch was built without CUDA" };
             return Err(format!("the device is cuda, but {cause}. Choose auto or cpu"));
@@ -87,7 +99,7 @@ fn install_shims(settings: &elbowroom_cli::Settings, build: TorchBuild) -> Resul
     };
     let TorchBuild { root, version, commit, cxx11_abi, site_directories, .. } = build;
     let torch = Torch { root, version, commit, cxx11_abi, site_directories };
-    let missing = kinds.iter().filter(|kind| !installed.contains(kind));
+    let missing = kinds.iter().filter(|&&kind| !hooks::is_registered(kind));
     let shims: Result<Vec<_>, _> = missing.map(|&kind| built_shim(kind, &torch).map(|path| (kind, path))).collect();
     let shims = shims.map_err(|error| error.to_string())?;
 
@@ -98,14 +110,7 @@ fn install_shims(settings: &elbowroom_cli::Settings, build: TorchBuild) -> Resul
     policy.apply().map_err(|fault| fault.to_string())?;
     drop(policy);
 
-    for (kind, path) in shims {
-        let hooks = load(&path)?;
-        if kind == Kind::Cuda {
-            CUDA_HOOKS.get_or_init(|| hooks);
-        }
-        installed.push(kind);
-    }
-    Ok(installed.contains(&Kind::Cuda))
+    shims.into_iter().try_for_each(|(kind, path)| load(&path).map(|loaded| hooks::register(kind, loaded)))
 }
 
 fn load(path: &Path) -> Result<Hooks, String> {

@@ -2,9 +2,17 @@
 
 mod abi;
 mod devices;
+mod fitting;
 mod fork;
+mod frames;
+mod helper;
+mod hooks;
 mod install;
+mod moving;
+mod pressure;
+mod relief;
 mod reporting;
+mod saved;
 
 use pyo3::prelude::*;
 
@@ -16,8 +24,14 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        install::{Settings, install},
+        fitting::{BatchSearch, suspend_spilling},
+        install::{Settings, install, is_installed, manages},
+        moving::{
+            foreign_bytes, has_captured, is_managed, others_are_waiting, park, rebalance, resume, strained_passes,
+        },
+        pressure::{ReviewedBackward, end_pass, end_step, prepare_for_exit},
         reporting::{SummaryWriter, summary_json, summary_text},
+        saved::{Saved, pack, unpack},
     };
 
     #[pymodule_export]

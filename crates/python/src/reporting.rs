@@ -10,7 +10,7 @@ use crate::devices;
 fn summary() -> Summary {
     let of_device = |managed: &devices::Managed| {
         let allocator = managed.allocator.lock();
-        DeviceSummary::new(managed.device, allocator.limits().budget, allocator.counters())
+        DeviceSummary::new(managed.device, allocator.limits(), allocator.counters())
     };
     Summary::new(devices::all().map(of_device).collect())
 }

@@ -25,6 +25,7 @@ pub fn replay_json(replay: &Replay) -> String {
         "peak_live_bytes": peaks.live,
         "peak_allocated_bytes": peaks.allocated,
         "peak_reserved_bytes": peaks.reserved,
+        "peak_spilled_bytes": peaks.spilled,
         "moved_bytes": replay.counters.moved_bytes,
         "steps": replay.steps,
         "failure": failure,
@@ -36,6 +37,9 @@ pub fn replay_text(replay: &Replay) -> String {
     let peaks = replay.counters.peaks();
     let mut text = format!("{} events, {} steps\n", replay.events, replay.steps.len());
     text += &(peaks_text(peaks.live, peaks.reserved) + "\n");
+    if replay.limits.spill > 0 {
+        text += &format!("peak spilled {}\n", Bytes(peaks.spilled));
+    }
     if !replay.steps.is_empty() {
         let moved: Vec<_> = replay.steps.iter().map(|step| step.moved_bytes.div_ceil(MIB).to_string()).collect();
         text += &format!("MiB moved per step: {}\n", moved.join(" "));

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use elbowroom_core::{Bytes, Counters};
+use elbowroom_core::{Bytes, Counters, Limits};
 use serde::{Serialize, Serializer};
 
 const FORMAT_VERSION: u32 = 1;
@@ -46,14 +46,20 @@ pub struct DeviceSummary {
     peak_reserved_bytes: u64,
     moved_bytes: u64,
     mapping_calls: u64,
+    spill_limit_bytes: u64,
+    spilled_bytes: u64,
+    peak_spilled_bytes: u64,
+    spill_moved_bytes: u64,
+    collections: u64,
+    lost_seconds: f64,
 }
 
 impl DeviceSummary {
-    pub fn new(device: Device, budget_bytes: Option<u64>, counters: &Counters) -> Self {
+    pub fn new(device: Device, limits: Limits, counters: &Counters) -> Self {
         let peaks = counters.peaks();
         Self {
             device,
-            budget_bytes,
+            budget_bytes: limits.budget,
             live_bytes: counters.all().live.current,
             allocated_bytes: counters.all().allocated.current,
             reserved_bytes: counters.reserved.current,
@@ -62,6 +68,12 @@ impl DeviceSummary {
             peak_reserved_bytes: peaks.reserved,
             moved_bytes: counters.moved_bytes,
             mapping_calls: counters.mapping_calls,
+            spill_limit_bytes: limits.spill,
+            spilled_bytes: counters.spilled.current,
+            peak_spilled_bytes: peaks.spilled,
+            spill_moved_bytes: counters.spill_moved_bytes,
+            collections: counters.collections,
+            lost_seconds: counters.time_lost().as_secs_f64(),
         }
     }
 }
@@ -97,7 +109,17 @@ impl Summary {
         let line = |device: &DeviceSummary| {
             let budget = device.budget_bytes.map_or(String::new(), |bytes| format!(", budget {}", Bytes(bytes)));
             let peaks = peaks_text(device.peak_live_bytes, device.peak_reserved_bytes);
-            format!("elbowroom: {rank}{}: {peaks}{budget}\n", device.device)
+            let mut text = format!("elbowroom: {rank}{}: {peaks}{budget}\n", device.device);
+            if device.peak_spilled_bytes > 0 || device.collections > 0 {
+                text += &format!(
+                    "  peak spilled {}, {} moved off and on the device, collections: {}, time lost: about {:.1} s\n",
+                    Bytes(device.peak_spilled_bytes),
+                    Bytes(device.spill_moved_bytes),
+                    device.collections,
+                    device.lost_seconds,
+                );
+            }
+            text
         };
         self.devices.iter().map(line).collect()
     }

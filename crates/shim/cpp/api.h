@@ -52,6 +52,7 @@ struct Room {
   uint64_t for_foreign;  // What the limit leaves the stock allocator, or kNoLimit.
   uint64_t unreserved;   // What could still be reserved.
   uint64_t cached;
+  bool may_spill;
 };
 
 enum class BlockState : uint8_t { Free, Live, Pending };
@@ -82,11 +83,23 @@ struct Api {
   bool (*set_cap)(int32_t device, uint64_t bytes);
   bool (*set_foreign)(int32_t device, const Foreign* foreign, const Peaks* earlier_peaks);
   bool (*add_peer)(int32_t device, int32_t peer);
+  // For the stock allocator's pools. Taking back returns false if the address is not elbowroom's.
+  void* (*lend_spill_pages)(int32_t device, uint64_t bytes, Stream stream);
+  bool (*take_back_spill_pages)(void* address);
 };
 
-// What the allocator may ask of the shim, with no lock held.
+struct StorageInfo {
+  void* storage;
+  void* address;
+  Stream stream;
+};
+
+// What the allocator may ask of the shim. crates/python/src/hooks.rs is its other side.
 struct Hooks {
-  void (*trim_foreign)(int32_t device);
+  void (*trim_foreign)(int32_t device);  // With no lock held.
+  bool (*describe)(const void* tensor, StorageInfo* info);
+  void* (*exclusive_block)(void* storage, void* const* tensors, size_t count);
+  void (*repoint)(void* storage, void* address);
 };
 
 }  // namespace elbowroom

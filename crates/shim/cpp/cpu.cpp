@@ -2,6 +2,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "errors.h"
+#include "storages.h"
 
 namespace elbowroom {
 namespace {
@@ -15,6 +16,8 @@ void release(void* address) {
   // Raw memory from before the install comes back through whichever allocator is current.
   if (api->free(address, &device) == 0) stock->raw_deallocate(address);
 }
+
+Stream no_stream(c10::Device) { return {}; }
 
 struct CpuAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
@@ -35,7 +38,8 @@ struct CpuAllocator final : c10::Allocator {
 }  // namespace
 }  // namespace elbowroom
 
-const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks*) {
+const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks) {
+  elbowroom::Storages<&elbowroom::release, &elbowroom::no_stream>::fill(hooks);
   elbowroom::api = api;
   elbowroom::stock = c10::GetCPUAllocator();
   // Never destroyed: tensors outlive static destructors.

@@ -7,19 +7,20 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
+#include "pool_source.h"
 #include "statistics.h"
+#include "storages.h"
 
 namespace elbowroom {
 namespace {
 
 void release(void* address);
 
-Stream to_stream(c10::cuda::CUDAStream stream) {
-  // The default stream has id 0, torch's others an odd id, and an external stream's id is its handle.
-  if (stream.id() == 0) return {0, stream.device_index(), false};
-  return {reinterpret_cast<uint64_t>(stream.stream()), stream.device_index(), stream.id() % 2 == 0};
-}
+Stream current_stream(c10::Device device) { return to_stream(c10::cuda::getCurrentCUDAStream(device.index())); }
+
+bool is_capturing() { return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None; }
 
 Room room_on(DeviceIndex device) {
   Room room{};
@@ -38,7 +39,10 @@ void report_to_profiler(void* address, int64_t change, DeviceIndex device) {
 struct Route {
   MempoolId_t pool;
   std::function<bool(cudaStream_t)> filter;
+  bool may_spill;
 };
+
+enum class Target { Own, Stock, Pool, SpillingPool };
 
 struct DeviceState {
   std::atomic<bool> stock_changed{false};
@@ -46,6 +50,7 @@ struct DeviceState {
   std::atomic<size_t> route_count{0};
   std::mutex mutex;
   std::vector<Route> routes;
+  std::set<MempoolId_t> spilling_pools;
   double fraction = 1.0;
 };
 
@@ -108,10 +113,14 @@ class CudaAllocator final : public Forwarding {
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
     DeviceState& state = open(device);
+    // Only a new pool can be given a source. Its extra reference is dropped once the route holds one.
+    const bool is_new = room_on(device).may_spill && try_create_pool(device, pool, source_);
     stock_->beginAllocateToPool(device, pool, filter);
+    if (is_new) stock_->releasePool(device, pool);
     check(api->act(device, Action::BeginCapture));
     const std::lock_guard lock(state.mutex);
-    state.routes.push_back({pool, std::move(filter)});
+    if (is_new) state.spilling_pools.insert(pool);
+    state.routes.push_back({pool, std::move(filter), state.spilling_pools.count(pool) > 0});
     ++state.route_count;
   }
 
@@ -226,12 +235,10 @@ class CudaAllocator final : public Forwarding {
   void* serve(DeviceIndex device, size_t bytes, Stream stream) {
     if (bytes == 0) return nullptr;
     DeviceState& state = enter(device);
-    if (C10_UNLIKELY(state.route_count > 0 || history_ || !caching_ || c10::impl::GPUTrace::get_trace())) {
+    if (C10_UNLIKELY(state.route_count > 0 || needs_stock())) {
       const auto handle = reinterpret_cast<cudaStream_t>(stream.handle);
-      const bool pooled = is_routed(state, handle);
-      if (pooled || history_ || !caching_ || c10::impl::GPUTrace::get_trace()) {
-        return serve_from_stock(device, bytes, handle, pooled);
-      }
+      const Target target = target_of(state, handle);
+      if (target != Target::Own) return serve_from_stock(device, bytes, handle, target);
     }
     if (C10_UNLIKELY(state.stock_changed)) {
       if (state.stock_freed) empty_stock_cache(device);
@@ -243,32 +250,40 @@ class CudaAllocator final : public Forwarding {
     return address;
   }
 
-  // The stock allocator may have what the limit leaves, and elbowroom's idle pages if that is too little.
-  void* serve_from_stock(DeviceIndex device, size_t bytes, cudaStream_t stream, bool pooled) {
-    const auto attempt = [&] {
+  bool needs_stock() const { return history_ || !caching_ || c10::impl::GPUTrace::get_trace() != nullptr; }
+
+  // The stock allocator may have what the limit leaves, then elbowroom's idle pages, then spill pages.
+  void* serve_from_stock(DeviceIndex device, size_t bytes, cudaStream_t stream, Target target) {
+    const auto attempt = [&](bool may_spill) {
+      follow_stock(device);
       const Room room = room_on(device);
       if (room.for_foreign != kNoLimit) {
-        stock_->setMemoryFraction(std::min(1.0, double(room.for_foreign) / room.capacity), device);
+        // A pool's source keeps to the limit by itself.
+        const double share = target == Target::SpillingPool ? 1.0 : double(room.for_foreign) / room.capacity;
+        stock_->setMemoryFraction(std::min(1.0, share), device);
       }
-      follow_stock(device);
+      PoolSource::may_spill = may_spill;
       void* address = stock_->raw_alloc_with_stream(bytes, stream);
       follow_stock(device);
       return address;
     };
+    // A route may be a capture, during which nothing may wait for the device. Only this stream's is known.
+    if (is_capturing() || devices_[device].route_count > size_t(target != Target::Stock)) return attempt(true);
     try {
-      return attempt();
+      return attempt(false);
     } catch (const c10::OutOfMemoryError&) {
-      // A route may be a capture, during which nothing may wait for the device. Only this stream's is known.
-      const bool capturing = c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
-      if (capturing || devices_[device].route_count > size_t(pooled)) throw;
+      check(api->act(device, Action::ReleaseIdle));
     }
-    check(api->act(device, Action::ReleaseIdle));
-    return attempt();
+    return attempt(true);
   }
 
-  bool is_routed(DeviceState& state, cudaStream_t stream) {
+  Target target_of(DeviceState& state, cudaStream_t stream) {
     const std::lock_guard lock(state.mutex);
-    return std::any_of(state.routes.begin(), state.routes.end(), [&](const Route& route) { return route.filter(stream); });
+    // As in the stock allocator, the newest route wins.
+    for (auto route = state.routes.rbegin(); route != state.routes.rend(); ++route) {
+      if (route->filter(stream)) return route->may_spill ? Target::SpillingPool : Target::Pool;
+    }
+    return needs_stock() ? Target::Stock : Target::Own;
   }
 
   // Programs count on a first allocation to make the device's context current on their thread.
@@ -304,7 +319,7 @@ class CudaAllocator final : public Forwarding {
   void empty_stock_cache(DeviceIndex device) {
     const auto is_routing = [](const DeviceState& state) { return state.route_count > 0; };
     if (std::any_of(devices_.begin(), devices_.end(), is_routing)) return;
-    if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) return;
+    if (is_capturing()) return;
     devices_[device].stock_freed = false;
     stock_->emptyCache({0, 0});
   }
@@ -364,6 +379,7 @@ class CudaAllocator final : public Forwarding {
   }
 
   std::array<DeviceState, kMostDevices> devices_;
+  PoolSource* const source_ = new PoolSource(stock_);
   std::atomic<int> device_count_{0};
   std::atomic<bool> caching_{true};
   std::atomic<bool> history_{false};
@@ -398,6 +414,7 @@ const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks
   }
   elbowroom::api = api;
   hooks->trim_foreign = &trim_foreign;
+  Storages<&release, &current_stream>::fill(hooks);
   try {
     instance = new CudaAllocator(stock);
     if (stock->initialized()) instance->init(c10::cuda::device_count());

@@ -1,7 +1,10 @@
 // A CUDA allocator that passes every call on to the stock one. All differences between torch versions are here.
 #pragma once
 
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+
+#include "api.h"
 
 #define SINCE(minor) (ELBOWROOM_TORCH >= 200 + (minor))
 
@@ -12,10 +15,46 @@ using c10::DeviceIndex;
 using c10::MempoolId_t;
 using Metadata = std::vector<std::pair<std::string, std::string>>;
 
+inline Stream to_stream(c10::cuda::CUDAStream stream) {
+  // The default stream has id 0, torch's others an odd id, and an external stream's id is its handle.
+  if (stream.id() == 0) return {0, stream.device_index(), false};
+  return {reinterpret_cast<uint64_t>(stream.stream()), stream.device_index(), stream.id() % 2 == 0};
+}
+
 class Forwarding : public CUDAAllocator {
  public:
   explicit Forwarding(CUDAAllocator* stock) : stock_(stock) {}
 
+  c10::DataPtr allocate(size_t bytes) override { return stock_->allocate(bytes); }
+  void* raw_alloc(size_t bytes) override { return stock_->raw_alloc(bytes); }
+  void* raw_alloc_with_stream(size_t bytes, cudaStream_t on) override { return stock_->raw_alloc_with_stream(bytes, on); }
+  void raw_delete(void* address) override { stock_->raw_delete(address); }
+  void init(int device_count) override { stock_->init(device_count); }
+  void enable(bool value) override { stock_->enable(value); }
+  std::string name() override { return stock_->name(); }
+  void emptyCache(MempoolId_t pool) override { stock_->emptyCache(pool); }
+  void cacheInfo(DeviceIndex device, size_t* largest) override { stock_->cacheInfo(device, largest); }
+  double getMemoryFraction(DeviceIndex device) override { return stock_->getMemoryFraction(device); }
+  void setMemoryFraction(double fraction, DeviceIndex device) override { stock_->setMemoryFraction(fraction, device); }
+  DeviceStats getDeviceStats(DeviceIndex device) override { return stock_->getDeviceStats(device); }
+  void resetAccumulatedStats(DeviceIndex device) override { stock_->resetAccumulatedStats(device); }
+  void resetPeakStats(DeviceIndex device) override { stock_->resetPeakStats(device); }
+  void* getBaseAllocation(void* address, size_t* size) override { return stock_->getBaseAllocation(address, size); }
+  void recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream on) override { stock_->recordStream(pointer, on); }
+  ShareableHandle shareIpcHandle(void* address) override { return stock_->shareIpcHandle(address); }
+  void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override { stock_->attachOutOfMemoryObserver(observer); }
+  void enablePeerAccess(DeviceIndex device, DeviceIndex accessed) override { stock_->enablePeerAccess(device, accessed); }
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
+    stock_->beginAllocateToPool(device, pool, std::move(filter));
+  }
+  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override { stock_->endAllocateToPool(device, pool); }
+  CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<AllocatorState> state) override {
+    return stock_->setCheckpointPoolState(device, std::move(state));
+  }
+  cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t bytes, cudaStream_t stream,
+                          bool peer_access) override {
+    return stock_->memcpyAsync(to, to_device, from, from_device, bytes, stream, peer_access);
+  }
   bool initialized() override { return stock_->initialized(); }
   bool isEnabled() const override { return stock_->isEnabled(); }
   bool isHistoryEnabled() override { return stock_->isHistoryEnabled(); }
@@ -107,12 +146,27 @@ class Forwarding : public CUDAAllocator {
 #endif
 
  protected:
-  virtual SnapshotInfo complete(SnapshotInfo stock_snapshot, MempoolId_t pool) = 0;
-  virtual void on_history(bool enabled) = 0;
-  virtual std::pair<size_t, size_t> memory_info(DeviceIndex device) = 0;
-  virtual bool is_own(const void* address) const = 0;
+  virtual SnapshotInfo complete(SnapshotInfo stock_snapshot, MempoolId_t) { return stock_snapshot; }
+  virtual void on_history(bool) {}
+  virtual std::pair<size_t, size_t> memory_info(DeviceIndex) { return {0, 0}; }
+  virtual bool is_own(const void*) const { return false; }
   // Gives a stock pointer this allocator's deleter.
-  virtual c10::DataPtr adopt(c10::DataPtr pointer) = 0;
+  virtual c10::DataPtr adopt(c10::DataPtr pointer) { return pointer; }
+
+  // Fails, changing nothing, if the pool exists. Expandable segments cannot have a source.
+  bool try_create_pool(DeviceIndex device, MempoolId_t pool, CUDAAllocator* source) {
+    if (CUDAAllocatorConfig::expandable_segments()) return false;
+    try {
+#if SINCE(11)
+      stock_->createOrIncrefPool(device, pool, std::shared_ptr<CUDAAllocator>(source, [](CUDAAllocator*) {}));
+#else
+      stock_->createOrIncrefPool(device, pool, source);
+#endif
+      return true;
+    } catch (const c10::Error&) {
+      return false;
+    }
+  }
 
   CUDAAllocator* const stock_;
 };

@@ -17,7 +17,7 @@ macro_rules! sources {
 }
 
 pub const SOURCES: &[(&str, &str)] =
-    sources!["api.h", "errors.h", "forwarding.h", "statistics.h", "cpu.cpp", "cuda.cpp"];
+    sources!["api.h", "errors.h", "forwarding.h", "pool_source.h", "statistics.h", "storages.h", "cpu.cpp", "cuda.cpp"];
 
 pub fn version_number(torch: &Torch) -> Result<u32, BuildError> {
     let mut parts = torch.version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse::<u16>().ok());

@@ -25,6 +25,7 @@ pub const LOCATION_HOST_NUMA: c_int = 3;
 pub const ALLOCATION_PINNED: c_int = 1;
 pub const ACCESS_READ_WRITE: c_int = 3;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const CAPTURE_MODE_RELAXED: c_int = 2;
 
 #[derive(Clone, Copy, Default)]
@@ -98,6 +99,8 @@ driver_table! {
     cuEventQuery(Handle);
     cuEventSynchronize(Handle);
     cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuStreamCreate(*mut Handle, c_uint);
+    cuMemcpyAsync(Handle, Handle, u64, Handle);
     cuStreamQuery(Handle);
     cuStreamIsCapturing(Handle, *mut c_int);
 }

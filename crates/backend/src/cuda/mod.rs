@@ -44,6 +44,8 @@ pub struct Cuda {
     rdma_capable: bool,
     host_node: i32,
     peers: Vec<i32>,
+    /// By the tier copied to, made on first use.
+    copy_streams: [Handle; 2],
     reservation: Range<Address>,
     /// Primary contexts by device: this one's, and those of guest streams.
     contexts: HashMap<i32, Handle>,
@@ -76,6 +78,7 @@ impl Cuda {
             rdma_capable: attribute(api::ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY) != 0,
             host_node: attribute(api::ATTRIBUTE_HOST_NUMA_ID).max(0),
             peers: Vec::new(),
+            copy_streams: [0; 2],
             reservation: 0..0,
             contexts: HashMap::new(),
             event_devices: HashMap::new(),
@@ -199,6 +202,19 @@ impl Backend for Cuda {
         if device != self.ordinal && !self.peers.contains(&device) {
             self.peers.push(device);
         }
+    }
+
+    fn copy_stream(&mut self, to: Tier) -> Result<Stream, Fault> {
+        if self.copy_streams[to as usize] == 0 {
+            let _entered = self.enter(self.ordinal)?;
+            call!(self.api, cuStreamCreate(&mut self.copy_streams[to as usize], api::STREAM_NON_BLOCKING))?;
+        }
+        Ok(Stream { handle: self.copy_streams[to as usize], device: self.ordinal, transient: false })
+    }
+
+    fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        call!(self.api, cuMemcpyAsync(to, from, bytes, stream.handle))
     }
 
     fn record(&mut self, stream: Stream) -> Result<Event, Fault> {

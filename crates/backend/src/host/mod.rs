@@ -130,6 +130,22 @@ impl Backend for Host {
         self.spill.freeze()
     }
 
+    fn is_stale(&self, page: Page) -> bool {
+        page.tier == Tier::Spill && self.spill.is_frozen(page.handle)
+    }
+
+    fn copy_stream(&mut self, _: Tier) -> Result<Stream, Fault> {
+        Ok(Stream::new(u64::MAX))
+    }
+
+    fn copy(&mut self, _: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+        self.assert_owns(from, bytes);
+        self.assert_owns(to, bytes);
+        // SAFETY: checked above, and by the contract both ranges are mapped and apart.
+        unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes as usize) };
+        Ok(())
+    }
+
     // Work on the CPU is done when its call returns, so there is never anything to wait for.
 
     fn record(&mut self, _: Stream) -> Result<Event, Fault> {

@@ -1,10 +1,6 @@
 //! Ways to write and read a block's contents on each backend.
 
-use std::{
-    collections::HashMap,
-    ops::Range,
-    sync::{LazyLock, Mutex},
-};
+use std::{ops::Range, sync::LazyLock};
 
 use elbowroom_backend::{Cuda, Host, Simulated};
 use elbowroom_core::{Address, Backend, GIB, Stream};
@@ -52,21 +48,17 @@ fn is_all(bytes: &[u8], pattern: u8) -> bool {
     bytes[0] == pattern && bytes[1..] == bytes[..bytes.len() - 1]
 }
 
-/// Keeps what was written to each page, newest last.
-pub struct SimulatedRig {
-    backend: Simulated,
-    writes: Mutex<HashMap<u64, Vec<(Range<u64>, u8)>>>,
-}
+pub struct SimulatedRig(Simulated);
 
 impl Default for SimulatedRig {
     fn default() -> Self {
-        Self { backend: Simulated::new(8 * GIB), writes: Mutex::default() }
+        Self(Simulated::new(8 * GIB))
     }
 }
 
 impl Rig for SimulatedRig {
     fn backend(&self) -> Box<dyn Backend> {
-        Box::new(self.backend.clone())
+        Box::new(self.0.clone())
     }
 
     fn new_stream(&self) -> Stream {
@@ -74,21 +66,14 @@ impl Rig for SimulatedRig {
     }
 
     fn fill(&self, stream: Stream, range: Range<Address>, pattern: u8) {
-        let mut device = self.backend.device();
-        device.launch(stream, range.clone());
-        for (page, part) in device.physical(range) {
-            self.writes.lock().unwrap().entry(page.handle).or_default().push((part, pattern));
-        }
+        self.0.device().write(stream, range, pattern.into());
     }
 
     fn holds(&self, stream: Stream, range: Range<Address>, pattern: u8) -> bool {
-        let mut device = self.backend.device();
+        let mut device = self.0.device();
+        let holds = device.holds(stream, range, pattern.into());
         device.drain(stream);
-        let writes = self.writes.lock().unwrap();
-        device.physical(range).into_iter().all(|(page, part)| {
-            let touches = |(written, _): &&(Range<u64>, u8)| written.start < part.end && part.start < written.end;
-            writes.get(&page.handle).and_then(|page| page.iter().rfind(touches)) == Some(&(part.clone(), pattern))
-        })
+        holds
     }
 }
 

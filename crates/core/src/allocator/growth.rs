@@ -2,7 +2,7 @@
 
 use super::Allocator;
 use crate::{
-    Bound, Fault, Geometry, MIB, Refusal, Shortfall, Tier,
+    Address, Bound, Fault, Geometry, MIB, Refusal, Shortfall, Tier,
     heap::{Site, pool},
     streams::Lane,
 };
@@ -16,7 +16,7 @@ impl Allocator {
     /// Grows to fit `bytes` in one extent, if the heap stays near the peak of live bytes. A little slack spares most
     /// requests a view.
     pub(super) fn grow_freely(&mut self, lane: Lane, bytes: u64) -> Result<bool, Fault> {
-        let peak = self.own_peak.max(self.own_live + bytes);
+        let peak = self.own_peak.max(self.recent_peak).max(self.own_live + bytes);
         let slack = self.slack.target(peak).saturating_sub(self.driver.held(Tier::Device));
         let Some(site) = self.heap.site_for(lane, Tier::Device, bytes).filter(|site| site.bytes <= slack) else {
             return Ok(false);
@@ -45,6 +45,31 @@ impl Allocator {
         }
     }
 
+    /// Grows the spill pages to fit `bytes` in one extent, if the limit allows.
+    pub(super) fn grow_off_device(&mut self, lane: Lane, bytes: u64) -> Result<(), Fault> {
+        if let Some(site) = self.heap.site_for(lane, Tier::Spill, bytes) {
+            let room = self.room(Tier::Spill, 0)?;
+            self.grow(site, (lane, Tier::Spill), room)?;
+        }
+        Ok(())
+    }
+
+    /// The bytes of device pages that this allocator may hold.
+    pub(super) fn device_size(&mut self) -> u64 {
+        self.driver.held(Tier::Device) + self.room_to_grow().unwrap_or(0)
+    }
+
+    pub(super) fn room_to_grow(&mut self) -> Result<u64, Fault> {
+        self.room(Tier::Device, self.headroom())
+    }
+
+    /// The bytes of spill pages that could be added to the heap, under `limit`.
+    pub(super) fn spill_room(&mut self, limit: u64) -> Result<u64, Fault> {
+        let spare = self.driver.spare_bytes();
+        let allowed = limit.saturating_sub(self.driver.held(Tier::Spill) - spare);
+        Ok(if allowed == 0 { 0 } else { allowed.min(self.driver.backend.available(Tier::Spill)? + spare) })
+    }
+
     /// Takes what room the device has left, for a block that will spill the rest.
     pub(super) fn grow_to_the_limit(&mut self, lane: Lane, bytes: u64) -> Result<(), Fault> {
         let room = self.room(Tier::Device, self.headroom())?.min(bytes) / self.geometry.granule * self.geometry.granule;
@@ -59,13 +84,17 @@ impl Allocator {
         self.room(Tier::Device, 0)
     }
 
-    /// No larger block could be made from both tiers, so trying would only fill them.
-    pub(super) fn most_with_spilling(&mut self, lane: Lane) -> Result<u64, Fault> {
-        let in_tier = |tier| Ok(self.room(tier, self.headroom())? + self.heap.layout.free_bytes(pool(lane, tier)));
-        [Tier::Device, Tier::Spill].into_iter().map(in_tier).sum()
+    /// Trying to place such a block would only fill both tiers.
+    pub(super) fn is_beyond_both_tiers(&mut self, bytes: u64) -> Result<bool, Fault> {
+        let free = |lane| self.heap.layout.free_bytes(pool(lane, Tier::Spill));
+        let held = self.cached() + self.lanes.all().map(free).sum::<u64>() + self.driver.counters.all().pending.bytes;
+        let held = held + self.transfers.values().map(|transfer| transfer.copy.requested).sum::<u64>();
+        let held = held + self.room_to_grow()?;
+        // Asking the system what is left is slow.
+        Ok(bytes > held && bytes > held + self.room(Tier::Spill, 0)?)
     }
 
-    pub(super) fn may_spill(&self, bytes: u64) -> bool {
+    pub fn may_spill(&self, bytes: u64) -> bool {
         let within = |limit: u64| self.driver.counters.all().allocated.current + bytes <= limit;
         let is_capped = matches!(self.limits.bound(), Some(Bound::Cap(_))) || !self.limits.cap.is_none_or(within);
         self.limits.spill > 0 && !is_capped
@@ -94,14 +123,12 @@ impl Allocator {
     }
 
     fn room(&mut self, tier: Tier, headroom: u64) -> Result<u64, Fault> {
-        let (limit, held, headroom) = match tier {
-            Tier::Device => {
-                let limit = self.limits.bound().map_or(u64::MAX, Bound::bytes);
-                (limit, self.driver.counters.reserved.current, headroom.min(self.geometry.capacity / 32))
-            }
-            Tier::Spill => (self.limits.spill, self.driver.held(tier), 0),
-        };
-        let allowed = limit.saturating_sub(held);
+        if tier == Tier::Spill {
+            return self.spill_room(self.limits.spill);
+        }
+        let limit = self.limits.bound().map_or(u64::MAX, Bound::bytes);
+        let allowed = limit.saturating_sub(self.driver.counters.reserved.current);
+        let headroom = headroom.min(self.geometry.capacity / 32);
         if allowed < self.geometry.granule {
             return Ok(0);
         }
@@ -117,10 +144,26 @@ impl Allocator {
         if site.bytes.next_multiple_of(page_bytes) <= most.min(site.most) {
             site.bytes = site.bytes.next_multiple_of(page_bytes);
         }
-        match self.heap.grow(&mut self.driver, site, (lane, tier), page_bytes) {
+        let (start, first_page) = (self.driver.backend.now(), self.heap.start_of(site));
+        let grown = self.heap.grow(&mut self.driver, site, (lane, tier), page_bytes);
+        if tier == Tier::Spill {
+            self.driver.counters.spill_nanos += (self.driver.backend.now() - start).as_nanos() as u64;
+            if grown.is_ok() && self.driver.counters.bus_bytes_per_second == 0 && self.captures == 0 {
+                self.measure_the_bus(first_page);
+            }
+        }
+        match grown {
             Err(Fault::Exhausted) => Ok(false),
             grown => grown.map(|()| true),
         }
+    }
+
+    fn measure_the_bus(&mut self, unused_page: Address) {
+        let Some((source, _)) = self.heap.all_pages().find(|(_, page)| page.tier == Tier::Device) else { return };
+        let speed = self.driver.backend.measure_copy(source, unused_page, self.geometry.granule);
+        // It only feeds estimates, so a failure just makes sure that no copy is left running.
+        self.driver.counters.bus_bytes_per_second =
+            speed.inspect_err(|_| self.driver.wait_before_teardown()).unwrap_or(0);
     }
 
     /// The driver's cost is per page, while each hole strands part of a page. So pages grow with the heap, except

@@ -71,7 +71,7 @@ impl Allocator {
         self.heap.validate();
         let layout = &self.heap.layout;
         let mut owners = FxHashMap::default();
-        for (block, _) in self.blocks() {
+        for block in self.blocks().map(|(block, _)| block).chain(self.lent.values()) {
             let extents = block.body.extents();
             assert_eq!(extents.iter().map(|&id| layout[id].bytes).sum::<u64>(), self.rounded(block.requested));
             assert!(extents.iter().all(|&id| layout[id].pool.is_none() && owners.insert(id, ()).is_none()));
@@ -83,17 +83,25 @@ impl Allocator {
         assert_eq!(layout.walk().filter(|&id| layout[id].pool.is_none()).count(), owners.len(), "a leaked extent");
         for tier in [Tier::Device, Tier::Spill] {
             let pages = self.heap.all_pages().filter(|(_, page)| page.tier == tier).map(|(_, page)| page.bytes);
-            assert_eq!(pages.sum::<u64>() + self.driver.doomed(tier), self.driver.held(tier), "a leaked page");
+            assert_eq!(
+                pages.sum::<u64>() + self.driver.outside_the_heap(tier),
+                self.driver.held(tier),
+                "a leaked page"
+            );
         }
         let counters = &self.driver.counters;
         assert_eq!(counters.reserved.current, self.driver.held(Tier::Device) + self.foreign.reserved);
         assert_eq!(self.own_live, self.live.values().map(|block| block.requested).sum());
         assert_eq!(counters.all().live.current, self.own_live + self.foreign.live());
-        assert_eq!(counters.spilled.current, self.live.values().map(|block| self.spilled_in(block)).sum());
+        assert_eq!(
+            counters.spilled.current,
+            self.spilled_by_blocks() + self.lent.values().map(|block| block.requested).sum::<u64>()
+        );
     }
 
     fn blocks(&self) -> impl Iterator<Item = (&Block, BlockState)> {
         let live = self.live.values().map(|block| (block, BlockState::Live));
-        live.chain(self.pending.blocks().map(|block| (block, BlockState::Pending)))
+        let copies = self.transfers.values().map(|transfer| &transfer.copy);
+        live.chain(self.pending.blocks().chain(copies).map(|block| (block, BlockState::Pending)))
     }
 }

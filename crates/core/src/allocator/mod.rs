@@ -1,15 +1,25 @@
 //! One device's allocator. This file has its state and the fast path: a best fit among the stream's free memory.
 
+mod balance;
 mod growth;
 mod inspect;
+mod offload;
 mod place;
+mod relocate;
 mod shrink;
+mod spill;
+mod transfer;
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+pub use balance::Roles;
+use balance::{Balance, Residence};
 pub use inspect::{BlockState, Segment, SegmentBlock};
+use offload::Saved;
+pub use offload::{Holder, Storages};
+use transfer::Transfer;
 
 use crate::{
     Address, Backend, Counters, Fault, Foreign, GIB, Geometry, Limits, Refusal, Stream, Tier,
@@ -63,14 +73,24 @@ pub struct Allocator {
     /// The other streams that use a live block.
     guests: FxHashMap<Address, Vec<Stream>>,
     pending: Pending<Block>,
+    /// By the address of the block being copied.
+    transfers: FxHashMap<Address, Transfer>,
+    /// Spill pages that back the foreign allocator's pools.
+    lent: FxHashMap<Address, Block>,
+    saved: Saved,
+    balance: Balance,
+    residence: Residence,
     limits: Limits,
     foreign: Foreign,
     /// Live bytes without the foreign ones, and their peak since the cache was last emptied.
     own_live: u64,
     own_peak: u64,
+    /// Not yet counted in the longer peaks.
+    recent_peak: u64,
     slack: Slack,
     /// Graph captures that may be under way, during which the device must not be asked or waited on.
     captures: u32,
+    has_captured: bool,
     pub(crate) backoff: Backoff,
 }
 
@@ -99,8 +119,15 @@ impl Allocator {
             foreign: Foreign::default(),
             own_live: 0,
             own_peak: 0,
+            recent_peak: 0,
+            transfers: FxHashMap::default(),
+            lent: FxHashMap::default(),
+            saved: Saved::default(),
+            balance: Balance::default(),
+            residence: Residence::default(),
             slack: Slack::default(),
             captures: 0,
+            has_captured: false,
             backoff: Backoff::default(),
         })
     }
@@ -111,7 +138,7 @@ impl Allocator {
         let (lane, bytes) = (self.lanes.of(stream), self.rounded(requested));
         let body = match self.heap.layout.take(pool(lane, Tier::Device), bytes) {
             Some(id) => Body::Plain(id),
-            None => self.place(lane, bytes)?.ok_or_else(|| self.shortfall(requested, None))?,
+            None => self.place_request(lane, bytes)?.ok_or_else(|| self.shortfall(requested, None))?,
         };
         Ok(self.admit(Block { body, requested, lane }))
     }
@@ -119,14 +146,13 @@ impl Allocator {
     /// Frees a block and returns its allocated size, or `None` if no block starts at `address`.
     #[inline]
     pub fn free(&mut self, address: Address) -> Option<u64> {
+        if self.driver.held(Tier::Spill) > 0 {
+            self.forget_spilling(address);
+        }
         let block = self.live.remove(&address)?;
         let bytes = self.rounded(block.requested);
         self.own_live -= block.requested;
         self.driver.counters.freed(block.requested, bytes);
-        if self.driver.held(Tier::Spill) > 0 {
-            let spilled = self.spilled_in(&block);
-            self.driver.counters.spilled.remove(spilled);
-        }
         match if self.guests.is_empty() { None } else { self.guests.remove(&address) } {
             None => self.recycle(block),
             Some(streams) => self.defer(block, streams),
@@ -148,18 +174,23 @@ impl Allocator {
     }
 
     pub fn begin_capture(&mut self) {
-        self.captures += 1;
+        (self.captures, self.has_captured) = (self.captures + 1, true);
     }
 
     pub fn end_capture(&mut self) {
         self.captures = self.captures.saturating_sub(1);
     }
 
+    pub fn has_captured(&self) -> bool {
+        self.has_captured
+    }
+
     pub fn is_capturing(&self) -> bool {
         self.captures > 0
     }
 
-    pub fn set_foreign(&mut self, foreign: Foreign) {
+    pub fn set_foreign(&mut self, mut foreign: Foreign) {
+        foreign.reserved = foreign.reserved.saturating_sub(self.lent.values().map(|block| block.requested).sum());
         self.driver.counters.follow_foreign(&self.foreign, &foreign);
         self.foreign = foreign;
     }
@@ -210,7 +241,7 @@ impl Allocator {
     fn admit(&mut self, block: Block) -> Address {
         let address = self.address_of(&block.body);
         self.own_live += block.requested;
-        self.own_peak = self.own_peak.max(self.own_live);
+        self.recent_peak = self.recent_peak.max(self.own_live);
         self.driver.counters.allocated(block.requested, self.rounded(block.requested));
         self.live.insert(address, block);
         address
@@ -256,6 +287,14 @@ impl Allocator {
         if let Body::Stitched(stitched) = block.body {
             self.views.retire(&mut self.driver, stitched.view, self.lanes.stream(block.lane));
         }
+    }
+
+    #[cold]
+    fn forget_spilling(&mut self, address: Address) {
+        self.cancel_transfer(address);
+        self.residence.forget(address);
+        let spilled = self.spilled_at(address);
+        self.driver.counters.spilled.remove(spilled);
     }
 
     #[cold]

@@ -1,19 +1,38 @@
 //! Finds memory for a request that no free extent of its stream fits, by the cheapest means first.
 
 use super::{Allocator, Block, Body, Stitched};
-use crate::{Address, Fault, Refusal, Stream, Tier, heap::pool, layout::Pool, stitch::Plan, streams::Lane};
+use crate::{Fault, Stream, Tier, heap::pool, layout::Pool, stitch::Plan, streams::Lane};
 
 impl Allocator {
+    /// For the program's own requests, which may also have the memory of saved tensors that are on their way out.
     #[cold]
-    pub(super) fn place(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
-        self.recycle_finished();
-        let own = pool(lane, Tier::Device);
-        if let Some(body) = self.take_whole(&[own], bytes) {
+    pub(super) fn place_request(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
+        if let Some(body) = self.place_in_one_piece(lane, bytes)? {
             return Ok(Some(body));
         }
-        if self.grow_freely(lane, bytes)? {
-            return Ok(self.take_whole(&[own], bytes));
+        if let Some(body) = self.take_from_leaving(lane, bytes)? {
+            return Ok(Some(body));
         }
+        self.place_in_pieces(lane, bytes)
+    }
+
+    pub(super) fn place(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
+        self.place_in_one_piece(lane, bytes)?.map_or_else(|| self.place_in_pieces(lane, bytes), |body| Ok(Some(body)))
+    }
+
+    fn place_in_one_piece(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
+        let own = pool(lane, Tier::Device);
+        if self.heap.layout.best_fit(own, bytes).is_none() {
+            self.recycle_finished();
+        }
+        if self.heap.layout.best_fit(own, bytes).is_none() {
+            self.grow_freely(lane, bytes)?;
+        }
+        Ok(self.take_whole(&[own], bytes))
+    }
+
+    fn place_in_pieces(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
+        let own = pool(lane, Tier::Device);
         let pools = self.pools_open_to(lane);
         if let Some(body) = self.assemble(Plan::new(bytes), &pools, (lane, Tier::Device))? {
             return Ok(Some(body));
@@ -27,30 +46,7 @@ impl Allocator {
         Ok(None)
     }
 
-    /// Allocates what `allocate` refused: on what is left of the device, and spill pages for the rest.
-    pub fn allocate_spilled(&mut self, requested: u64, stream: Stream) -> Result<Address, Refusal> {
-        let (lane, bytes) = (self.lanes.of(stream), self.rounded(requested));
-        if !self.may_spill(bytes) {
-            return Err(self.shortfall(requested, None));
-        }
-        if bytes > self.most_with_spilling(lane)? {
-            return Err(self.shortfall(requested, Some(self.limits.spill)));
-        }
-        self.grow_to_the_limit(lane, bytes)?;
-        let mut on_device = Plan::new(bytes);
-        if bytes >= self.geometry.granule {
-            on_device = on_device.draw_on(&self.heap, &[pool(lane, Tier::Device)]);
-        }
-        let Some(body) = self.assemble(on_device, &[pool(lane, Tier::Spill)], (lane, Tier::Spill))? else {
-            return Err(self.shortfall(requested, Some(self.limits.spill)));
-        };
-        let block = Block { body, requested, lane };
-        let spilled = self.spilled_in(&block);
-        self.driver.counters.spilled.add(spilled);
-        Ok(self.admit(block))
-    }
-
-    fn take_whole(&mut self, pools: &[Pool], bytes: u64) -> Option<Body> {
+    pub(super) fn take_whole(&mut self, pools: &[Pool], bytes: u64) -> Option<Body> {
         pools.iter().find_map(|&pool| self.heap.layout.take(pool, bytes)).map(Body::Plain)
     }
 
@@ -67,7 +63,7 @@ impl Allocator {
     }
 
     /// Completes `start` from `pools`, adding as few pages to `grown` as it can.
-    fn assemble(&mut self, start: Plan, pools: &[Pool], grown: (Lane, Tier)) -> Result<Option<Body>, Fault> {
+    pub(super) fn assemble(&mut self, start: Plan, pools: &[Pool], grown: (Lane, Tier)) -> Result<Option<Body>, Fault> {
         let bytes = start.missing;
         loop {
             if let Some(body) = start.pieces.is_empty().then(|| self.take_whole(pools, bytes)).flatten() {
@@ -113,7 +109,7 @@ impl Allocator {
     /// Holds `lane` until the oldest pending block is out of use, and gives it that block's memory.
     fn adopt_oldest_pending(&mut self, lane: Lane) -> Result<bool, Fault> {
         let Some(owner) = self.pending.blocks().next().map(|block| block.lane) else { return Ok(false) };
-        self.order_after(lane, owner)?;
+        self.order_after(self.lanes.stream(lane), self.lanes.stream(owner))?;
         let stream = self.lanes.stream(lane);
         let block =
             self.pending.take_oldest(&mut *self.driver.backend, |backend, event| backend.hold(stream, event))?;
@@ -127,7 +123,7 @@ impl Allocator {
         for other in self.lanes.all().filter(|&other| other != lane) {
             let tiers = [Tier::Device, Tier::Spill];
             if tiers.iter().any(|&tier| self.heap.layout.free_bytes(pool(other, tier)) > 0) {
-                self.order_after(lane, other)?;
+                self.order_after(self.lanes.stream(lane), self.lanes.stream(other))?;
                 tiers.iter().for_each(|&tier| self.heap.layout.merge_pools(pool(other, tier), pool(lane, tier)));
                 adopted = true;
             }
@@ -135,11 +131,11 @@ impl Allocator {
         Ok(adopted)
     }
 
-    fn order_after(&mut self, lane: Lane, other: Lane) -> Result<(), Fault> {
-        if lane == other {
+    /// Holds `stream` until the work now queued on `earlier` is done.
+    pub(super) fn order_after(&mut self, stream: Stream, earlier: Stream) -> Result<(), Fault> {
+        if stream == earlier {
             return Ok(());
         }
-        let (stream, earlier) = (self.lanes.stream(lane), self.lanes.stream(other));
         if earlier.transient {
             return self.driver.synchronize();
         }

@@ -6,6 +6,7 @@ use crate::{Bound, Fault, Limits, Tier, heap::pool, slack::Slack};
 impl Allocator {
     /// Waits for the device, then gives back every page with no live block on it. Does nothing during capture.
     pub fn empty_cache(&mut self) -> Result<(), Fault> {
+        self.take_recent_peak();
         (self.own_peak, self.slack) = (self.own_live, Slack::default());
         self.shrink(Tier::Device, u64::MAX)?;
         self.shrink(Tier::Spill, u64::MAX).map(drop)
@@ -24,6 +25,9 @@ impl Allocator {
             return Ok(0);
         }
         self.quiesce()?;
+        if tier == Tier::Spill {
+            self.driver.destroy_spare(enough);
+        }
         // Nothing is in flight, so one lane can own it all, and pages split between lanes become whole.
         let mut lanes = self.lanes.all();
         let Some(first) = lanes.next() else { return Ok(0) };

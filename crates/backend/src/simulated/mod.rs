@@ -1,114 +1,19 @@
 //! A device made of bookkeeping, for replay and tests. It panics when the backend contract is broken.
 
+mod device;
+
 use std::{
-    collections::{BTreeMap, HashMap},
     ops::Range,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
+pub use device::SimulatedDevice;
+use device::{Clock, Mapping, advance};
 use elbowroom_core::{Address, Backend, Event, Fault, Geometry, MIB, Page, Stream, Tier};
 
-/// A place in a stream's work: the stream's handle, and how many kernels it had been given.
-pub type Moment = (u64, u64);
-
-/// For each stream, how many of its kernels are known to come first.
-type Clock = HashMap<u64, u64>;
-
-fn advance(clock: &mut Clock, to: &Clock) {
-    for (&stream, &count) in to {
-        let known = clock.entry(stream).or_default();
-        *known = count.max(*known);
-    }
-}
-
-struct Mapping {
-    page: Page,
-    granted: bool,
-    users: Clock,
-}
-
-/// The device's side, through which a test launches kernels, lets them finish and makes calls fail.
-#[derive(Default)]
-pub struct SimulatedDevice {
-    /// Bytes that no process holds, by tier.
-    pub available: [u64; 2],
-    /// The numbers of the fallible calls that fail, counted by `calls`.
-    pub failing: Range<u64>,
-    /// Failures look like exhausted memory, not like a broken driver.
-    pub fail_as_exhausted: bool,
-    pub calls: u64,
-    /// What each call adds to the clock, which nothing else moves.
-    pub call_time: Duration,
-    /// Asking about streams or waiting on them is a breach while this is set.
-    pub capturing: bool,
-    reservation: Range<Address>,
-    /// How many addresses each page is mapped at.
-    pages: HashMap<u64, u32>,
-    mappings: BTreeMap<Address, Mapping>,
-    streams: HashMap<u64, Clock>,
-    finished: Clock,
-    events: HashMap<Event, Clock>,
-    last_id: u64,
-}
-
-impl SimulatedDevice {
-    /// Queues a kernel that uses `range`.
-    pub fn launch(&mut self, stream: Stream, range: Range<Address>) -> Moment {
-        let count = self.streams.entry(stream.handle).or_default().entry(stream.handle).or_default();
-        *count += 1;
-        let moment = (stream.handle, *count);
-        for at in self.mapped_over(range) {
-            self.mappings.get_mut(&at).expect("just listed").users.insert(moment.0, moment.1);
-        }
-        moment
-    }
-
-    /// Lets a stream's queued work, and all that it waits for, finish.
-    pub fn drain(&mut self, stream: Stream) {
-        advance(&mut self.finished, self.streams.entry(stream.handle).or_default());
-    }
-
-    /// Whether a kernel launched on `stream` now would run after `moment`.
-    pub fn follows(&self, stream: Stream, moment: Moment) -> bool {
-        let reaches = |clock: &Clock| clock.get(&moment.0).is_some_and(|&count| count >= moment.1);
-        reaches(&self.finished) || self.streams.get(&stream.handle).is_some_and(reaches)
-    }
-
-    /// The physical memory under `range`, as pages and offsets into them.
-    pub fn physical(&self, range: Range<Address>) -> Vec<(Page, Range<u64>)> {
-        let part = |at: Address| {
-            let page = self.mappings[&at].page;
-            (page, range.start.saturating_sub(at)..page.bytes.min(range.end - at))
-        };
-        self.mapped_over(range.clone()).into_iter().map(part).collect()
-    }
-
-    /// How many pages, mappings and events exist.
-    pub fn resources(&self) -> [usize; 3] {
-        [self.pages.len(), self.mappings.len(), self.events.len()]
-    }
-
-    fn mapped_over(&self, range: Range<Address>) -> Vec<Address> {
-        let mut at = self.mappings.range(..=range.start).next_back().map_or(range.start, |(&at, _)| at);
-        let mut starts = Vec::new();
-        while at < range.end {
-            let mapping = self.mappings.get(&at).filter(|mapping| mapping.granted).expect("use of an unmapped address");
-            starts.push(at);
-            at += mapping.page.bytes;
-        }
-        starts
-    }
-
-    fn has_finished(&self, clock: &Clock) -> bool {
-        clock.iter().all(|(stream, count)| self.finished.get(stream).is_some_and(|finished| finished >= count))
-    }
-
-    fn fresh_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
-    }
-}
+/// PCIe 5 with 16 lanes.
+const BUS_BYTES_PER_SECOND: u64 = 52_000_000_000;
 
 /// Clones share one device.
 #[derive(Clone)]
@@ -121,7 +26,8 @@ impl Simulated {
     /// A GPU of `capacity` bytes, with unlimited host memory behind it.
     pub fn new(capacity: u64) -> Self {
         let geometry = Geometry { alignment: 512, granule: 2 * MIB, largest_page: 32 * MIB, capacity, aliases: true };
-        let device = SimulatedDevice { available: [capacity, u64::MAX / 2], ..SimulatedDevice::default() };
+        let mut device = SimulatedDevice::default();
+        device.available = [capacity, u64::MAX / 2];
         Self { geometry, device: Arc::new(Mutex::new(device)) }
     }
 
@@ -179,6 +85,7 @@ impl Backend for Simulated {
         let mut device = self.call()?;
         assert_eq!(device.pages.remove(&page.handle), Some(0), "destroyed while mapped, or twice");
         device.available[page.tier as usize] += page.bytes;
+        device.contents.remove(&page.handle);
         Ok(())
     }
 
@@ -212,6 +119,24 @@ impl Backend for Simulated {
         }
         assert_eq!(granted, range.end - range.start, "granted a range that is not whole mapped pages");
         Ok(())
+    }
+
+    fn copy_stream(&mut self, to: Tier) -> Result<Stream, Fault> {
+        Ok(Stream::new(u64::MAX - to as u64))
+    }
+
+    fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+        let mut device = self.stream_call()?;
+        let contents = device.read(stream, from..from + bytes);
+        device.write(stream, to..to + bytes, u64::MAX);
+        for (part, value) in contents {
+            device.write(stream, to + part.start..to + part.end, value);
+        }
+        Ok(())
+    }
+
+    fn measure_copy(&mut self, _: Address, _: Address, _: u64) -> Result<u64, Fault> {
+        Ok(BUS_BYTES_PER_SECOND)
     }
 
     fn record(&mut self, stream: Stream) -> Result<Event, Fault> {

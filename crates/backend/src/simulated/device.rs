@@ -1,0 +1,175 @@
+//! The state of a simulated GPU: pages, mappings, contents, and the order of work on its streams.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+    time::Duration,
+};
+
+use elbowroom_core::{Address, Event, Page, Stream};
+
+/// A place in a stream's work: the stream's handle, and how many kernels it had been given.
+pub type Moment = (u64, u64);
+
+/// For each stream, how many of its kernels are known to come first.
+pub(super) type Clock = HashMap<u64, u64>;
+
+pub(super) fn advance(clock: &mut Clock, to: &Clock) {
+    for (&stream, &count) in to {
+        let known = clock.entry(stream).or_default();
+        *known = count.max(*known);
+    }
+}
+
+/// A part of a page with one value in it, and the kernels that have used it.
+#[derive(Clone)]
+pub(super) struct Patch {
+    range: Range<u64>,
+    value: u64,
+    written: Moment,
+    reads: Vec<Moment>,
+}
+
+fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+pub(super) struct Mapping {
+    pub(super) page: Page,
+    pub(super) granted: bool,
+    pub(super) users: Clock,
+}
+
+/// The device's side, through which a test launches kernels, lets them finish and makes calls fail.
+#[derive(Default)]
+pub struct SimulatedDevice {
+    /// Bytes that no process holds, by tier.
+    pub available: [u64; 2],
+    /// The numbers of the fallible calls that fail, counted by `calls`.
+    pub failing: Range<u64>,
+    /// Failures look like exhausted memory, not like a broken driver.
+    pub fail_as_exhausted: bool,
+    pub calls: u64,
+    /// What each call adds to the clock, which nothing else moves.
+    pub call_time: Duration,
+    /// Asking about streams or waiting on them is a breach while this is set.
+    pub capturing: bool,
+    pub(super) reservation: Range<Address>,
+    /// How many addresses each page is mapped at.
+    pub(super) pages: HashMap<u64, u32>,
+    pub(super) mappings: BTreeMap<Address, Mapping>,
+    pub(super) streams: HashMap<u64, Clock>,
+    pub(super) finished: Clock,
+    pub(super) events: HashMap<Event, Clock>,
+    last_id: u64,
+    /// What has been written to each page.
+    pub(super) contents: HashMap<u64, Vec<Patch>>,
+}
+
+impl SimulatedDevice {
+    /// Queues a kernel that uses `range`.
+    pub fn launch(&mut self, stream: Stream, range: Range<Address>) -> Moment {
+        let count = self.streams.entry(stream.handle).or_default().entry(stream.handle).or_default();
+        *count += 1;
+        let moment = (stream.handle, *count);
+        for at in self.mapped_over(range) {
+            self.mappings.get_mut(&at).expect("just listed").users.insert(moment.0, moment.1);
+        }
+        moment
+    }
+
+    /// Queues a kernel that writes `value` all over `range`. Panics unless it comes after every earlier use.
+    pub fn write(&mut self, stream: Stream, range: Range<Address>, value: u64) {
+        let moment = self.launch(stream, range.clone());
+        for (page, part) in self.physical(range) {
+            let mut kept = vec![Patch { range: part.clone(), value, written: moment, reads: Vec::new() }];
+            for old in self.contents.remove(&page.handle).unwrap_or_default() {
+                let is_ordered = || old.reads.iter().chain([&old.written]).all(|&used| self.follows(stream, used));
+                assert!(overlap(&old.range, &part).is_empty() || is_ordered(), "overwritten under a running kernel");
+                let rests =
+                    [old.range.start..old.range.end.min(part.start), old.range.start.max(part.end)..old.range.end];
+                kept.extend(
+                    rests.into_iter().filter(|rest| !rest.is_empty()).map(|range| Patch { range, ..old.clone() }),
+                );
+            }
+            self.contents.insert(page.handle, kept);
+        }
+    }
+
+    /// Queues a kernel that reads `range`, and says whether it finds `value` in every byte.
+    pub fn holds(&mut self, stream: Stream, range: Range<Address>, value: u64) -> bool {
+        let matching = self.read(stream, range.clone()).into_iter().filter(|(_, found)| *found == value);
+        matching.map(|(part, _)| part.end - part.start).sum::<u64>() == range.end - range.start
+    }
+
+    /// The values in `range`, by offset into it. Panics unless the read comes after their writes.
+    pub(super) fn read(&mut self, stream: Stream, range: Range<Address>) -> Vec<(Range<u64>, u64)> {
+        let moment = self.launch(stream, range.clone());
+        let (mut found, mut offset) = (Vec::new(), 0);
+        for (page, part) in self.physical(range) {
+            let mut patches = self.contents.remove(&page.handle).unwrap_or_default();
+            for patch in &mut patches {
+                let common = overlap(&patch.range, &part);
+                if !common.is_empty() {
+                    assert!(self.follows(stream, patch.written), "read before it was written");
+                    patch.reads.push(moment);
+                    found.push((offset + common.start - part.start..offset + common.end - part.start, patch.value));
+                }
+            }
+            self.contents.insert(page.handle, patches);
+            offset += part.end - part.start;
+        }
+        found
+    }
+
+    /// Holds `stream` until the work now queued on `earlier` is done.
+    pub fn order_after(&mut self, stream: Stream, earlier: Stream) {
+        let work = self.streams.get(&earlier.handle).cloned().unwrap_or_default();
+        advance(self.streams.entry(stream.handle).or_default(), &work);
+    }
+
+    /// Lets a stream's queued work, and all that it waits for, finish.
+    pub fn drain(&mut self, stream: Stream) {
+        advance(&mut self.finished, self.streams.entry(stream.handle).or_default());
+    }
+
+    /// Whether a kernel launched on `stream` now would run after `moment`.
+    pub fn follows(&self, stream: Stream, moment: Moment) -> bool {
+        let reaches = |clock: &Clock| clock.get(&moment.0).is_some_and(|&count| count >= moment.1);
+        reaches(&self.finished) || self.streams.get(&stream.handle).is_some_and(reaches)
+    }
+
+    /// The physical memory under `range`, as pages and offsets into them.
+    pub fn physical(&self, range: Range<Address>) -> Vec<(Page, Range<u64>)> {
+        let part = |at: Address| {
+            let page = self.mappings[&at].page;
+            (page, range.start.saturating_sub(at)..page.bytes.min(range.end - at))
+        };
+        self.mapped_over(range.clone()).into_iter().map(part).collect()
+    }
+
+    /// How many pages, mappings and events exist.
+    pub fn resources(&self) -> [usize; 3] {
+        [self.pages.len(), self.mappings.len(), self.events.len()]
+    }
+
+    fn mapped_over(&self, range: Range<Address>) -> Vec<Address> {
+        let mut at = self.mappings.range(..=range.start).next_back().map_or(range.start, |(&at, _)| at);
+        let mut starts = Vec::new();
+        while at < range.end {
+            let mapping = self.mappings.get(&at).filter(|mapping| mapping.granted).expect("use of an unmapped address");
+            starts.push(at);
+            at += mapping.page.bytes;
+        }
+        starts
+    }
+
+    pub(super) fn has_finished(&self, clock: &Clock) -> bool {
+        clock.iter().all(|(stream, count)| self.finished.get(stream).is_some_and(|finished| finished >= count))
+    }
+
+    pub(super) fn fresh_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+}

@@ -1,0 +1,290 @@
+//! Decides, between steps, whether to keep offloading, and which long-lived blocks belong on the device.
+
+use rustc_hash::FxHashSet;
+
+use super::Allocator;
+use crate::{Address, Fault, MIB, Tier};
+
+/// Calm passes to stay armed for, when the next large one may come at any time.
+const PATIENCE: u32 = 256;
+/// Blocks this small come home whenever there is room between steps: they cost little, and may be used constantly.
+const SMALL: u64 = 64 * MIB;
+/// Kept free of returning blocks, so that they do not push the next step over.
+const MARGIN_DIVISOR: u64 = 64;
+
+/// What the framework knows of long-lived blocks.
+#[derive(Clone, Debug, Default)]
+pub struct Roles {
+    /// Read by matrix products, which are very slow off the device: parameters.
+    pub hot: Vec<Address>,
+    /// Touched once a step: optimizer state.
+    pub cold: Vec<Address>,
+    /// Not touched by the last pass, so better off the device than anything that is.
+    pub idle: Vec<Address>,
+}
+
+/// Which live blocks are off the device, and since when.
+#[derive(Default)]
+pub(super) struct Residence {
+    /// On spill pages at the end of the last step, so not one of its temporaries.
+    settled: FxHashSet<Address>,
+    parked: FxHashSet<Address>,
+    /// Sent out as idle, so in no hurry to return.
+    idle: FxHashSet<Address>,
+}
+
+impl Residence {
+    pub(super) fn forget(&mut self, address: Address) {
+        self.settled.remove(&address);
+        self.parked.remove(&address);
+        self.idle.remove(&address);
+    }
+
+    pub(super) fn is_long_lived(&self, address: Address) -> bool {
+        self.settled.contains(&address) || self.parked.contains(&address)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Step {
+    peak: u64,
+    /// The most that was on spill pages for want of room, above what was there at the start.
+    overflow: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Balance {
+    is_armed: bool,
+    times_armed: u32,
+    calm_passes: u32,
+    strained_passes: u32,
+    last_pass_away: u64,
+    /// For `take_unused`.
+    trial_peak: u64,
+    last_pass_size: u64,
+    has_overflowed: bool,
+    pass_peak: u64,
+    /// The step under way, then the last three.
+    steps: [Step; 4],
+    spilled_at_start: u64,
+    /// What is to come home, or go out, in `rebalance`.
+    returning: Vec<Address>,
+    /// The last `rebalance` moved nothing, with this much to spare. It is not tried again until things change.
+    was_futile: bool,
+    futile_spare: u64,
+}
+
+impl Allocator {
+    /// Ends a forward and backward pass. Returns whether the next should report what it saves.
+    pub fn end_pass(&mut self) -> bool {
+        let recent_peak = self.take_recent_peak();
+        let pass_peak = std::mem::take(&mut self.balance.pass_peak);
+        let (size, away) = self.end_offload_pass(recent_peak, pass_peak);
+        let may_spill = self.may_spill(0);
+        let balance = &mut self.balance;
+        if std::mem::take(&mut balance.has_overflowed) || away > 0 {
+            balance.strained_passes += 1;
+            balance.times_armed += u32::from(!balance.is_armed);
+            (balance.is_armed, balance.calm_passes) = (true, 0);
+        } else if balance.is_armed {
+            (balance.calm_passes, balance.strained_passes) = (balance.calm_passes + 1, 0);
+            // One odd batch in a run of fixed shapes is over once two passes in a row are alike and fit.
+            let is_over = balance.times_armed == 1 && balance.calm_passes == 2 && size == balance.last_pass_size;
+            balance.is_armed = !is_over && balance.calm_passes < PATIENCE;
+        }
+        (balance.last_pass_size, balance.last_pass_away) = (size, away);
+        balance.is_armed && may_spill
+    }
+
+    /// Ends a step. Returns whether `rebalance` has anything to do.
+    pub fn end_step(&mut self) -> Result<bool, Fault> {
+        self.take_recent_peak();
+        self.balance.steps.rotate_right(1);
+        self.balance.steps[0] = Step::default();
+        self.balance.spilled_at_start = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
+        if self.captures > 0 || self.driver.held(Tier::Spill) == 0 {
+            return Ok(false);
+        }
+        let saved: FxHashSet<_> = self.saved.blocks().collect();
+        let off_device =
+            self.live.iter().filter(|(address, block)| !saved.contains(address) && self.spilled_in(block) > 0);
+        let off_device: FxHashSet<_> = off_device.map(|(&address, _)| address).collect();
+        let Residence { settled, parked, .. } = &mut self.residence;
+        let settled = std::mem::replace(settled, off_device);
+        self.balance.returning = settled.into_iter().filter(|address| !parked.contains(address)).collect();
+        self.balance.returning.sort_unstable();
+
+        let is_calm = !self.balance.is_armed && self.balance.steps.iter().take(3).all(|step| step.overflow == 0);
+        if is_calm && self.balance.returning.is_empty() && self.residence.settled.is_empty() {
+            self.shrink(Tier::Spill, u64::MAX)?;
+        }
+        let has_room = self.spare_bytes() >= self.balance.futile_spare + self.geometry.granule;
+        let may_gain = !self.balance.was_futile && (!self.balance.returning.is_empty() || self.lasting_overflow() > 0);
+        Ok(may_gain || (has_room && !self.balance.returning.is_empty()) || self.has_stale_pages())
+    }
+
+    /// How many passes in a row have not fitted.
+    pub fn strained_passes(&self) -> u32 {
+        self.balance.strained_passes
+    }
+
+    /// Sends idle and cold blocks out, and brings others home. Returns whether any went out. No other thread may use
+    /// the device meanwhile.
+    pub fn rebalance(&mut self, roles: &Roles) -> Result<bool, Fault> {
+        if self.captures > 0 {
+            return Ok(false);
+        }
+        if self.has_stale_pages() {
+            self.renew_stale_pages()?;
+        }
+        let before = self.driver.counters;
+        let (hot, cold) = (FxHashSet::from_iter(&roles.hot), FxHashSet::from_iter(&roles.cold));
+        let idle = self.named_or_all(Some(&roles.idle));
+        self.residence.idle.extend(idle);
+        let is_urgent = |address: &Address| {
+            let is_small = !cold.contains(address) && self.size_of(*address).is_some_and(|bytes| bytes <= SMALL);
+            (hot.contains(address) || is_small) && !self.residence.idle.contains(address)
+        };
+        let (urgent, others): (Vec<_>, Vec<_>) = self.balance.returning.iter().copied().partition(is_urgent);
+        let hot_off_device =
+            urgent.iter().filter(|address| hot.contains(address)).map(|&address| self.spilled_at(address)).sum::<u64>();
+        let spare = self.spare_bytes();
+        let mut wanted = self.lasting_overflow() + hot_off_device.saturating_sub(spare);
+        wanted = wanted.saturating_sub(self.send_out(&roles.idle, wanted + self.balance.last_pass_away)?);
+        self.send_out(&roles.cold, wanted)?;
+        let has_sent = self.driver.counters.spilled.current > before.spilled.current;
+        if !urgent.is_empty() {
+            self.move_home(&urgent, spare.max(hot_off_device + SMALL))?;
+        }
+        let brought = before.spilled.current.saturating_sub(self.driver.counters.spilled.current);
+        if spare > brought && !has_sent && !others.is_empty() {
+            self.move_home(&others, spare - brought)?;
+        }
+        self.balance.was_futile = self.driver.counters.spill_moved_bytes == before.spill_moved_bytes;
+        self.balance.futile_spare = if self.balance.was_futile { spare } else { 0 };
+        if has_sent {
+            self.balance.steps.iter_mut().for_each(|step| step.overflow = 0);
+        }
+        self.balance.spilled_at_start = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
+        Ok(has_sent)
+    }
+
+    /// Returns the bytes that left.
+    fn send_out(&mut self, blocks: &[Address], wanted: u64) -> Result<u64, Fault> {
+        let before = self.driver.counters.spilled.current;
+        if wanted > 0 && self.may_spill(0) && blocks.iter().any(|&address| self.placement(Some(&[address]))[0] > 0) {
+            let margin = self.device_size() / MARGIN_DIVISOR;
+            self.move_out(blocks, wanted + margin, self.limits.spill)?;
+        }
+        Ok(self.driver.counters.spilled.current - before)
+    }
+
+    /// What has lately landed on spill pages step after step, so that offloading is not enough.
+    fn lasting_overflow(&self) -> u64 {
+        let [_, last, earlier @ ..] = self.balance.steps;
+        last.overflow.min(earlier.iter().map(|step| step.overflow).max().unwrap_or(0))
+    }
+
+    /// Moves blocks (with `None`, all) off the device until `resume`, and gives idle pages back. At most `limit`
+    /// bytes of spill pages are held. No other thread may use the device meanwhile.
+    pub fn park(&mut self, blocks: Option<&[Address]>, limit: u64) -> Result<(), Fault> {
+        let blocks = self.named_or_all(blocks);
+        self.residence.parked.extend(&blocks);
+        self.move_out(&blocks, u64::MAX, limit)?;
+        self.shrink(Tier::Device, u64::MAX).map(drop)
+    }
+
+    /// Brings blocks home as far as there is room, under the conditions of `park`.
+    pub fn resume(&mut self, blocks: Option<&[Address]>) -> Result<(), Fault> {
+        let blocks = self.named_or_all(blocks);
+        self.residence.parked.retain(|address| blocks.binary_search(address).is_err());
+        if self.holds_spill_pages() { self.move_home(&blocks, u64::MAX) } else { Ok(()) }
+    }
+
+    /// Whether anything but `park` has put memory off the device.
+    pub fn is_under_pressure(&self) -> bool {
+        let parked: u64 = self.residence.parked.iter().map(|&address| self.spilled_at(address)).sum();
+        let has_overflowed = self.balance.steps.iter().any(|step| step.overflow > 0);
+        self.balance.is_armed || has_overflowed || self.driver.counters.spilled.current > parked
+    }
+
+    /// The bytes of a live block that are off the device.
+    pub(super) fn spilled_at(&self, address: Address) -> u64 {
+        self.live.get(&address).map_or(0, |block| self.spilled_in(block))
+    }
+
+    /// The bytes of these blocks (with `None`, of all) that are on the device, and off it.
+    pub fn placement(&self, blocks: Option<&[Address]>) -> [u64; 2] {
+        self.named_or_all(blocks).iter().map(|address| &self.live[address]).fold([0, 0], |[on, off], block| {
+            let spilled = self.spilled_in(block);
+            [on + block.requested - spilled, off + spilled]
+        })
+    }
+
+    pub fn holds_spill_pages(&self) -> bool {
+        self.driver.held(Tier::Spill) > 0
+    }
+
+    /// Whether the last few steps had no use for spill pages.
+    pub fn is_idle_off_device(&self) -> bool {
+        let has_overflowed = self.balance.steps.iter().any(|step| step.overflow > 0);
+        self.driver.counters.spilled.current == 0 && self.transfers.is_empty() && !has_overflowed
+    }
+
+    /// What the peak since the last call left unused of the device.
+    pub fn take_unused(&mut self) -> u64 {
+        self.take_recent_peak();
+        let peak = std::mem::take(&mut self.balance.trial_peak).saturating_sub(self.driver.counters.spilled.current);
+        let size = self.device_size();
+        (size - size % self.geometry.granule).saturating_sub(peak)
+    }
+
+    pub(super) fn note_overflow(&mut self, bytes: u64) {
+        if bytes == 0 {
+            return;
+        }
+        self.driver.counters.spilled.add(bytes);
+        self.driver.counters.bus_bytes += 2 * bytes;
+        let off_device = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
+        let overflow = off_device.saturating_sub(self.balance.spilled_at_start).max(1);
+        if overflow > self.balance.steps.iter().map(|step| step.overflow).max().unwrap_or(0) * 2 {
+            self.balance.was_futile = false;
+        }
+        self.balance.steps[0].overflow = self.balance.steps[0].overflow.max(overflow);
+        self.balance.has_overflowed = true;
+    }
+
+    /// The peak of live bytes since the last call. It is the only peak that the fast path keeps for policy.
+    pub(super) fn take_recent_peak(&mut self) -> u64 {
+        let peak = std::mem::replace(&mut self.recent_peak, self.own_live);
+        for longer in [
+            &mut self.own_peak,
+            &mut self.balance.pass_peak,
+            &mut self.balance.steps[0].peak,
+            &mut self.balance.trial_peak,
+        ] {
+            *longer = peak.max(*longer);
+        }
+        peak
+    }
+
+    /// What the last two steps left unused of the device.
+    fn spare_bytes(&mut self) -> u64 {
+        let off_device: u64 = self.residence.settled.iter().map(|&address| self.spilled_at(address)).sum();
+        let peak = self.balance.steps[1].peak.max(self.balance.steps[2].peak).saturating_sub(off_device);
+        let size = self.device_size();
+        (size - size / MARGIN_DIVISOR).saturating_sub(peak)
+    }
+
+    fn has_stale_pages(&self) -> bool {
+        !self.geometry.aliases && self.heap.all_pages().any(|(_, page)| self.driver.backend.is_stale(page))
+    }
+
+    fn named_or_all(&self, blocks: Option<&[Address]>) -> Vec<Address> {
+        let mut blocks = blocks.map_or_else(|| self.live.keys().copied().collect(), <[_]>::to_vec);
+        blocks.retain(|address| self.live.contains_key(address));
+        blocks.sort_unstable();
+        blocks.dedup();
+        blocks
+    }
+}

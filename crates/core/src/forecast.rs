@@ -1,0 +1,133 @@
+//! Predicts a pass's live bytes from an earlier one. A pass is a forward and its backward, with tensors saved at the
+//! numbered points of the first and read back at those of the second.
+
+/// A profile this many passes old gives way to a smaller one.
+const LIFETIME: u32 = 64;
+
+/// Live bytes through one pass.
+#[derive(Default)]
+struct Profile {
+    at_saves: Vec<u64>,
+    /// For each read, live bytes then, and their peak from then until the next read or, once complete, the end.
+    at_reads: Vec<(u64, u64)>,
+    peak: u64,
+    age: u32,
+}
+
+impl Profile {
+    fn growth(&self) -> u64 {
+        self.peak.saturating_sub(self.at_saves.first().copied().unwrap_or(0))
+    }
+}
+
+#[derive(Default)]
+pub struct Forecast {
+    current: Profile,
+    /// The largest recent pass: its proportions are the closest to those of a pass that does not fit.
+    reference: Option<Profile>,
+    /// The peak of the last pass, which is all that is known when none has been profiled.
+    last_peak: u64,
+    /// The size of the current pass, as a multiple of the reference.
+    scale: f64,
+}
+
+impl Forecast {
+    /// Bounds the memory of a program that saves and never runs a backward.
+    const MOST_POINTS: usize = 1 << 20;
+
+    pub fn is_at_start(&self) -> bool {
+        self.current.at_saves.is_empty()
+    }
+
+    /// Notes a save, and returns the peak expected of this pass. `peak` is that since the last call.
+    pub fn save(&mut self, live: u64, peak: u64) -> u64 {
+        if !self.is_at_start() {
+            self.note_peak(peak);
+        }
+        // What the backward itself saves, as checkpointing does, is soon read again.
+        if !self.current.at_reads.is_empty() && !self.is_at_start() {
+            return live;
+        }
+        if self.current.at_saves.len() < Self::MOST_POINTS {
+            self.current.at_saves.push(live);
+        }
+        let Some(reference) = &self.reference else { return self.last_peak.max(live) };
+        let Some(&then) = reference.at_saves.get(self.current.at_saves.len() - 1) else { return live };
+        let grown = live.saturating_sub(self.current.at_saves[0]);
+        let grown_then = then.saturating_sub(reference.at_saves[0]);
+        // The first few tensors say little about the size of the pass.
+        if grown_then <= reference.growth() / 128 {
+            return live;
+        }
+        self.scale = grown as f64 / grown_then as f64;
+        live + self.scaled(reference.peak.saturating_sub(then))
+    }
+
+    /// Notes a read, and returns the peak expected from here on.
+    pub fn read(&mut self, live: u64, peak: u64) -> u64 {
+        self.note_peak(peak);
+        if self.current.at_reads.len() < Self::MOST_POINTS {
+            self.current.at_reads.push((live, live));
+        }
+        let point = self.current.at_reads.len() - 1;
+        match self.reference.as_ref().and_then(|reference| reference.at_reads.get(point)) {
+            Some(&(then, later_peak)) => live + self.scaled(later_peak - then),
+            None => live + self.current.growth() / 8,
+        }
+    }
+
+    /// Ends the pass, and returns how much live memory grew between its first save and its last.
+    pub fn end_pass(&mut self, peak: u64, whole_peak: u64) -> u64 {
+        self.note_peak(peak);
+        (self.last_peak, self.scale) = (whole_peak, 1.0);
+        let mut ended = std::mem::take(&mut self.current);
+        let (Some(first), Some(last)) = (ended.at_saves.first(), ended.at_saves.last()) else { return 0 };
+        let size = last.saturating_sub(*first);
+        let mut later_peak = 0;
+        for (_, peak) in ended.at_reads.iter_mut().rev() {
+            later_peak = later_peak.max(*peak);
+            *peak = later_peak;
+        }
+        match &mut self.reference {
+            Some(reference) if reference.growth() > ended.growth() && reference.age < LIFETIME => reference.age += 1,
+            _ => self.reference = Some(ended),
+        }
+        size
+    }
+
+    fn note_peak(&mut self, peak: u64) {
+        self.current.peak = self.current.peak.max(peak);
+        if let Some((_, since_read)) = self.current.at_reads.last_mut() {
+            *since_read = peak.max(*since_read);
+        }
+    }
+
+    fn scaled(&self, bytes: u64) -> u64 {
+        (bytes as f64 * self.scale.min(64.0)) as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Ten layers save `size` each on top of 1000, and the backward starts with a surge of three more.
+    fn pass(forecast: &mut Forecast, size: u64) -> (Vec<u64>, Vec<u64>) {
+        let live = |layers: u64| 1000 + layers * size;
+        let saves = (1..=10).map(|layer| forecast.save(live(layer), live(layer))).collect();
+        let peak_before = |layer| if layer == 9 { live(13) } else { live(layer) };
+        let reads = (1..=10).rev().map(|layer| forecast.read(live(layer), peak_before(layer))).collect();
+        forecast.end_pass(live(1), live(13));
+        (saves, reads)
+    }
+
+    #[test]
+    fn it_scales_the_largest_pass_to_the_current_one() {
+        let mut forecast = Forecast::default();
+        pass(&mut forecast, 100);
+        pass(&mut forecast, 10);
+        let (saves, reads) = pass(&mut forecast, 200);
+        assert!(saves[1..].iter().all(|&peak| peak == 3600), "{saves:?}");
+        assert_eq!(reads[..3], [3600, 2800, 2600]);
+    }
+}

@@ -1,0 +1,187 @@
+//! Replaces the pages under live addresses with pages of another tier, and keeps their contents.
+//!
+//! An address has no page for a moment, so nothing else may use the device meanwhile.
+
+use std::{collections::VecDeque, ops::Range};
+
+use crate::{Address, Event, Fault, Page, Stream, Tier, driver::Driver};
+
+/// Copies that run while the driver maps the next chunks.
+pub const IN_FLIGHT: usize = 4;
+
+const UNDO_ATTEMPTS: u32 = 16;
+
+/// Neighbouring pages that become one.
+pub struct Chunk {
+    pub home: Address,
+    pub pages: Vec<Page>,
+    /// Where live views map the same pages.
+    pub aliases: Vec<Address>,
+    /// Live bytes at the addresses that their users see, each with its offset in the chunk.
+    pub contents: Vec<(Range<Address>, u64)>,
+}
+
+impl Chunk {
+    pub fn bytes(&self) -> u64 {
+        self.pages.iter().map(|page| page.bytes).sum()
+    }
+}
+
+enum Change {
+    Mapped(Address, Page),
+    Unmapped(Address, Page),
+}
+
+/// One chunk on its way. Until it lands, its changes can be undone.
+struct Flight {
+    chunk: Chunk,
+    new: Page,
+    scratch: Address,
+    changes: Vec<Change>,
+    copied: Option<Event>,
+}
+
+fn laid_out(at: Address, pages: &[Page]) -> impl Iterator<Item = (Address, Page)> {
+    pages.iter().scan(at, |at, &page| Some((std::mem::replace(at, *at + page.bytes), page)))
+}
+
+impl Flight {
+    fn map(&mut self, driver: &mut Driver, at: Address, pages: &[Page]) -> Result<(), Fault> {
+        for (at, page) in laid_out(at, pages) {
+            driver.map(at, page)?;
+            self.changes.push(Change::Mapped(at, page));
+        }
+        driver.backend.grant(at..at + self.new.bytes)
+    }
+
+    fn swap(&mut self, driver: &mut Driver) -> Result<(), Fault> {
+        for at in [self.chunk.home].into_iter().chain(self.chunk.aliases.clone()) {
+            for (at, page) in laid_out(at, &self.chunk.pages) {
+                driver.try_unmap(at, page)?;
+                self.changes.push(Change::Unmapped(at, page));
+            }
+            self.map(driver, at, &[self.new])?;
+        }
+        Ok(())
+    }
+
+    fn undo(&mut self, driver: &mut Driver) {
+        while let Some(change) = self.changes.pop() {
+            match change {
+                Change::Mapped(at, page) => driver.unmap(at, page),
+                Change::Unmapped(at, page) => driver.restore(at, page),
+            }
+        }
+    }
+
+    /// Device pages are the cheaper to map, so it is always they that take the scratch address.
+    fn leaves_device(&self) -> bool {
+        self.chunk.pages[0].tier == Tier::Device
+    }
+
+    fn launch(&mut self, driver: &mut Driver, stream: Stream) -> Result<(), Fault> {
+        let (from, to) = if self.leaves_device() {
+            self.map(driver, self.scratch, &self.chunk.pages.clone())?;
+            self.swap(driver)?;
+            (self.scratch, self.chunk.home)
+        } else {
+            self.map(driver, self.scratch, &[self.new])?;
+            (self.chunk.home, self.scratch)
+        };
+        driver.backend.copy(stream, from, to, self.new.bytes)?;
+        self.copied = Some(driver.backend.record(stream)?);
+        Ok(())
+    }
+
+    fn land(&mut self, driver: &mut Driver) -> Result<(), Fault> {
+        driver.backend.finish(self.copied.expect("it was launched"))?;
+        if self.leaves_device() {
+            laid_out(self.scratch, &self.chunk.pages).for_each(|(at, page)| driver.unmap(at, page));
+        } else {
+            self.swap(driver)?;
+            driver.unmap(self.scratch, self.new);
+        }
+        Ok(())
+    }
+
+    /// Without aliasing, a page's contents are spread over its addresses, and end when it is unmapped.
+    fn go_through_a_buffer(&mut self, driver: &mut Driver, stream: Stream) -> Result<(), Fault> {
+        let buffer = driver.backend.create(Tier::Device, self.new.bytes)?;
+        let mut saved = self.map(driver, self.scratch, &[buffer]);
+        let mut buffering = std::mem::take(&mut self.changes);
+        for (range, offset) in &self.chunk.contents {
+            saved = saved.and_then(|()| {
+                driver.backend.copy(stream, range.start, self.scratch + offset, range.end - range.start)
+            });
+        }
+        let result = saved.and_then(|()| {
+            let swapped = self.swap(driver).inspect_err(|_| self.undo(driver));
+            driver.sweep()?;
+            for (range, offset) in &self.chunk.contents {
+                driver.backend.copy(stream, self.scratch + offset, range.start, range.end - range.start)?;
+            }
+            swapped
+        });
+        if buffering.pop().is_some() {
+            driver.unmap(self.scratch, buffer);
+        }
+        driver.backend.destroy(buffer).and(result)
+    }
+}
+
+/// Moves chunks in order until one fails, and tells `landed` of each one's new page. `scratch` has room for
+/// `IN_FLIGHT` of the largest pages. The old pages are the caller's to dispose of.
+pub fn remap(
+    driver: &mut Driver,
+    chunks: Vec<Chunk>,
+    (to, scratch): (Tier, Address),
+    mut landed: impl FnMut(&mut Driver, Chunk, Page),
+) -> Result<(), Fault> {
+    let geometry = driver.backend.geometry();
+    let stream = driver.backend.copy_stream(to)?;
+    let mut flights = VecDeque::<Flight>::new();
+    let mut chunks = chunks.into_iter().enumerate().peekable();
+    let mut ran_out = Ok(());
+    let mut advance = |driver: &mut Driver, flights: &mut VecDeque<Flight>| {
+        let may_launch = ran_out.is_ok() && flights.len() < if geometry.aliases { IN_FLIGHT } else { 1 };
+        if let Some((index, chunk)) = chunks.next_if(|_| may_launch) {
+            let scratch = scratch + (index % IN_FLIGHT) as u64 * geometry.largest_page;
+            match driver.create(to, chunk.bytes()) {
+                Ok(new) => flights.push_back(Flight { chunk, new, scratch, changes: Vec::new(), copied: None }),
+                Err(fault) => {
+                    ran_out = Err(fault);
+                    return Ok(true);
+                }
+            }
+            let flight = flights.back_mut().expect("just added");
+            if geometry.aliases { flight.launch(driver, stream) } else { flight.go_through_a_buffer(driver, stream) }?;
+        } else if let Some(flight) = flights.front_mut() {
+            if geometry.aliases {
+                flight.land(driver)?;
+            }
+            let Flight { chunk, new, copied, .. } = flights.pop_front().expect("just seen");
+            copied.into_iter().for_each(|event| driver.backend.recycle(event));
+            landed(driver, chunk, new);
+        } else {
+            return ran_out.clone().map(|()| false);
+        }
+        Ok(true)
+    };
+    let result = loop {
+        match advance(driver, &mut flights) {
+            Ok(true) => {}
+            ended => break ended.map(drop),
+        }
+    };
+    if !flights.is_empty() {
+        driver.wait_before_teardown();
+    }
+    for mut flight in flights.into_iter().rev() {
+        flight.undo(driver);
+        flight.copied.into_iter().for_each(|event| driver.backend.recycle(event));
+        driver.destroy(flight.new);
+    }
+    // A live address may still lack its page, so this cannot wait for the next call.
+    (0..UNDO_ATTEMPTS).any(|_| driver.sweep().is_ok());
+    result
+}

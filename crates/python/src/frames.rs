@@ -1,0 +1,78 @@
+//! What the process's Python threads are doing. Nothing here runs Python code, so the GIL is never given up.
+
+use pyo3::{intern, prelude::*, types::PyDict};
+
+/// The end of a file's path, and a function in it.
+type Site = (&'static str, &'static str);
+
+/// These find the largest batch by catching the out-of-memory error.
+const SEARCHES: &[Site] =
+    &[("accelerate/utils/memory.py", "decorator"), ("tuner/batch_size_scaling.py", "_scale_batch_size")];
+
+/// A thread whose innermost frame is one of these is not inside torch, and cannot get there without the GIL.
+const WAITS: &[Site] = &[
+    ("/threading.py", "wait"),
+    ("/threading.py", "join"),
+    ("/threading.py", "_wait_for_tstate_lock"),
+    ("/selectors.py", "select"),
+    ("/socket.py", "accept"),
+    ("/socket.py", "readinto"),
+    ("/concurrent/futures/thread.py", "_worker"),
+    ("/multiprocessing/connection.py", "_recv"),
+    ("/multiprocessing/connection.py", "_send"),
+    ("/ipykernel/heartbeat.py", "run"),
+    ("/ipykernel/iostream.py", "_watch_pipe_fd"),
+    ("/ipykernel/parentpoller.py", "run"),
+    ("/execnet/gateway_base.py", "read"),
+];
+
+fn is_at(frame: &Bound<'_, PyAny>, sites: &[Site]) -> PyResult<bool> {
+    let py = frame.py();
+    let code = frame.getattr(intern!(py, "f_code"))?;
+    let function = code.getattr(intern!(py, "co_name"))?;
+    let function = function.extract::<&str>()?;
+    for (file, _) in sites.iter().filter(|site| site.1 == function) {
+        if code.getattr(intern!(py, "co_filename"))?.str()?.to_string_lossy().ends_with(file) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Each thread's innermost frame, by its identifier.
+fn current_frames(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    // Allocating could start a collection, and with it any finalizer.
+    // SAFETY: the GIL is held.
+    let was_enabled = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
+    let frames = py.import(intern!(py, "sys")).and_then(|sys| sys.call_method0(intern!(py, "_current_frames")));
+    if was_enabled {
+        // SAFETY: the GIL is held.
+        unsafe { pyo3::ffi::PyGC_Enable() };
+    }
+    Ok(frames?.cast_into()?)
+}
+
+pub fn is_searching_for_a_batch_size(py: Python<'_>) -> bool {
+    let search = || -> PyResult<bool> {
+        for mut frame in current_frames(py)?.values() {
+            while !frame.is_none() {
+                if is_at(&frame, SEARCHES)? {
+                    return Ok(true);
+                }
+                frame = frame.getattr(intern!(py, "f_back"))?;
+            }
+        }
+        Ok(false)
+    };
+    search().unwrap_or(false)
+}
+
+/// Whether no other Python thread can touch a tensor for as long as the caller keeps the GIL.
+pub fn others_are_waiting(py: Python<'_>) -> bool {
+    // SAFETY: pthread_self has no preconditions.
+    let own = unsafe { libc::pthread_self() };
+    let is_harmless = |(thread, frame): (Bound<'_, PyAny>, Bound<'_, PyAny>)| {
+        thread.extract::<u64>().is_ok_and(|thread| thread == own) || is_at(&frame, WAITS).unwrap_or(false)
+    };
+    current_frames(py).is_ok_and(|frames| frames.iter().all(is_harmless))
+}

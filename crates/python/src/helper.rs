@@ -1,0 +1,145 @@
+//! A thread that runs Python on behalf of an allocation.
+//!
+//! Torch may hold its own locks while it allocates, and a finalizer or the GIL's holder may want them. So the
+//! allocating thread never runs Python or takes the GIL itself, and stops waiting once the helper is stuck.
+
+use std::{
+    cell::Cell,
+    os::unix::thread::JoinHandleExt,
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering},
+        mpsc::{self, RecvTimeoutError, Sender},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use pyo3::{ffi, prelude::*};
+
+/// The helper is stuck if it uses under a twentieth of this in processor time. A large heap is merely slow.
+const PATIENCE: Duration = Duration::from_millis(500);
+const DEADLINE: Duration = Duration::from_secs(60);
+
+type Job = fn(Python<'_>) -> bool;
+
+pub struct Helper {
+    /// Threads do not survive `fork`.
+    process: u32,
+    jobs: Sender<(Job, Sender<bool>)>,
+    thread: JoinHandle<()>,
+    is_stuck: AtomicBool,
+}
+
+pub fn slot() -> MutexGuard<'static, Option<Arc<Helper>>> {
+    static HELPER: Mutex<Option<Arc<Helper>>> = Mutex::new(None);
+    HELPER.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+static IS_RETIRED: AtomicBool = AtomicBool::new(false);
+
+thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
+
+unsafe extern "C" {
+    /// Exported by every CPython, though the stable ABI leaves it out.
+    fn PyGILState_Check() -> i32;
+}
+
+pub fn holds_the_gil() -> bool {
+    // SAFETY: both may be called from any thread at any time.
+    unsafe { ffi::Py_IsInitialized() != 0 && PyGILState_Check() != 0 }
+}
+
+/// The job's result, or `None` if it could not be had in time. Lends the GIL meanwhile, if this thread holds it.
+pub fn ask(job: Job) -> Option<bool> {
+    // A finalizer's own allocation cannot wait for the collection that runs it.
+    if IS_HELPER.try_with(Cell::get).unwrap_or(true) || IS_RETIRED.load(Ordering::Acquire) {
+        return None;
+    }
+    let helper = helper()?;
+    if helper.is_stuck.load(Ordering::Acquire) {
+        return None;
+    }
+    run_on(&helper, job)
+}
+
+/// Lets a job in progress end. The interpreter's shutdown would kill the thread inside a finalizer, and abort.
+pub fn retire() {
+    IS_RETIRED.store(true, Ordering::Release);
+    let running = slot().clone().filter(|helper| helper.process == std::process::id());
+    if let Some(helper) = running {
+        run_on(&helper, |_| true);
+    }
+}
+
+fn run_on(helper: &Helper, job: Job) -> Option<bool> {
+    let (reply, answer) = mpsc::channel();
+    helper.jobs.send((job, reply)).ok()?;
+    let wait = || helper.wait(&answer);
+    if holds_the_gil() {
+        // SAFETY: the GIL is held, and is taken back before anything touches Python.
+        unsafe {
+            let state = ffi::PyEval_SaveThread();
+            let answer = wait();
+            ffi::PyEval_RestoreThread(state);
+            answer
+        }
+    } else {
+        wait()
+    }
+}
+
+fn helper() -> Option<Arc<Helper>> {
+    let mut slot = self::slot();
+    if slot.as_ref().is_none_or(|helper| helper.process != std::process::id()) {
+        let (jobs, queue) = mpsc::channel::<(Job, Sender<bool>)>();
+        let serve = move || {
+            IS_HELPER.set(true);
+            for (job, reply) in queue {
+                let answer = Python::try_attach(job);
+                if let Some(helper) = self::slot().as_ref() {
+                    helper.is_stuck.store(false, Ordering::Release);
+                }
+                let _ = answer.map(|answer| reply.send(answer));
+            }
+        };
+        // Finalizers recurse as deeply here as on the main thread.
+        let thread = thread::Builder::new().name("elbowroom gc".into()).stack_size(16 << 20).spawn(serve).ok()?;
+        let helper = Helper { process: std::process::id(), jobs, thread, is_stuck: AtomicBool::new(false) };
+        // The parent's helper must not be dropped here: its thread does not exist.
+        std::mem::forget(slot.replace(Arc::new(helper)));
+    }
+    slot.clone()
+}
+
+impl Helper {
+    fn wait(&self, answer: &mpsc::Receiver<bool>) -> Option<bool> {
+        let start = Instant::now();
+        loop {
+            let before = self.processor_time();
+            match answer.recv_timeout(PATIENCE) {
+                Err(RecvTimeoutError::Timeout) => {}
+                answered => return answered.ok(),
+            }
+            if self.processor_time().saturating_sub(before) < PATIENCE / 20 || start.elapsed() > DEADLINE {
+                self.is_stuck.store(true, Ordering::Release);
+                // It may have finished just now, and would then never clear the flag.
+                return answer
+                    .recv_timeout(Duration::from_millis(1))
+                    .inspect(|_| self.is_stuck.store(false, Ordering::Release))
+                    .ok();
+            }
+        }
+    }
+
+    fn processor_time(&self) -> Duration {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: the thread is never joined, and both pointers are to locals.
+        unsafe {
+            if libc::pthread_getcpuclockid(self.thread.as_pthread_t(), &mut clock) == 0 {
+                libc::clock_gettime(clock, &mut time);
+            }
+        }
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
+}

@@ -1,0 +1,214 @@
+//! Finds the moments between steps at which spilling is reviewed: the end of a backward pass, or a timer in a program
+//! that has none. Until something spills, all that runs is one check of a flag for each backward.
+
+use std::{
+    ffi::{c_int, c_void},
+    io::Write,
+    sync::{
+        Mutex, MutexGuard, OnceLock, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use elbowroom_core::Tier;
+use elbowroom_report::{Device, SpillWarnings};
+use pyo3::{
+    exceptions::PyException,
+    ffi,
+    prelude::*,
+    types::{PyDict, PyTuple},
+};
+
+use crate::{devices, helper};
+
+const TICK: Duration = Duration::from_millis(50);
+/// The timer takes over when the last backward is this long ago, and three times as long as its pass took.
+const QUIET: Duration = Duration::from_secs(2);
+/// Unused spill pages are kept this long after the last backward, in case training resumes.
+const LINGER: Duration = Duration::from_secs(20);
+
+static IS_ACTIVE: AtomicBool = AtomicBool::new(false);
+static HAS_RUN_BACKWARD: AtomicBool = AtomicBool::new(false);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+static IS_TICK_QUEUED: AtomicBool = AtomicBool::new(false);
+/// Python's `review(after_backward)`.
+static REVIEW: OnceLock<Py<PyAny>> = OnceLock::new();
+static STATE: Mutex<State> = Mutex::new(State {
+    warnings: Vec::new(),
+    timer_process: 0,
+    last_event: None,
+    last_pass: Duration::ZERO,
+    tick: TICK,
+});
+
+pub struct State {
+    warnings: Vec<SpillWarnings>,
+    /// The process in which the timer runs, or 0. Threads do not survive `fork`.
+    timer_process: u32,
+    /// When the last backward ended, or else when spilling began.
+    last_event: Option<Instant>,
+    last_pass: Duration,
+    tick: Duration,
+}
+
+/// Taken before the policy's and the allocators' locks.
+pub fn state() -> MutexGuard<'static, State> {
+    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn note_spill(device: Device) {
+    let mut state = state();
+    if !state.warnings.iter().any(|warnings| warnings.device() == device) {
+        state.warnings.push(SpillWarnings::new(device));
+    }
+    state.warn(false);
+    drop(state);
+    activate();
+}
+
+/// Starts the reviews. They stop by themselves once there is nothing to look after.
+pub fn activate() {
+    let mut state = state();
+    IS_ACTIVE.store(true, Ordering::Release);
+    state.last_event.get_or_insert_with(Instant::now);
+    if state.timer_process != std::process::id()
+        && thread::Builder::new().name("elbowroom timer".into()).spawn(run_timer).is_ok()
+    {
+        state.timer_process = std::process::id();
+    }
+}
+
+/// Spaces the timer's reviews out, so that a slow cycle in the program does not move the same blocks to and fro.
+pub fn slow_the_timer() {
+    let mut state = state();
+    state.tick = (state.tick * 2).min(LINGER);
+}
+
+impl State {
+    fn warn(&mut self, after_backward: bool) {
+        for warnings in &mut self.warnings {
+            let Some(managed) = devices::get(warnings.device()) else { continue };
+            let allocator = managed.allocator.lock();
+            let (counters, limits, is_spilling) =
+                (*allocator.counters(), allocator.limits(), allocator.is_under_pressure());
+            drop(allocator);
+            if let Some(text) =
+                is_spilling.then(|| warnings.due(Instant::now(), &counters, limits, after_backward)).flatten()
+            {
+                // Not Python's stderr: this may run inside an allocation.
+                let _ = std::io::stderr().write_all(text.as_bytes());
+            }
+        }
+    }
+}
+
+fn run_timer() {
+    extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
+        IS_TICK_QUEUED.store(false, Ordering::Release);
+        let reviewed =
+            std::panic::catch_unwind(|| Python::attach(|py| review(py, false).map_err(|error| error.restore(py))));
+        if matches!(reviewed, Ok(Err(()))) { -1 } else { 0 }
+    }
+    loop {
+        let tick = state().tick;
+        thread::sleep(tick);
+        let mut state = state();
+        if !devices::all().any(|managed| managed.allocator.lock().holds_spill_pages()) {
+            (state.timer_process, state.last_event, state.last_pass, state.tick) = (0, None, Duration::ZERO, TICK);
+            return;
+        }
+        let quiet =
+            if HAS_RUN_BACKWARD.load(Ordering::Relaxed) { QUIET.max(3 * state.last_pass) } else { Duration::ZERO };
+        if state.last_event.is_some_and(|event| event.elapsed() >= quiet)
+            && !IS_TICK_QUEUED.swap(true, Ordering::AcqRel)
+        {
+            // SAFETY: both may be called without the GIL, and `prepare_for_exit` takes the state's lock before exit.
+            if IS_EXITING.load(Ordering::Acquire)
+                || unsafe { ffi::Py_AddPendingCall(Some(on_main_thread), std::ptr::null_mut()) } != 0
+            {
+                IS_TICK_QUEUED.store(false, Ordering::Release);
+            }
+        }
+    }
+}
+
+#[pyfunction]
+pub fn prepare_for_exit() {
+    let state = state();
+    IS_EXITING.store(true, Ordering::Release);
+    drop(state);
+    helper::retire();
+}
+
+/// Only an interrupt gets through: a review is never worth the job.
+fn review(py: Python<'_>, after_backward: bool) -> PyResult<()> {
+    let Some(review) = REVIEW.get().filter(|_| !IS_EXITING.load(Ordering::Acquire)) else { return Ok(()) };
+    // Inside a compiled function, dynamo would try to compile the review's own frames.
+    let set_eval_frame = py.import("torch._C")?.getattr("_dynamo")?.getattr("eval_frame")?.getattr("set_eval_frame")?;
+    let compiler = set_eval_frame.call1((py.None(),))?;
+    let result = review.call1(py, (after_backward,));
+    set_eval_frame.call1((compiler,))?;
+    match result {
+        Err(error) if !error.is_instance_of::<PyException>(py) => return Err(error),
+        Err(error) => error.write_unraisable(py, Some(review.bind(py))),
+        Ok(_) => {}
+    }
+    state().warn(after_backward);
+    Ok(())
+}
+
+/// Ends a forward and backward pass on every device. Returns whether the next should use the saved-tensor hooks.
+#[pyfunction]
+pub fn end_pass() -> bool {
+    let mut state = state();
+    let now = Instant::now();
+    state.last_pass = state.last_event.replace(now).map_or(TICK, |previous| (now - previous).min(100 * LINGER));
+    let is_armed = devices::all().fold(false, |any, managed| managed.allocator.lock().end_pass() | any);
+    IS_ACTIVE.store(is_armed || state.timer_process == std::process::id(), Ordering::Release);
+    is_armed
+}
+
+/// Ends a step on every device. Returns whether `rebalance` has anything to do.
+#[pyfunction]
+pub fn end_step() -> PyResult<bool> {
+    let has_lingered = state().last_event.is_some_and(|event| event.elapsed() > LINGER);
+    let mut is_needed = false;
+    for managed in devices::all() {
+        let mut allocator = managed.allocator.lock();
+        let mut result = allocator.end_step().map(|needed| is_needed |= needed);
+        if has_lingered && allocator.is_idle_off_device() {
+            result = result.and(allocator.shrink(Tier::Spill, u64::MAX).map(drop));
+        }
+        drop(allocator);
+        result.map_err(|fault| devices::python_error(managed, &fault))?;
+    }
+    Ok(is_needed)
+}
+
+/// Stands in for the function that runs a backward pass, and reviews spilling after it.
+#[pyclass(frozen)]
+pub struct ReviewedBackward {
+    #[pyo3(get, name = "__wrapped__")]
+    run: Py<PyAny>,
+}
+
+#[pymethods]
+impl ReviewedBackward {
+    #[new]
+    fn new(run: Py<PyAny>, review: Py<PyAny>) -> Self {
+        REVIEW.get_or_init(|| review);
+        Self { run }
+    }
+
+    #[pyo3(signature = (*arguments, **options))]
+    fn __call__(&self, arguments: &Bound<'_, PyTuple>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
+        HAS_RUN_BACKWARD.store(true, Ordering::Relaxed);
+        let result = self.run.call(arguments.py(), arguments, options)?;
+        if IS_ACTIVE.load(Ordering::Acquire) {
+            review(arguments.py(), true)?;
+        }
+        Ok(result)
+    }
+}

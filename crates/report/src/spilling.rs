@@ -1,0 +1,99 @@
+//! The warnings that a job is spilling.
+
+use std::time::{Duration, Instant};
+
+use elbowroom_core::{Bytes, Counters, GIB, Limits};
+
+use crate::Device;
+
+/// The least time between two warnings, even of growth.
+const LEAST_GAP: Duration = Duration::from_secs(5);
+/// The gap before saying that spilling goes on. It grows fourfold each time.
+const FIRST_REMINDER: Duration = Duration::from_secs(60);
+
+struct Last {
+    at: Instant,
+    peak: u64,
+    lost: Duration,
+}
+
+pub struct SpillWarnings {
+    device: Device,
+    last: Option<Last>,
+    reminder: Duration,
+    has_seen_a_step: bool,
+}
+
+impl SpillWarnings {
+    pub fn new(device: Device) -> Self {
+        Self { device, last: None, reminder: FIRST_REMINDER, has_seen_a_step: false }
+    }
+
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The warning to give now, if any, to a job that is spilling.
+    pub fn due(&mut self, now: Instant, counters: &Counters, limits: Limits, step_ended: bool) -> Option<String> {
+        // The first warning comes with the first byte, so the size of a whole step follows without delay.
+        let least_gap =
+            if step_ended && !std::mem::replace(&mut self.has_seen_a_step, true) { Duration::ZERO } else { LEAST_GAP };
+        let (peak, lost) = (counters.spilled.peak, counters.time_lost());
+        let place = if self.device == Device::Cpu { "disk" } else { "host memory" };
+        let news = match &self.last {
+            None if peak == 0 => return None,
+            None => format!(
+                "is full, so spilling to {place} has started, with {} so far. Results do not change, but steps are \
+                 slower: by about {:.0} ms for each GiB spilled, and far more for matrix products on spilled tensors",
+                Bytes(peak),
+                counters.bus_time(2 * GIB).as_secs_f64() * 1e3,
+            ),
+            Some(last) => {
+                let (gap, has_grown) = (now - last.at, peak >= 2 * last.peak);
+                if gap < if has_grown { least_gap } else { self.reminder } {
+                    return None;
+                }
+                self.reminder *= if has_grown { 1 } else { 4 };
+                let slower = lost.saturating_sub(last.lost).min(gap);
+                format!(
+                    "is still spilling to {place}, {} {} at the peak. It made the last {:.1} s slower by up to {:.1} s",
+                    if has_grown { "now" } else { "with" },
+                    Bytes(peak),
+                    gap.as_secs_f64(),
+                    slower.as_secs_f64(),
+                )
+            }
+        };
+        self.last = Some(Last { at: now, peak, lost });
+        let remedy = if limits.budget.is_some() { "a larger budget" } else { "stopping other processes on the card" };
+        Some(format!(
+            "elbowroom: warning: {} {news}.\n  {} is live. Try: dropping what is no longer needed, such as an old model; a \
+             smaller batch; {remedy}. --spill off raises an error instead.\n",
+            self.device,
+            Bytes(counters.all().live.current),
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use elbowroom_core::MIB;
+
+    use super::*;
+
+    #[test]
+    fn it_warns_at_the_start_on_growth_and_ever_more_rarely_after() {
+        let (start, mut warnings, mut counters) =
+            (Instant::now(), SpillWarnings::new(Device::Cuda(0)), Counters::default());
+        let mut warned = Vec::new();
+        for second in 0..2000 {
+            counters.spilled.peak = if second < 2 { MIB } else { GIB };
+            counters.spill_nanos = second * 250_000_000;
+            let text = warnings.due(start + Duration::from_secs(second), &counters, Limits::default(), true);
+            warned.extend(text.map(|text| (second, text)));
+        }
+        assert_eq!(warned.iter().map(|warning| warning.0).collect::<Vec<_>>(), [0, 5, 65, 305, 1265]);
+        assert!(warned[0].1.contains("has started, with 1.0 MiB") && warned[0].1.contains("--spill off"));
+        assert!(warned[2].1.contains("1.00 GiB at the peak. It made the last 60.0 s slower by up to 15.0 s"));
+    }
+}

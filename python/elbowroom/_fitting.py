@@ -1,0 +1,57 @@
+"""`no_spill` and `fit_batch`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+
+from elbowroom import _native
+from elbowroom._install import install
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def no_spill() -> Iterator[None]:
+    """Within this block, on every thread, what does not fit raises `torch.OutOfMemoryError`."""
+    _native.suspend_spilling(True)
+    try:
+        yield
+    finally:
+        _native.suspend_spilling(False)
+
+
+def fit_batch(step: Callable[[int], object], *, largest: int = 2**24) -> int:
+    """The largest n, up to `largest`, for which `step(n)` runs without spilling.
+
+    `step` really runs, about six times, and some runs end halfway in an out-of-memory error. Whatever it changes stays
+    changed, weights and random state included, except that gradients which it leaves on parameters that had none are
+    dropped. elbowroom is installed first if need be.
+
+    Raises:
+        torch.OutOfMemoryError: Not even `step(1)` fits.
+    """
+    import torch
+
+    if not isinstance(largest, int) or not 1 <= largest < 2**63:
+        raise ValueError(f"largest is {largest!r}. Give a whole number from 1 up.")
+    install()
+    parameters = [found for found in gc.get_objects() if type(found) is torch.nn.Parameter and found.grad is None]
+    search, failure = _native.BatchSearch(largest), ""
+    with no_spill():
+        while (batch := search.start_trial()) is not None:
+            try:
+                step(batch)
+                search.end_trial(batch, True)
+            except torch.OutOfMemoryError as error:
+                failure = str(error)
+                search.end_trial(batch, False)
+            finally:
+                for parameter in parameters:
+                    parameter.grad = None
+            gc.collect()
+    if search.best == 0:
+        raise torch.OutOfMemoryError(f"{failure}\nfit_batch found that not even step(1) fits.")
+    return search.best

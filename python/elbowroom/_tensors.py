@@ -1,0 +1,48 @@
+"""Finds the memory of models, optimizers and containers of tensors."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+HOLDERS = (torch.Tensor, nn.Module, torch.optim.Optimizer, Mapping, list, tuple, set)
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """For a module its parameters, their gradients and its buffers; for an optimizer its state."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, nn.Module):
+        yield from _with_gradients([*nn.Module.parameters(value), *nn.Module.buffers(value)])
+    elif isinstance(value, torch.optim.Optimizer):
+        yield from tensors_in(value.state)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def _with_gradients(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    for tensor in tensors:
+        yield tensor
+        if tensor.is_leaf and tensor.grad is not None:
+            yield tensor.grad
+
+
+def storages_in(value: object) -> dict[int, tuple[int, torch.device]]:
+    """The size and device of each storage, by its address."""
+    found = {}
+    with torch._C.DisableTorchFunction():
+        for tensor in tensors_in(value):
+            try:
+                storage = tensor.untyped_storage()
+                found[storage.data_ptr()] = (storage.nbytes(), storage.device)
+            except (RuntimeError, NotImplementedError, ValueError):
+                continue  # Sparse, wrapped or not yet initialised: no single block.
+    found.pop(0, None)
+    return found
+
+
+def blocks_of(value: object) -> list[int]:
+    return list(storages_in(value))

@@ -1,0 +1,206 @@
+"""From the second step on, what is needed last leaves the device, and autograd behaves as it always does."""
+
+import textwrap
+
+import pytest
+
+TRAINING = """
+torch.manual_seed(0)
+WEIGHT = torch.ones((), device=device, requires_grad=True)
+def forward(mib=4, layers=24):
+    hidden = torch.ones(int(mib * MiB) // 4, device=device) * WEIGHT
+    for _ in range(layers):
+        hidden = hidden.sin()
+    return hidden
+def step(mib=4):
+    before = figures()["spill_moved_bytes"] if elbowroom.stats()["devices"] else 0
+    forward(mib).sum().backward()
+    return (figures()["spill_moved_bytes"] - before) / MiB
+is_armed = lambda: torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+"""
+
+
+def run(shell, source, budget="80MiB"):
+    return shell.run(TRAINING + textwrap.dedent(source), f"--budget={budget}")
+
+
+def test_just_enough_goes_out_and_comes_back_as_shapes_change(shell, device):
+    run(
+        shell,
+        """
+    step()
+    assert is_armed()
+    step(), step()
+    for mib in (4, 5, 3.5, 1, 1, 1.5, 6):
+        excess = max(0, 27 * mib - 80)
+        moved = step(mib)
+        assert 2 * excess - 2 * mib <= moved <= 2 * excess + 6 * mib * (excess > 0), (mib, moved)
+        assert figures()["spilled_bytes"] == 0 and is_armed()
+    """,
+    )
+
+
+def test_a_job_that_fits_has_no_hooks_and_no_threads(shell, device):
+    source = """
+    import glob
+    step(1), step(1)
+    assert not is_armed() and figures()["collections"] == 0
+    assert not any("elbowroom" in open(name).read() for name in glob.glob("/proc/self/task/*/comm"))
+    """
+    run(shell, source)
+
+
+def test_one_large_batch_is_forgotten_three_steps_later(shell, device):
+    source = """
+    step(2), step(2)
+    hidden = forward(4)
+    kept = block(8, 9)
+    hidden.sum().backward()
+    del hidden
+    assert figures()["spilled_bytes"] > 0
+    step(2), step(2)
+    assert not is_armed() and figures()["spilled_bytes"] == 0 and holds(kept, 9)
+    """
+    run(shell, source)
+
+
+def test_modifying_a_saved_tensor_still_raises(shell, device):
+    source = """
+    step(), step()
+    for modify in (torch.Tensor.exp, torch.Tensor.clone):
+        saved = modify(forward(layers=1))
+        loss = saved.sin().sum() + forward().sum()
+        saved[1:].add_(1)
+        del saved
+        with pytest.raises(RuntimeError, match="modified by an inplace operation.*version 1; expected version 0"):
+            loss.backward()
+    """
+    run(shell, source)
+
+
+def test_writes_that_autograd_cannot_see_have_their_usual_effect(shell, device):
+    source = """
+    def gradient():
+        WEIGHT.grad = None
+        leaf, inner, written = torch.ones(MiB, device=device), forward(layers=1), forward(layers=1)
+        loss = (leaf * WEIGHT).sum() + inner.sin().sum() + written.sin().sum() + forward().sum()
+        leaf.data, inner.data = leaf * 3, inner * 5
+        written.data.mul_(7)
+        del leaf, inner, written
+        (loss + forward().sum()).backward()
+        return WEIGHT.grad.item()
+    plain = gradient()
+    assert is_armed() and [gradient(), gradient()] == [plain, plain] and figures()["spill_moved_bytes"] > 0
+    """
+    run(shell, source)
+
+
+def test_a_tensor_that_the_program_holds_keeps_its_address(shell, device):
+    source = """
+    step(), step()
+    first = forward(layers=0)
+    view = first[10:]
+    address, loss = view.data_ptr(), first.sin().sum()
+    del first
+    loss = loss + forward().sum()
+    assert view.data_ptr() == address and figures()["spilled_bytes"] > 0
+    loss.backward()
+    """
+    run(shell, source)
+
+
+def test_a_graph_that_is_dropped_leaks_nothing(shell, device):
+    source = """
+    gc.disable()
+    class Squash(torch.autograd.Function):
+        def forward(context, x):
+            with torch.enable_grad():
+                x.sin()
+            context.save_for_backward(output := x.tanh())
+            return output
+    step(), step()
+    live = figures()["live_bytes"]
+    Squash.apply(forward().sigmoid().relu_().pow_(forward(layers=0)))
+    torch._foreach_exp([forward(layers=0), forward(layers=0)])
+    assert figures()["live_bytes"] == live and figures()["spilled_bytes"] == 0
+    """
+    run(shell, source)
+
+
+def test_the_users_hooks_stay_on_top_and_leave_cleanly(shell, device):
+    source = """
+    packed = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(1) or x.detach(), lambda x: x):
+        step()
+        count = len(packed)
+        step()
+        assert len(packed) == 2 * count
+    assert step() > 0 and len(packed) == 2 * count
+    """
+    run(shell, source)
+
+
+def test_torch_func_runs_while_offloading_is_on(shell, device):
+    source = """
+    slope = torch.func.grad(torch.sin)
+    for function in (slope, torch.compile(slope, backend="aot_eager"), torch.compile(slope, backend="eager")):
+        step()
+        assert is_armed() and function(torch.zeros((), device=device)) == 1
+    """
+    run(shell, source)
+
+
+def test_a_tensor_subclass_is_offloaded_without_running_its_code(shell, device):
+    source = """
+    seen = set()
+    class Image(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, *rest):
+            seen.add(function.__name__)
+            return super().__torch_function__(function, *rest)
+    WEIGHT = WEIGHT.as_subclass(Image)
+    step()
+    before = set(seen)
+    assert step() > 0 and seen == before
+    """
+    run(shell, source)
+
+
+MODEL = """
+def model(layers):
+    return nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(layers))).to(device)
+is_home = lambda *objects: elbowroom.resume(*objects)[:2] == (0, 0)
+"""
+
+
+def test_weights_and_adam_state_larger_than_the_budget_train(shell, device):
+    source = """
+network = model(24)
+optimizer = torch.optim.Adam(network.parameters(), fused=True)
+for _ in range(8):
+    optimizer.zero_grad()
+    network(torch.randn(512, 1024, device=device)).square().mean().backward()
+    optimizer.step()
+print(sum(parameter.double().sum().item() for parameter in network.parameters()).hex())
+if elbowroom.stats()["devices"]:
+    assert figures()["peak_reserved_bytes"] <= 222 * MiB and is_home(list(network.parameters()))
+"""
+    assert (
+        shell.run(TRAINING + MODEL + source, "--budget=222MiB").stdout == shell.python(TRAINING + MODEL + source).stdout
+    )
+
+
+@pytest.mark.parametrize("is_used", [False, True], ids=["idle", "teacher"])
+def test_only_an_idle_model_makes_way_for_activations(shell, device, is_used):
+    source = f"""
+other = model(12)
+weights = [parameter.detach().cpu().sum().item() for parameter in other.parameters()]
+for _ in range(7):
+    if {is_used}:
+        with torch.no_grad():
+            other[0].weight.sum()
+    moved = step()
+assert (moved > 0) == {is_used} and (figures()["spilled_bytes"] == 0) == {is_used}
+assert weights == [parameter.detach().cpu().sum().item() for parameter in other.parameters()]
+"""
+    run(shell, MODEL + source, "130MiB")

@@ -1,0 +1,79 @@
+import pytest
+
+
+def test_a_parked_model_frees_the_device_and_trains_on_as_before(shell, device):
+    source = """
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(4))).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    def step():
+        model(torch.randn(8, 1500, device=device)).square().mean().backward()
+        optimizer.step()
+    step()
+    for objects in [(model, optimizer), ()] * bool(elbowroom.stats()["devices"]):
+        addresses, live = [parameter.data_ptr() for parameter in model.parameters()], figures()["live_bytes"]
+        parked = elbowroom.park(*objects)
+        assert parked.moved_bytes == figures()["spilled_bytes"] > 120 * MiB and figures()["live_bytes"] == live
+        assert figures()["reserved_bytes"] <= (live - parked.moved_bytes + 16 * MiB if objects else 0)
+        time.sleep(0.3)
+        assert elbowroom.resume(*objects) == (parked.moved_bytes, 0, ()) and figures()["spilled_bytes"] == 0
+        assert addresses == [parameter.data_ptr() for parameter in model.parameters()]
+    step()
+    print(sum(parameter.double().sum().item() for parameter in model.parameters()).hex())
+    """
+    result = shell.run(source)
+    assert result.stdout == shell.python(source).stdout and "warning" not in result.stderr
+
+
+def test_what_cannot_move_is_reported(shell, device):
+    source = """
+    early = block(6)
+    elbowroom.install(budget="64MiB", spill="off")
+    named, neighbour = block(9, 2), block(1, 3)
+    parked = elbowroom.park([early, {"key": named}])
+    assert parked[:2] == (8 * MiB, 7 * MiB) and "shares pages" in str(parked) and "older" in str(parked)
+    named += 1
+    ballast = block(52 if device == "cuda" else 58)
+    resumed = elbowroom.resume(named)
+    del ballast
+    assert resumed.left_bytes > 0 and "no room" in str(resumed) and holds(named, 3) and holds(neighbour, 3)
+    with pytest.raises(TypeError, match="cannot move a str"):
+        elbowroom.park("model")
+    """
+    shell.python(source)
+
+
+def test_parking_needs_the_allocator(shell):
+    shell.python("with pytest.raises(RuntimeError, match='install'): elbowroom.park()")
+
+
+def test_parked_tensors_stay_parked_while_others_come_home(shell, device):
+    source = """
+    parked = block(20)
+    elbowroom.park(parked)
+    ballast, spilled = block(60), block(30)
+    del ballast
+    deadline = time.monotonic() + 60
+    while figures()["spilled_bytes"] > 20 * MiB and time.monotonic() < deadline:
+        time.sleep(0.01)
+    time.sleep(0.3)
+    assert figures()["spilled_bytes"] == 20 * MiB
+    """
+    shell.run(source, "--budget=64MiB")
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_survives_and_a_capture_refuses(shell):
+    shell.run("""
+    source, graph = block(50, 1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = source + 1
+        with pytest.raises(RuntimeError, match="capture"):
+            elbowroom.park()
+    assert elbowroom.park().left_bytes >= 50 * MiB
+    for value in (5, 8):
+        source.fill_(value)
+        graph.replay()
+        assert holds(result, value + 1)
+        elbowroom.resume()
+    """)
