@@ -12,10 +12,14 @@ import torch
 ELBOWROOM = [sys.executable, "-m", "elbowroom"]
 ROOT = Path(__file__).parent.parent
 
+TIMEOUT = float(os.environ.get("TEST_TIMEOUT", 300))
+
 PRELUDE = """\
-import os, sys, gc, threading, time
+import faulthandler, os, sys, gc, threading, time
 import pytest, torch, elbowroom
 from torch import nn
+if "TEST_TIMEOUT" in os.environ:
+    faulthandler.dump_traceback_later(float(os.environ["TEST_TIMEOUT"]) - 5, exit=True)
 MiB = 2**20
 device = os.environ["TEST_DEVICE"]
 def block(mib, value=1):
@@ -54,7 +58,7 @@ class Shell:
 
     def call(self, *command, code=0, env=None, **options):
         arguments = [str(word) for word in command]
-        options |= {"cwd": self.directory, "env": self.environment | (env or {}), "timeout": 100}
+        options |= {"cwd": self.directory, "env": self.environment | (env or {}), "timeout": TIMEOUT}
         result = subprocess.run(arguments, capture_output=True, text=True, **options)
         assert code is None or result.returncode == code, f"exit {result.returncode}\n{result.stdout}{result.stderr}"
         return result

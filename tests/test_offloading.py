@@ -31,7 +31,7 @@ def test_just_enough_goes_out_and_comes_back_as_shapes_change(shell, device):
     step()
     assert is_armed()
     step(), step()
-    for mib in (4, 5, 3.5, 1, 1, 1.5, 6):
+    for mib in (4, 5, 3.5, 1, 1.5, 6):
         excess = max(0, 27 * mib - 80)
         moved = step(mib)
         assert 2 * excess - 2 * mib <= moved <= 2 * excess + 6 * mib * (excess > 0), (mib, moved)

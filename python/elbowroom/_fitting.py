@@ -38,7 +38,7 @@ def fit_batch(step: Callable[[int], object], *, largest: int = 2**24) -> int:
     if not isinstance(largest, int) or not 1 <= largest < 2**63:
         raise ValueError(f"largest is {largest!r}. Give a whole number from 1 up.")
     install()
-    parameters = [found for found in gc.get_objects() if type(found) is torch.nn.Parameter and found.grad is None]
+    parameters = [found for found in _native.instances(torch.nn.Parameter) if found.is_leaf and found.grad is None]
     search, failure = _native.BatchSearch(largest), ""
     with no_spill():
         while (batch := search.start_trial()) is not None:

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import gc
 import sys
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -64,11 +62,6 @@ def _gloo_may_be_working() -> bool:
     return distributed.is_available() and distributed.is_initialized() and distributed.get_backend() != "nccl"
 
 
-def _instances(kind: type) -> Iterator[Any]:
-    # By type alone: isinstance would run any object's `__class__` property.
-    return (candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind))
-
-
 class _Optimizers:
     """Searching the heap is slow, so it is repeated ever more rarely while the optimizers found stay alive."""
 
@@ -79,7 +72,7 @@ class _Optimizers:
     def find(self) -> list[torch.optim.Optimizer]:
         self._uses = self._uses + 1 if all(reference() for reference in self._found) else 1
         if self._uses in (1, 8) or self._uses % 256 == 0:
-            self._found = [weakref.ref(optimizer) for optimizer in _instances(torch.optim.Optimizer)]
+            self._found = [weakref.ref(optimizer) for optimizer in _native.instances(torch.optim.Optimizer)]
         # Wrappers that inherit from Optimizer forward to a real one, which is found too.
         return [found for reference in self._found if (found := reference()) and "param_groups" in vars(found)]
 
@@ -113,7 +106,7 @@ class _Census:
 
     @staticmethod
     def _idle_blocks(touched: set[int]) -> list[int]:
-        modules = [module for module in _instances(nn.Module) if "_modules" in vars(module)]
+        modules = [module for module in _native.instances(nn.Module) if "_modules" in vars(module)]
         children = {id(child) for module in modules for child in vars(module)["_modules"].values()}
         idle, used = [], []
         for root in (module for module in modules if id(module) not in children):

@@ -76,13 +76,14 @@ impl Forecast {
         }
     }
 
-    /// Ends the pass, and returns how much live memory grew between its first save and its last.
-    pub fn end_pass(&mut self, peak: u64, whole_peak: u64) -> u64 {
+    /// `peak` is that since the last call, and `whole_peak` that since the last pass.
+    pub fn end_pass(&mut self, peak: u64, whole_peak: u64) {
         self.note_peak(peak);
         (self.last_peak, self.scale) = (whole_peak, 1.0);
         let mut ended = std::mem::take(&mut self.current);
-        let (Some(first), Some(last)) = (ended.at_saves.first(), ended.at_saves.last()) else { return 0 };
-        let size = last.saturating_sub(*first);
+        if ended.at_saves.is_empty() {
+            return;
+        }
         let mut later_peak = 0;
         for (_, peak) in ended.at_reads.iter_mut().rev() {
             later_peak = later_peak.max(*peak);
@@ -92,7 +93,6 @@ impl Forecast {
             Some(reference) if reference.growth() > ended.growth() && reference.age < LIFETIME => reference.age += 1,
             _ => self.reference = Some(ended),
         }
-        size
     }
 
     fn note_peak(&mut self, peak: u64) {

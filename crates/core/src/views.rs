@@ -141,10 +141,11 @@ impl Views {
         }
     }
 
-    /// Closes every view that has no block. The device must have finished its work.
-    pub fn close_idle(&mut self, driver: &mut Driver) {
-        while let Some(&oldest) = self.idle.keys().next() {
-            let view = self.wake(oldest).view;
+    /// Closes the views that have no block, or those of them that map `tier`. The device must have finished its work.
+    pub fn close_idle(&mut self, driver: &mut Driver, tier: Option<Tier>) {
+        let is_due = |idle: &Idle| tier.is_none_or(|tier| idle.view.loans.iter().any(|loan| loan.page.tier == tier));
+        for age in self.idle.iter().filter(|(_, idle)| is_due(idle)).map(|(&age, _)| age).collect::<Vec<_>>() {
+            let view = self.wake(age).view;
             self.close(driver, view);
         }
         for (view, event) in std::mem::take(&mut self.evicted) {

@@ -27,7 +27,8 @@ mod _native {
         fitting::{BatchSearch, suspend_spilling},
         install::{Settings, install, is_installed, manages},
         moving::{
-            foreign_bytes, has_captured, is_managed, others_are_waiting, park, rebalance, resume, strained_passes,
+            foreign_bytes, has_captured, instances, is_managed, others_are_waiting, park, rebalance, resume,
+            strained_passes,
         },
         pressure::{ReviewedBackward, end_pass, end_step, prepare_for_exit},
         reporting::{SummaryWriter, summary_json, summary_text},

@@ -2,7 +2,11 @@
 //! stops waiting threads from reaching a tensor while it has no page.
 
 use elbowroom_core::{Address, Allocator, Fault, Roles};
-use pyo3::prelude::*;
+use pyo3::{
+    ffi,
+    prelude::*,
+    types::{PyList, PyType},
+};
 
 use crate::{
     devices::{self, Managed},
@@ -39,6 +43,16 @@ pub fn rebalance(py: Python<'_>, hot: Vec<Address>, cold: Vec<Address>, idle: Ve
         pressure::slow_the_timer();
     }
     Ok(())
+}
+
+/// The collector's objects of a class. Judged by type alone, as `isinstance` would run any `__class__` property.
+#[pyfunction]
+pub fn instances<'py>(class: &Bound<'py, PyType>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let objects = class.py().import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
+    // SAFETY: both objects are alive, and the GIL is held.
+    let is_instance =
+        |object: &Bound<'py, PyAny>| unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), class.as_type_ptr()) != 0 };
+    Ok(objects.iter().filter(is_instance).collect())
 }
 
 /// How many passes in a row have not fitted.

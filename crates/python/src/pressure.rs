@@ -1,5 +1,5 @@
 //! Finds the moments between steps at which spilling is reviewed: the end of a backward pass, or a timer in a program
-//! that has none. Until something spills, all that runs is one check of a flag for each backward.
+//! that has none. Until something spills, all that happens is that each pass's peak is noted.
 
 use std::{
     ffi::{c_int, c_void},
@@ -161,13 +161,19 @@ fn review(py: Python<'_>, after_backward: bool) -> PyResult<()> {
 
 /// Ends a forward and backward pass on every device. Returns whether the next should use the saved-tensor hooks.
 #[pyfunction]
-pub fn end_pass() -> bool {
-    let mut state = state();
-    let now = Instant::now();
-    state.last_pass = state.last_event.replace(now).map_or(TICK, |previous| (now - previous).min(100 * LINGER));
-    let is_armed = devices::all().fold(false, |any, managed| managed.allocator.lock().end_pass() | any);
+pub fn end_pass() -> PyResult<bool> {
+    let is_armed = end_pass_on_devices()?;
+    let (mut state, now) = (state(), Instant::now());
+    state.last_pass = state.last_event.replace(now).map_or(Duration::ZERO, |previous| (now - previous).min(LINGER));
     IS_ACTIVE.store(is_armed || state.timer_process == std::process::id(), Ordering::Release);
-    is_armed
+    Ok(is_armed)
+}
+
+fn end_pass_on_devices() -> PyResult<bool> {
+    devices::all().try_fold(false, |any, managed| {
+        let is_armed = managed.allocator.lock().end_pass();
+        Ok(is_armed.map_err(|fault| devices::python_error(managed, &fault))? || any)
+    })
 }
 
 /// Ends a step on every device. Returns whether `rebalance` has anything to do.
@@ -208,6 +214,8 @@ impl ReviewedBackward {
         let result = self.run.call(arguments.py(), arguments, options)?;
         if IS_ACTIVE.load(Ordering::Acquire) {
             review(arguments.py(), true)?;
+        } else {
+            end_pass_on_devices()?;
         }
         Ok(result)
     }

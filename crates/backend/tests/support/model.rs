@@ -148,7 +148,7 @@ impl Model {
                     wanted.min(self.foreign + limit.saturating_sub(self.allocator.counters().reserved.current));
                 self.allocator.set_foreign(Foreign { reserved: self.foreign, ..Foreign::default() });
             }
-            Operation::EndPass => _ = self.allocator.end_pass(),
+            Operation::EndPass => _ = self.allocator.end_pass()?,
             Operation::EndStep(bits) if self.allocator.end_step()? => {
                 self.allocator.rebalance(&Roles {
                     hot: self.picked(!bits & bits >> 1),

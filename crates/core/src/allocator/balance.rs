@@ -1,12 +1,10 @@
-//! Decides, between steps, whether to keep offloading, and which long-lived blocks belong on the device.
+//! Decides, between steps, which long-lived blocks belong on the device.
 
 use rustc_hash::FxHashSet;
 
 use super::Allocator;
 use crate::{Address, Fault, MIB, Tier};
 
-/// Calm passes to stay armed for, when the next large one may come at any time.
-const PATIENCE: u32 = 256;
 /// Blocks this small come home whenever there is room between steps: they cost little, and may be used constantly.
 const SMALL: u64 = 64 * MIB;
 /// Kept free of returning blocks, so that they do not push the next step over.
@@ -54,16 +52,8 @@ struct Step {
 
 #[derive(Default)]
 pub(super) struct Balance {
-    is_armed: bool,
-    times_armed: u32,
-    calm_passes: u32,
-    strained_passes: u32,
-    last_pass_away: u64,
     /// For `take_unused`.
     trial_peak: u64,
-    last_pass_size: u64,
-    has_overflowed: bool,
-    pass_peak: u64,
     /// The step under way, then the last three.
     steps: [Step; 4],
     spilled_at_start: u64,
@@ -75,27 +65,6 @@ pub(super) struct Balance {
 }
 
 impl Allocator {
-    /// Ends a forward and backward pass. Returns whether the next should report what it saves.
-    pub fn end_pass(&mut self) -> bool {
-        let recent_peak = self.take_recent_peak();
-        let pass_peak = std::mem::take(&mut self.balance.pass_peak);
-        let (size, away) = self.end_offload_pass(recent_peak, pass_peak);
-        let may_spill = self.may_spill(0);
-        let balance = &mut self.balance;
-        if std::mem::take(&mut balance.has_overflowed) || away > 0 {
-            balance.strained_passes += 1;
-            balance.times_armed += u32::from(!balance.is_armed);
-            (balance.is_armed, balance.calm_passes) = (true, 0);
-        } else if balance.is_armed {
-            (balance.calm_passes, balance.strained_passes) = (balance.calm_passes + 1, 0);
-            // One odd batch in a run of fixed shapes is over once two passes in a row are alike and fit.
-            let is_over = balance.times_armed == 1 && balance.calm_passes == 2 && size == balance.last_pass_size;
-            balance.is_armed = !is_over && balance.calm_passes < PATIENCE;
-        }
-        (balance.last_pass_size, balance.last_pass_away) = (size, away);
-        balance.is_armed && may_spill
-    }
-
     /// Ends a step. Returns whether `rebalance` has anything to do.
     pub fn end_step(&mut self) -> Result<bool, Fault> {
         self.take_recent_peak();
@@ -114,7 +83,7 @@ impl Allocator {
         self.balance.returning = settled.into_iter().filter(|address| !parked.contains(address)).collect();
         self.balance.returning.sort_unstable();
 
-        let is_calm = !self.balance.is_armed && self.balance.steps.iter().take(3).all(|step| step.overflow == 0);
+        let is_calm = !self.arming.is_armed && self.balance.steps.iter().take(3).all(|step| step.overflow == 0);
         if is_calm && self.balance.returning.is_empty() && self.residence.settled.is_empty() {
             self.shrink(Tier::Spill, u64::MAX)?;
         }
@@ -123,9 +92,9 @@ impl Allocator {
         Ok(may_gain || (has_room && !self.balance.returning.is_empty()) || self.has_stale_pages())
     }
 
-    /// How many passes in a row have not fitted.
-    pub fn strained_passes(&self) -> u32 {
-        self.balance.strained_passes
+    /// The pressure has passed, so their peaks should keep nothing off the device.
+    pub(super) fn forget_earlier_steps(&mut self) {
+        self.balance.steps[1..].fill(Step::default());
     }
 
     /// Sends idle and cold blocks out, and brings others home. Returns whether any went out. No other thread may use
@@ -150,7 +119,7 @@ impl Allocator {
             urgent.iter().filter(|address| hot.contains(address)).map(|&address| self.spilled_at(address)).sum::<u64>();
         let spare = self.spare_bytes();
         let mut wanted = self.lasting_overflow() + hot_off_device.saturating_sub(spare);
-        wanted = wanted.saturating_sub(self.send_out(&roles.idle, wanted + self.balance.last_pass_away)?);
+        wanted = wanted.saturating_sub(self.send_out(&roles.idle, wanted + self.arming.last_away)?);
         self.send_out(&roles.cold, wanted)?;
         let has_sent = self.driver.counters.spilled.current > before.spilled.current;
         if !urgent.is_empty() {
@@ -172,7 +141,8 @@ impl Allocator {
     /// Returns the bytes that left.
     fn send_out(&mut self, blocks: &[Address], wanted: u64) -> Result<u64, Fault> {
         let before = self.driver.counters.spilled.current;
-        if wanted > 0 && self.may_spill(0) && blocks.iter().any(|&address| self.placement(Some(&[address]))[0] > 0) {
+        // Moving anything stops the device and closes its views, which a sliver of what is wanted does not repay.
+        if wanted > 0 && self.may_spill(0) && self.placement(Some(blocks))[0] > wanted / 16 {
             let margin = self.device_size() / MARGIN_DIVISOR;
             self.move_out(blocks, wanted + margin, self.limits.spill)?;
         }
@@ -205,7 +175,7 @@ impl Allocator {
     pub fn is_under_pressure(&self) -> bool {
         let parked: u64 = self.residence.parked.iter().map(|&address| self.spilled_at(address)).sum();
         let has_overflowed = self.balance.steps.iter().any(|step| step.overflow > 0);
-        self.balance.is_armed || has_overflowed || self.driver.counters.spilled.current > parked
+        self.arming.is_armed || has_overflowed || self.driver.counters.spilled.current > parked
     }
 
     /// The bytes of a live block that are off the device.
@@ -251,7 +221,7 @@ impl Allocator {
             self.balance.was_futile = false;
         }
         self.balance.steps[0].overflow = self.balance.steps[0].overflow.max(overflow);
-        self.balance.has_overflowed = true;
+        self.arming.has_overflowed = true;
     }
 
     /// The peak of live bytes since the last call. It is the only peak that the fast path keeps for policy.
@@ -259,7 +229,7 @@ impl Allocator {
         let peak = std::mem::replace(&mut self.recent_peak, self.own_live);
         for longer in [
             &mut self.own_peak,
-            &mut self.balance.pass_peak,
+            &mut self.arming.pass_peak,
             &mut self.balance.steps[0].peak,
             &mut self.balance.trial_peak,
         ] {

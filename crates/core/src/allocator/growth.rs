@@ -10,6 +10,7 @@ use crate::{
 /// Left on the device for the driver and libraries, which load kernels and make handles as the job goes.
 const HEADROOM: u64 = 512 * MIB;
 const PAGES_PER_HEAP: u64 = 1024;
+const PAGES_PER_FULL_HEAP: u64 = 512;
 const PAGES_PER_SPILL_LIMIT: u64 = 256;
 
 impl Allocator {
@@ -70,13 +71,21 @@ impl Allocator {
         Ok(if allowed == 0 { 0 } else { allowed.min(self.driver.backend.available(Tier::Spill)? + spare) })
     }
 
-    /// Takes what room the device has left, for a block that will spill the rest.
-    pub(super) fn grow_to_the_limit(&mut self, lane: Lane, bytes: u64) -> Result<(), Fault> {
-        let room = self.room(Tier::Device, self.headroom())?.min(bytes) / self.geometry.granule * self.geometry.granule;
-        if let Some(site) = self.heap.any_site(Tier::Device, room).filter(|_| room > 0) {
-            self.grow(site, (lane, Tier::Device), room)?;
+    /// Adds up to `bytes` of pages wherever there are addresses, as far as there is room.
+    pub(super) fn grow_anywhere(&mut self, (lane, tier): (Lane, Tier), bytes: u64) -> Result<(), Fault> {
+        let mut left = self.room(tier, self.headroom())?.min(bytes) / self.geometry.granule * self.geometry.granule;
+        while let Some(site) = self.heap.any_site(tier, left).filter(|_| left > 0) {
+            if !self.grow(site, (lane, tier), site.bytes)? {
+                break;
+            }
+            left -= site.bytes;
         }
         Ok(())
+    }
+
+    /// The lane with the most free memory, which is the one that trains.
+    pub(super) fn busiest_lane(&self) -> Lane {
+        self.lanes.all().max_by_key(|&lane| self.heap.layout.free_bytes(pool(lane, Tier::Device))).unwrap_or(Lane(0))
     }
 
     /// The bytes that could still be reserved.
@@ -168,12 +177,13 @@ impl Allocator {
 
     /// The driver's cost is per page, while each hole strands part of a page. So pages grow with the heap, except
     /// under a limit, where the last fraction of a percent may decide whether the job fits.
-    fn page_bytes(&self, tier: Tier, adding: u64) -> u64 {
+    pub(super) fn page_bytes(&self, tier: Tier, adding: u64) -> u64 {
         let Geometry { granule, largest_page, .. } = self.geometry;
-        let share = match tier {
-            Tier::Device if self.limits.bound().is_some() => granule,
-            Tier::Device => (self.driver.held(tier) + adding) / PAGES_PER_HEAP,
-            Tier::Spill => self.limits.spill / PAGES_PER_SPILL_LIMIT,
+        let share = match (tier, self.arming.sized_for) {
+            (Tier::Spill, _) => self.limits.spill / PAGES_PER_SPILL_LIMIT,
+            (Tier::Device, Some(size)) => size / PAGES_PER_FULL_HEAP,
+            (Tier::Device, None) if self.limits.bound().is_some() => granule,
+            (Tier::Device, None) => (self.driver.held(tier) + adding) / PAGES_PER_HEAP,
         };
         granule << (share.min(largest_page) / granule).max(1).ilog2()
     }

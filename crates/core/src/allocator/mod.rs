@@ -1,5 +1,6 @@
 //! One device's allocator. This file has its state and the fast path: a best fit among the stream's free memory.
 
+mod arming;
 mod balance;
 mod growth;
 mod inspect;
@@ -14,6 +15,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use arming::Arming;
 pub use balance::Roles;
 use balance::{Balance, Residence};
 pub use inspect::{BlockState, Segment, SegmentBlock};
@@ -78,6 +80,7 @@ pub struct Allocator {
     /// Spill pages that back the foreign allocator's pools.
     lent: FxHashMap<Address, Block>,
     saved: Saved,
+    arming: Arming,
     balance: Balance,
     residence: Residence,
     limits: Limits,
@@ -123,6 +126,7 @@ impl Allocator {
             transfers: FxHashMap::default(),
             lent: FxHashMap::default(),
             saved: Saved::default(),
+            arming: Arming::default(),
             balance: Balance::default(),
             residence: Residence::default(),
             slack: Slack::default(),

@@ -12,8 +12,11 @@ use crate::{Address, Fault, MIB, Stream, Tier, forecast::Forecast, heap::pool, s
 
 /// Smaller tensors cost more in driver calls than they free.
 const SMALLEST: u64 = 128 << 10;
-/// Allowed for stranded parts of pages, until a pass has shown how much they take.
-const FIRST_MARGIN: u64 = 32 * MIB;
+/// Parts of pages are stranded, which is allowed for in steps of this many pages.
+const PAGES_PER_STEP: u64 = 4;
+const MOST_MARGIN_STEPS: u64 = 8;
+/// How many of the least urgent tensors are considered when one is chosen by size.
+const CANDIDATES: usize = 64;
 
 /// One saved reference to a tensor. Its fields mean something only to [`Storages`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +64,10 @@ pub(super) struct Saved {
     forecast: Forecast,
     /// The device's size for this pass, plus what was already off it at the start.
     room: u64,
-    margin: Option<u64>,
+    expected: u64,
+    step: u64,
+    margin_steps: u64,
+    was_caught_short: bool,
     most_away: u64,
 }
 
@@ -106,7 +112,7 @@ impl Saved {
 
     /// How much must be off the device when `live` bytes are live.
     fn excess(&self, live: u64) -> u64 {
-        (live + self.margin.unwrap_or(FIRST_MARGIN)).saturating_sub(self.room)
+        (live + (self.margin_steps + 1) * self.step).saturating_sub(self.room)
     }
 }
 
@@ -128,12 +134,17 @@ impl Allocator {
         if self.saved.forecast.is_at_start() {
             let already_off = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
             self.saved.room = self.device_size() + already_off;
+            self.saved.step = PAGES_PER_STEP * self.page_bytes(Tier::Device, 0);
         }
         let peak = self.take_recent_peak();
-        let expected = self.saved.forecast.save(self.own_live, peak);
-        // Without offloading the pass still runs, on spill pages.
-        while self.saved.away() + self.saved.bytes[Place::Leaving as usize] < self.saved.excess(expected) {
-            if self.send_one() != Ok(true) {
+        self.saved.expected = self.saved.forecast.save(self.own_live, peak);
+        // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
+        let may_wait = self.saved.expected.saturating_sub(self.own_live) > self.saved.excess(self.saved.expected);
+        loop {
+            let going = self.saved.away() + self.saved.bytes[Place::Leaving as usize];
+            let missing = self.saved.excess(self.saved.expected).saturating_sub(going);
+            // After a failure the pass still runs, on spill pages.
+            if missing == 0 || self.send_one(missing, may_wait) != Ok(true) {
                 break;
             }
         }
@@ -168,19 +179,19 @@ impl Allocator {
         }
     }
 
-    /// Learns from the pass that has ended. Returns its size, and the most that was away.
-    pub(super) fn end_offload_pass(&mut self, recent_peak: u64, pass_peak: u64) -> (u64, u64) {
+    /// Learns from the pass that has ended. Returns the most that was away.
+    pub(super) fn end_offload_pass(&mut self, recent_peak: u64, pass_peak: u64) -> u64 {
         let saved = &mut self.saved;
         // What outlives its backward may be read by another, in the same order.
         let read: Vec<_> =
             saved.entries.iter().filter(|(_, entry)| entry.urgency < 0).map(|(&storage, _)| storage).collect();
         read.into_iter().for_each(|storage| saved.update(storage, |entry| entry.urgency = -entry.urgency));
-        let most_away = std::mem::replace(&mut saved.most_away, 0);
-        if most_away > 0 && pass_peak > saved.room {
-            let shown = most_away.saturating_sub(pass_peak - saved.room).min(saved.room / 32);
-            saved.margin = Some(shown.max(saved.margin.unwrap_or(0) / 2));
+        // Evictions that a right forecast did not foresee show that more is stranded than was allowed for.
+        if std::mem::take(&mut saved.was_caught_short) && saved.expected + saved.step / 2 >= pass_peak {
+            saved.margin_steps = (saved.margin_steps + 1).min(MOST_MARGIN_STEPS);
         }
-        (saved.forecast.end_pass(recent_peak, pass_peak), most_away)
+        saved.forecast.end_pass(recent_peak, pass_peak);
+        std::mem::take(&mut saved.most_away)
     }
 
     /// Takes the memory of blocks that are leaving anyway, while that is cheaper than stitching.
@@ -195,17 +206,22 @@ impl Allocator {
     }
 
     /// Makes room that the forecast did not foresee, with what is needed after `urgency`. Returns whether it could.
-    pub(super) fn evict_one(&mut self, urgency: i64) -> Result<bool, Fault> {
+    pub(super) fn evict_one(&mut self, wanted: u64, urgency: i64) -> Result<bool, Fault> {
         if self.captures > 0 {
             return Ok(false);
         }
+        let missing = wanted.saturating_sub(self.cached()).max(self.saved.step);
         let is_later = |saved: &Saved, storage| saved.entries[&storage].urgency < urgency;
         let returning = self.saved.queue(Place::Returning).next().filter(|&storage| is_later(&self.saved, storage));
         if let Some(storage) = returning {
             self.stop_moving(storage);
             return Ok(true);
         }
-        Ok(self.release_one()? || (self.send_one()? && self.release_one()?))
+        if self.release_one()? {
+            return Ok(true);
+        }
+        self.saved.was_caught_short = true;
+        Ok(self.send_one(missing, false)? && self.release_one()?)
     }
 
     /// Cancels every transfer, so that pages may change.
@@ -236,12 +252,12 @@ impl Allocator {
     }
 
     fn recall(&mut self, storage: u64, stream: Stream) -> Result<(), Fault> {
-        let Entry { place, urgency, address, .. } = self.saved.entries[&storage];
+        let Entry { place, urgency, address, bytes, .. } = self.saved.entries[&storage];
         let home_stream = self.live.get(&address).map(|block| self.lanes.stream(block.lane));
         if self.captures > 0 || place == Place::Leaving {
             self.stop_moving(storage);
         } else if place == Place::Away && self.saved.can_move(storage) {
-            while !self.fetch(storage)? && self.evict_one(urgency)? {}
+            while !self.fetch(storage)? && self.evict_one(bytes, urgency)? {}
         }
         if self.saved.entries[&storage].place == Place::Returning {
             self.finish_moving(storage, Place::Device)?;
@@ -279,8 +295,13 @@ impl Allocator {
         Ok(started)
     }
 
-    fn send_one(&mut self) -> Result<bool, Fault> {
-        let Some(storage) = self.saved.queue(Place::Device).find(|&storage| self.saved.can_move(storage)) else {
+    /// Starts the least urgent tensor that is not much larger than `missing`, or failing that the smallest.
+    fn send_one(&mut self, missing: u64, may_wait: bool) -> Result<bool, Fault> {
+        let saved = &self.saved;
+        let candidates = || saved.queue(Place::Device).filter(|&storage| saved.can_move(storage)).take(CANDIDATES);
+        let bytes = |storage: &u64| saved.entries[storage].bytes;
+        let fitting = candidates().find(|storage| bytes(storage) <= missing + saved.step / 2);
+        let Some(storage) = fitting.or_else(|| candidates().min_by_key(bytes).filter(|_| !may_wait)) else {
             return Ok(false);
         };
         let started = self.start_transfer(self.saved.entries[&storage].address, Tier::Spill)?;

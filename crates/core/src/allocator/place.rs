@@ -90,7 +90,7 @@ impl Allocator {
         if self.captures == 0 {
             if matches!(opened, Err(Fault::Exhausted)) {
                 self.driver.synchronize()?;
-                self.views.close_idle(&mut self.driver);
+                self.views.close_idle(&mut self.driver, None);
                 opened = self.views.open(&mut self.driver, &self.heap, &ranges);
             }
             self.views.evict(&mut self.driver);

@@ -27,7 +27,7 @@ impl Allocator {
     /// Moves the pages that hold nothing but `blocks`, in their order, until `enough` bytes have left the device or
     /// `limit` bytes of spill pages are held.
     pub(super) fn move_out(&mut self, blocks: &[Address], enough: u64, limit: u64) -> Result<(), Fault> {
-        let (tenants, chosen) = (self.prepare_to_relocate()?, FxHashSet::from_iter(blocks));
+        let (tenants, chosen) = (self.prepare_to_relocate(Tier::Device)?, FxHashSet::from_iter(blocks));
         let mut pages = self.pages_under(blocks, Tier::Device);
         pages.retain(|(at, _)| tenants[at].blocks.iter().all(|block| chosen.contains(block)));
         let wanted = total(&pages).min(enough);
@@ -40,7 +40,7 @@ impl Allocator {
 
     /// Moves the spill pages under `blocks` to the device, in their order, up to `most` bytes.
     pub(super) fn move_home(&mut self, blocks: &[Address], most: u64) -> Result<(), Fault> {
-        let tenants = self.prepare_to_relocate()?;
+        let tenants = self.prepare_to_relocate(Tier::Spill)?;
         let lent = self.pages_of(self.lent.values()).map(|(at, _)| at).collect::<FxHashSet<_>>();
         let mut pages = self.pages_under(blocks, Tier::Spill);
         pages.retain(|(at, _)| !lent.contains(at));
@@ -54,18 +54,18 @@ impl Allocator {
     /// Replaces the spill pages that the backend can no longer keep off the device, as after `fork`.
     pub(super) fn renew_stale_pages(&mut self) -> Result<(), Fault> {
         self.shrink(Tier::Spill, u64::MAX)?;
-        let tenants = self.prepare_to_relocate()?;
+        let tenants = self.prepare_to_relocate(Tier::Spill)?;
         let pages =
             self.heap.all_pages().filter(|&(at, page)| self.driver.backend.is_stale(page) && tenants.contains_key(&at));
         self.relocate(pages.collect(), tenants, Tier::Spill)
     }
 
-    fn prepare_to_relocate(&mut self) -> Result<BTreeMap<Address, Tenants>, Fault> {
+    fn prepare_to_relocate(&mut self, from: Tier) -> Result<BTreeMap<Address, Tenants>, Fault> {
         if self.captures > 0 {
             return Err(Fault::Failed("memory cannot move during a graph capture, or inside use_mem_pool".into()));
         }
         self.stop_offloading();
-        self.quiesce()?;
+        self.quiesce(from)?;
         let mut tenants = BTreeMap::<_, Tenants>::new();
         for (&address, block) in &self.live {
             let mut seen_at = address;

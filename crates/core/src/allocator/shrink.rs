@@ -24,7 +24,7 @@ impl Allocator {
         if self.captures > 0 || enough == 0 || self.driver.held(tier) == 0 {
             return Ok(0);
         }
-        self.quiesce()?;
+        self.quiesce(tier)?;
         if tier == Tier::Spill {
             self.driver.destroy_spare(enough);
         }
@@ -36,8 +36,8 @@ impl Allocator {
         self.driver.sweep().map(|()| released)
     }
 
-    /// Waits until no work uses any freed block, and closes the views that no block has.
-    pub(super) fn quiesce(&mut self) -> Result<(), Fault> {
+    /// Waits until no work uses any freed block, and closes the idle views that map pages of `tier`.
+    pub(super) fn quiesce(&mut self, tier: Tier) -> Result<(), Fault> {
         // One by one, since a guest stream may belong to another device.
         while let Some(block) =
             self.pending.take_oldest(&mut *self.driver.backend, |backend, event| backend.finish(event))?
@@ -45,7 +45,7 @@ impl Allocator {
             self.recycle_pending(block);
         }
         self.driver.synchronize()?;
-        self.views.close_idle(&mut self.driver);
+        self.views.close_idle(&mut self.driver, Some(tier));
         Ok(())
     }
 }

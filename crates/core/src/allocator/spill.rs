@@ -14,7 +14,7 @@ impl Allocator {
         if self.is_beyond_both_tiers(bytes)? {
             return Err(self.shortfall(requested, Some(self.limits.spill)));
         }
-        while self.evict_one(i64::MAX)? {
+        while self.evict_one(bytes, i64::MAX)? {
             // Placing is dear, so it waits until it could succeed.
             if self.could_fit(bytes)?
                 && let Some(body) = self.place_request(lane, bytes)?
@@ -63,7 +63,7 @@ impl Allocator {
         if let Some(body) = self.place(lane, bytes)? {
             return Ok(Some(body));
         }
-        self.grow_to_the_limit(lane, bytes)?;
+        self.grow_anywhere((lane, Tier::Device), bytes)?;
         let on_device = Plan::new(bytes).draw_on(&self.heap, &[pool(lane, Tier::Device)]);
         // A view is not worth its mapping calls for the sake of a sliver of the device, unless nothing else fits.
         let is_sliver = bytes < self.geometry.granule || bytes - on_device.missing < bytes / 8;
