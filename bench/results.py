@@ -6,12 +6,11 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+import elbowroom
 import torch
 import torch.nn.functional as F
 import workloads
 from harness import WORKLOADS, Job, card, once, peak_live, table, together, use
-
-import elbowroom
 
 STEPS = 4
 SHARES = (0.8, 0.66)
@@ -43,7 +42,9 @@ def _outcome(name: str, allocator: str, budget: int | None = None) -> Iterator[t
     losses = WORKLOADS[name]()
     found = [next(losses) for _ in range(STEPS)]
     peak = torch.cuda.max_memory_allocated()
-    found += [weight.detach().flatten().view(torch.int16).sum().item() for model in models for weight in model.parameters()]
+    found += [
+        weight.detach().flatten().view(torch.int16).sum().item() for model in models for weight in model.parameters()
+    ]
     yield found, peak, any(device["peak_spilled_bytes"] for device in elbowroom.stats()["devices"])
 
 

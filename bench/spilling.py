@@ -7,16 +7,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import elbowroom
 import torch
 import workloads
 from harness import MIB, WORKLOADS, Figures, Job, card, once, peak_live, steps, table, take, together, verdict
 from torch import nn
 
-import elbowroom
-
-SHARES = [float(share) for share in os.environ.get("SHARES", "0.9 0.8 0.66").split()]
+SHARES = (0.9, 0.8, 0.66)
 GPT_FIXED_TARGETS = {0.9: 1.4, 0.8: 2.0, 0.66: 3.2}
-STEPS = {"gpt_fixed": 12, "unet3d": 12, "generate": 12, "small_ops": 20}
+STEPS = {"gpt_fixed": 20, "unet3d": 12, "generate": 12, "small_ops": 20}
 GIB = 2**30
 
 
@@ -30,7 +29,10 @@ def _timed(action: Callable[[], object]) -> float:
 
 def _bandwidth() -> Iterator[float]:
     """A pinned copy's bytes per second, as the mean of both directions."""
-    host, device = torch.empty(GIB // 2, dtype=torch.uint8, pin_memory=True), torch.empty(GIB // 2, dtype=torch.uint8, device="cuda")
+    host, device = (
+        torch.empty(GIB // 2, dtype=torch.uint8, pin_memory=True),
+        torch.empty(GIB // 2, dtype=torch.uint8, device="cuda"),
+    )
     yield GIB / min(_timed(lambda: (host.copy_(device, True), device.copy_(host, True))) for _ in range(4))
 
 
@@ -46,7 +48,10 @@ def _runs(name: str, budgets: list[int | None], free: int) -> list[list[Figures]
     runs = []
     for group in [budgets] if at_once else [[budget] for budget in budgets]:
         with contextlib.ExitStack() as stack:
-            jobs = [stack.enter_context(Job(_quietly, steps(WORKLOADS[name], "elbowroom", budget=budget))) for budget in group]
+            jobs = [
+                stack.enter_context(Job(_quietly, steps(WORKLOADS[name], "elbowroom", budget=budget)))
+                for budget in group
+            ]
             for job, first in zip(jobs, together(jobs), strict=True):
                 runs.append([first, *(job.next() for _ in range(1, STEPS.get(name, 20)))])
     return runs
@@ -67,14 +72,28 @@ def budgets(names: list[str]) -> None:
                 targets = [seconds <= 1.25 * floor] if share == 0.8 and name not in ("generate", "small_ops") else []
                 targets += [seconds <= GPT_FIXED_TARGETS[share] * fitting] if name == "gpt_fixed" else []
                 ratios = [f"{seconds / base:.2f}" if over else "" for base in (fitting, floor)]
+                last = f"{run[over[-1]]['seconds'] / roomy[over[-1]]['seconds']:.2f}" if over else ""
                 spilled = run[-1]["peak_spilled_bytes"] // MIB
-                yield [name, f"{share:.0%}", len(over), *ratios, spilled, verdict(all(targets)) if targets else "finished"]
-                if os.environ.get("DETAIL"):
-                    for index in sorted({min(over, default=1) - 1, *over[:9]}):
-                        change = lambda key: run[index][key] - run[index - 1][key] * (index > 0)  # noqa: B023, E731
-                        print(f"   {index}: fit {roomy[index]['seconds']*1e3:.0f} got {run[index]['seconds']*1e3:.0f} excess {(roomy[index]['live']-budget)>>20} bus {change('spill_moved_bytes')>>20} view {change('moved_bytes')>>20} calls {change('mapping_calls')} gc {change('collections')} lost {change('lost_seconds')*1e3:.0f} rest {run[index]['spilled_bytes']>>20}")
+                yield [
+                    name,
+                    f"{share:.0%}",
+                    len(over),
+                    *ratios,
+                    last,
+                    spilled,
+                    verdict(all(targets)) if targets else "finished",
+                ]
 
-    header = ["Workload", "Budget", "Steps compared", "× when it fits", "× floor", "Peak spilled MiB", "Targets"]
+    header = [
+        "Workload",
+        "Budget",
+        "Steps compared",
+        "× when it fits",
+        "× floor",
+        "Last step: × when it fits",
+        "Peak spilled MiB",
+        "Targets",
+    ]
     table(f"Past the budget, with a bus of {bandwidth / 1e9:.0f} GB/s", header, rows())
 
 
@@ -103,14 +122,25 @@ def _median_ms(run: list[Figures]) -> float:
 def peers(names: list[str]) -> None:
     if "gpt_fixed" not in names:
         return
-    methods = {"as written": workloads.gpt_fixed, "`save_on_cpu`": _saved_on_cpu, "gradient checkpointing": _checkpointed}
+    methods = {
+        "as written": workloads.gpt_fixed,
+        "`save_on_cpu`": _saved_on_cpu,
+        "gradient checkpointing": _checkpointed,
+    }
     runs = {name: once(take, 5, steps(method, "stock"))[2:] for name, method in methods.items()}
     plain = runs["as written"]
     rows = (
-        [name, f"{run[-1]['live'] / plain[-1]['live']:.0%}", f"{_median_ms(run):.0f}", f"{_median_ms(run) / _median_ms(plain):.2f}"]
+        [
+            name,
+            f"{run[-1]['live'] / plain[-1]['live']:.0%}",
+            f"{_median_ms(run):.0f}",
+            f"{_median_ms(run) / _median_ms(plain):.2f}",
+        ]
         for name, run in runs.items()
     )
-    table("gpt_fixed with a change of code, on the stock allocator", ["Method", "Peak", "Step ms", "× as written"], rows)
+    table(
+        "gpt_fixed with a change of code, on the stock allocator", ["Method", "Peak", "Step ms", "× as written"], rows
+    )
 
 
 def _mlp(layers: int, rows: Callable[[int], int]) -> Callable[[], Iterator[float]]:
@@ -118,7 +148,9 @@ def _mlp(layers: int, rows: Callable[[int], int]) -> Callable[[], Iterator[float
 
     def workload() -> Iterator[float]:
         with torch.device("cuda"):
-            model = nn.Sequential(*(nn.Sequential(nn.Linear(4096, 4096), nn.GELU(), nn.LayerNorm(4096)) for _ in range(layers)))
+            model = nn.Sequential(
+                *(nn.Sequential(nn.Linear(4096, 4096), nn.GELU(), nn.LayerNorm(4096)) for _ in range(layers))
+            )
         return workloads.train(model, lambda step: model(torch.randn(rows(step), 4096, device="cuda")).square().mean())
 
     return workload
@@ -162,10 +194,14 @@ def scenarios(_: list[str]) -> None:
 
         steady = _mlp(12, lambda _: 32768)
         roomy = run(steady, 5)
-        spiky = run(_mlp(12, lambda step: 32768 * (3 if step == 8 else 2) // 2), 16, budget=int(1.02 * roomy[-1]["live"]))
+        spiky = run(
+            _mlp(12, lambda step: 32768 * (3 if step == 8 else 2) // 2), 16, budget=int(1.02 * roomy[-1]["live"])
+        )
         ratio = spiky[11]["seconds"] * 1e3 / _median_ms(spiky[3:8])
         later = _median_ms(spiky[11:]) / _median_ms(spiky[3:8])
-        outcome = f"that step {spiky[8]['seconds']:.1f} s; 3 steps later {ratio:.3f} × before, and from then on {later:.3f}"
+        outcome = (
+            f"it takes {spiky[8]['seconds']:.1f} s; 3 steps later {ratio:.3f} ×, then {later:.3f} ×"
+        )
         yield ["One batch 1.5 × too large", outcome, verdict(ratio <= 1.02)]
 
         left = int(0.8 * roomy[-1]["live"]) + GIB
@@ -179,6 +215,10 @@ def scenarios(_: list[str]) -> None:
         bandwidth, (size, first, resume, park) = once(_bandwidth), once(_park)
         for name, seconds, note in (("park", park, f"; the first call {first:.2f} s"), ("resume", resume, "")):
             share = size / seconds / bandwidth
-            yield [f"`{name}` of {size / GIB:.1f} GiB", f"{seconds:.3f} s, {share:.0%} of a pinned copy{note}", verdict(share >= 0.8)]
+            yield [
+                f"`{name}` of {size / GIB:.1f} GiB",
+                f"{seconds:.3f} s, {share:.0%} of a pinned copy{note}",
+                verdict(share >= 0.8),
+            ]
 
     table("Scenarios", ["Case", "Outcome", "Target"], rows())

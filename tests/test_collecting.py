@@ -87,13 +87,14 @@ done.set()
     shell.run(source, "--budget=64MiB")
 
 
-def test_a_forked_child_collects_too(shell):
+def test_a_forked_child_has_a_budget_of_its_own_and_collects_too(shell):
     source = """
 torch.set_num_threads(1)
 Cycle(40)
 Cycle(40)
 if os.fork() == 0:
-    os._exit(0 if holds(block(40, 3), 3) else 1)
+    Cycle(50)
+    os._exit(0 if holds(block(60, 3), 3) and figures()["collections"] == 2 else 1)
 assert os.wait()[1] == 0
 """
     shell.run(CYCLE + source, *TIGHT)

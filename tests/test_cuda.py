@@ -36,7 +36,8 @@ def test_the_snapshot_adds_up_and_lists_each_tensor_at_its_address(shell):
     segments = torch.cuda.memory_snapshot()
     assert sum(segment["total_size"] for segment in segments) == torch.cuda.memory_reserved()
     assert sum(segment["allocated_size"] for segment in segments) == torch.cuda.memory_allocated()
-    live = {b["address"]: b["requested_size"] for s in segments for b in s["blocks"] if b["state"] == "active_allocated"}
+    blocks = [entry for segment in segments for entry in segment["blocks"]]
+    live = {entry["address"]: entry["requested_size"] for entry in blocks if entry["state"] == "active_allocated"}
     assert live == {tensor.data_ptr(): tensor.numel() for tensor in tensors}
     """)
 

@@ -121,6 +121,8 @@ def test_a_graph_that_is_dropped_leaks_nothing(shell, device):
     step(), step()
     live = figures()["live_bytes"]
     Squash.apply(forward().sigmoid().relu_().pow_(forward(layers=0)))
+    with torch.autograd.forward_ad.dual_level():
+        torch.autograd.forward_ad.make_dual(forward(layers=0), forward(layers=0)).tanh().sigmoid()
     torch._foreach_exp([forward(layers=0), forward(layers=0)])
     assert figures()["live_bytes"] == live and figures()["spilled_bytes"] == 0
     """
@@ -166,6 +168,41 @@ def test_a_tensor_subclass_is_offloaded_without_running_its_code(shell, device):
     run(shell, source)
 
 
+def test_custom_functions_and_checkpoints_get_back_the_very_tensors_they_saved(shell, device):
+    source = """
+    from torch.utils.checkpoint import checkpoint
+    checked = []
+    class Keep(torch.autograd.Function):
+        def forward(context, x, weight):
+            context.save_for_backward(table := x.cos(), weight)
+            context.address = table.data_ptr()
+            return x * weight
+        def backward(context, gradient):
+            table, weight = context.saved_tensors
+            checked.append(weight is WEIGHT and table.data_ptr() == context.address)
+            return gradient, None
+    keep = Keep.apply
+    for _ in range(3):
+        hidden = keep(forward(layers=0), WEIGHT)
+        hidden.scale = 3
+        hidden = checkpoint(lambda x: x.sin() * x.scale, hidden, use_reentrant=False)
+        (hidden.sum() + forward().sum()).backward()
+    assert checked == [True] * 3 and figures()["spill_moved_bytes"] > 50 * MiB
+    """
+    run(shell, source)
+
+
+def test_compiled_autograd_falls_back_on_spill_pages(shell):
+    source = """
+    for _ in range(3):
+        loss = forward().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            loss.backward()
+    assert not is_armed() and figures()["peak_spilled_bytes"] > 0
+    """
+    run(shell, source)
+
+
 MODEL = """
 def model(layers):
     return nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(layers))).to(device)
@@ -181,8 +218,10 @@ for _ in range(8):
     optimizer.zero_grad()
     network(torch.randn(512, 1024, device=device)).square().mean().backward()
     optimizer.step()
+optimizer.zero_grad()
 print(sum(parameter.double().sum().item() for parameter in network.parameters()).hex())
 if elbowroom.stats()["devices"]:
+    assert figures()["spilled_bytes"] >= 150 * MiB, "the optimizer's state did not make way for the gradients"
     assert figures()["peak_reserved_bytes"] <= 222 * MiB and is_home(list(network.parameters()))
 """
     assert (

@@ -33,7 +33,7 @@ def test_what_cannot_move_is_reported(shell, device):
     parked = elbowroom.park([early, {"key": named}])
     assert parked[:2] == (8 * MiB, 7 * MiB) and "shares pages" in str(parked) and "older" in str(parked)
     named += 1
-    ballast = block(52 if device == "cuda" else 58)
+    ballast = block((64 * MiB - figures()["reserved_bytes"]) / MiB - 2)
     resumed = elbowroom.resume(named)
     del ballast
     assert resumed.left_bytes > 0 and "no room" in str(resumed) and holds(named, 3) and holds(neighbour, 3)

@@ -58,7 +58,7 @@ def test_the_cpu_spills_only_under_a_budget_to_an_unlinked_file_on_disk(shell):
     kept = block(100)
     (path,) = {line.split(maxsplit=5)[5] for line in open("/proc/self/maps") if " rw-s " in line and "deleted" in line}
     assert not path.startswith("/dev/shm"), path
-    (file,) = [name for name in os.scandir("/proc/self/fd") if os.path.exists(name) and os.readlink(name) == path.strip()]
+    (file,) = [link for link in os.scandir("/proc/self/fd") if os.path.realpath(link) == path.strip()]
     assert os.stat(file).st_blocks * 512 >= 36 * MiB
     """
     shell.run(source, TIGHT, env={"TMPDIR": "/dev/shm"})

@@ -49,7 +49,8 @@ class Large(torch.utils.data.Dataset):
         return figures()["peak_live_bytes"]
 
 def load(method):
-    assert min(torch.utils.data.DataLoader(Large(), batch_size=None, num_workers=1, multiprocessing_context=method)) >= 64 * MiB
+    loader = torch.utils.data.DataLoader(Large(), batch_size=None, num_workers=1, multiprocessing_context=method)
+    assert min(loader) >= 64 * MiB
 """
 
 

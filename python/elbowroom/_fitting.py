@@ -12,6 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
+_OUT_OF_MEMORY = ("CUDA out of memory.", "DefaultCPUAllocator: can't allocate memory")
+
 
 @contextlib.contextmanager
 def no_spill() -> Iterator[None]:
@@ -45,7 +47,10 @@ def fit_batch(step: Callable[[int], object], *, largest: int = 2**24) -> int:
             try:
                 step(batch)
                 search.end_trial(batch, True)
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                # TorchScript passes the error on as a plain RuntimeError.
+                if not any(words in str(error) for words in _OUT_OF_MEMORY):
+                    raise
                 failure = str(error)
                 search.end_trial(batch, False)
             finally:

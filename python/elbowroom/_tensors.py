@@ -10,7 +10,9 @@ HOLDERS = (torch.Tensor, nn.Module, torch.optim.Optimizer, Mapping, list, tuple,
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
     """For a module its parameters, their gradients and its buffers; for an optimizer its state."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and value.is_sparse:
+        yield from (value._indices(), value._values())
+    elif isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, nn.Module):
         yield from _with_gradients([*nn.Module.parameters(value), *nn.Module.buffers(value)])
@@ -39,7 +41,7 @@ def storages_in(value: object) -> dict[int, tuple[int, torch.device]]:
                 storage = tensor.untyped_storage()
                 found[storage.data_ptr()] = (storage.nbytes(), storage.device)
             except (RuntimeError, NotImplementedError, ValueError):
-                continue  # Sparse, wrapped or not yet initialised: no single block.
+                continue  # Compressed, wrapped or not yet initialised: no single block.
     found.pop(0, None)
     return found
 

@@ -111,8 +111,10 @@ pub struct Counters {
     pub collection_nanos: u64,
     /// Bytes copied between the tiers.
     pub spill_moved_bytes: u64,
-    /// Bytes that crossed the bus while the job ran on. A block on spill pages counts as written and read once.
-    pub bus_bytes: u64,
+    /// The part of those that was copied while the job ran on.
+    pub streamed_bytes: u64,
+    /// Bytes allocated on spill pages for want of room, which kernels then reach over the bus.
+    pub overflow_bytes: u64,
     /// The speed of the bus, measured when the first spill page is made.
     pub bus_bytes_per_second: u64,
     /// Time that callers spent waiting for spill pages to be made, or for blocks to move in place.
@@ -133,9 +135,10 @@ impl Counters {
         })
     }
 
-    /// Waits as measured, and bus traffic as if none of it overlapped other work.
+    /// Waits as measured, and bus traffic as if none of it overlapped other work. Overflow counts as written and read once.
     pub fn time_lost(&self) -> Duration {
-        Duration::from_nanos(self.collection_nanos + self.spill_nanos) + self.bus_time(self.bus_bytes)
+        Duration::from_nanos(self.collection_nanos + self.spill_nanos)
+            + self.bus_time(self.streamed_bytes + 2 * self.overflow_bytes)
     }
 
     /// The peaks of the whole run, which `reset_peaks` leaves alone.

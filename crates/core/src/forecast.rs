@@ -4,6 +4,10 @@
 /// A profile this many passes old gives way to a smaller one.
 const LIFETIME: u32 = 64;
 
+/// The backward is promised this fraction of the pass's growth beyond its needs. Prefetching up to the brim would make
+/// it stitch its temporaries, and cancel copies for what is stranded.
+const ELBOW: u64 = 10;
+
 /// Live bytes through one pass.
 #[derive(Default)]
 struct Profile {
@@ -70,10 +74,8 @@ impl Forecast {
             self.current.at_reads.push((live, live));
         }
         let point = self.current.at_reads.len() - 1;
-        match self.reference.as_ref().and_then(|reference| reference.at_reads.get(point)) {
-            Some(&(then, later_peak)) => live + self.scaled(later_peak - then),
-            None => live + self.current.growth() / 8,
-        }
+        let known = self.reference.as_ref().and_then(|reference| reference.at_reads.get(point));
+        live + known.map_or(0, |&(then, later_peak)| self.scaled(later_peak - then)) + self.current.growth() / ELBOW
     }
 
     /// `peak` is that since the last call, and `whole_peak` that since the last pass.
@@ -128,6 +130,6 @@ mod tests {
         pass(&mut forecast, 10);
         let (saves, reads) = pass(&mut forecast, 200);
         assert!(saves[1..].iter().all(|&peak| peak == 3600), "{saves:?}");
-        assert_eq!(reads[..3], [3600, 2800, 2600]);
+        assert_eq!(reads[..3], [3600 + 180, 2800 + 240, 2600 + 240]);
     }
 }

@@ -30,13 +30,15 @@ pub struct Policy {
     pub spill: Spill,
     /// Open `no_spill` blocks.
     pub suspensions: u32,
+    /// The CPU's pages at `fork`. They are shared with the parent, so they come on top of this process's budget.
+    inherited: u64,
 }
 
 static DEVICES: [OnceLock<Managed>; SLOTS] = [const { OnceLock::new() }; SLOTS];
 /// One past the highest slot in use, so that a free searches no further.
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
 /// Also held while a device opens. It is taken before any allocator's lock.
-static POLICY: Mutex<Policy> = Mutex::new(Policy { budget: None, spill: Spill::Auto, suspensions: 0 });
+static POLICY: Mutex<Policy> = Mutex::new(Policy { budget: None, spill: Spill::Auto, suspensions: 0, inherited: 0 });
 
 pub fn policy() -> MutexGuard<'static, Policy> {
     POLICY.lock().unwrap_or_else(PoisonError::into_inner)
@@ -64,8 +66,18 @@ impl Policy {
         let is_unbounded = managed.device == Device::Cpu && self.budget.is_none();
         let is_off = self.spill == Spill::Off || self.suspensions > 0 || is_unbounded;
         let spill = if is_off { 0 } else { managed.spill_limit(self.spill, &allocator) };
-        let limits = Limits { budget: self.budget.map(|size| size.of(capacity)), spill, ..allocator.limits() };
+        let inherited = if managed.device == Device::Cpu { self.inherited } else { 0 };
+        let limits =
+            Limits { budget: self.budget.map(|size| size.of(capacity) + inherited), spill, ..allocator.limits() };
         allocator.set_limits(limits)
+    }
+
+    pub fn start_in_child(&mut self) {
+        if let Some(managed) = get(Device::Cpu) {
+            self.inherited = managed.allocator.lock().counters().reserved.current;
+            // The limit only rises, so nothing is given back and nothing can fail.
+            let _ = self.apply_to(managed);
+        }
     }
 
     /// Brings the open devices into line.

@@ -64,4 +64,5 @@ extern "C" fn in_child() {
             libc::_exit(1);
         }
     }
+    devices::policy().start_in_child();
 }

@@ -1,6 +1,7 @@
 //! `elbowroom._native`. It is the only shared library with the allocator in it, so a process has one state.
 
 mod abi;
+mod custom_functions;
 mod devices;
 mod fitting;
 mod fork;
@@ -24,11 +25,12 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        custom_functions::UnhookedApply,
         fitting::{BatchSearch, suspend_spilling},
         install::{Settings, install, is_installed, manages},
         moving::{
-            foreign_bytes, has_captured, instances, is_managed, others_are_waiting, park, rebalance, resume,
-            strained_passes,
+            foreign_bytes, has_captured, instances, is_managed, is_strained, others_are_waiting, park, rebalance,
+            resume,
         },
         pressure::{ReviewedBackward, end_pass, end_step, prepare_for_exit},
         reporting::{SummaryWriter, summary_json, summary_text},

@@ -55,10 +55,10 @@ pub fn instances<'py>(class: &Bound<'py, PyType>) -> PyResult<Vec<Bound<'py, PyA
     Ok(objects.iter().filter(is_instance).collect())
 }
 
-/// How many passes in a row have not fitted.
+/// Whether the last pass did not fit.
 #[pyfunction]
-pub fn strained_passes() -> u32 {
-    devices::all().map(|managed| managed.allocator.lock().strained_passes()).max().unwrap_or(0)
+pub fn is_strained() -> bool {
+    devices::all().any(|managed| managed.allocator.lock().is_strained())
 }
 
 #[pyfunction]

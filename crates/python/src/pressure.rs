@@ -121,13 +121,11 @@ fn run_timer() {
         }
         let quiet =
             if HAS_RUN_BACKWARD.load(Ordering::Relaxed) { QUIET.max(3 * state.last_pass) } else { Duration::ZERO };
-        if state.last_event.is_some_and(|event| event.elapsed() >= quiet)
-            && !IS_TICK_QUEUED.swap(true, Ordering::AcqRel)
-        {
-            // SAFETY: both may be called without the GIL, and `prepare_for_exit` takes the state's lock before exit.
-            if IS_EXITING.load(Ordering::Acquire)
-                || unsafe { ffi::Py_AddPendingCall(Some(on_main_thread), std::ptr::null_mut()) } != 0
-            {
+        let is_due =
+            state.last_event.is_some_and(|event| event.elapsed() >= quiet) && !IS_EXITING.load(Ordering::Acquire);
+        if is_due && !IS_TICK_QUEUED.swap(true, Ordering::AcqRel) {
+            // SAFETY: it may be called without the GIL, and `prepare_for_exit` waits for the state's lock.
+            if unsafe { ffi::Py_AddPendingCall(Some(on_main_thread), std::ptr::null_mut()) } != 0 {
                 IS_TICK_QUEUED.store(false, Ordering::Release);
             }
         }

@@ -13,6 +13,7 @@ struct Torch {
     tensor: Py<PyType>,
     parameter: Py<PyType>,
     custom_function: Py<PyAny>,
+    forward_ad: Py<PyAny>,
     next_sequence_number: Py<PyAny>,
     disable_torch_function: Py<PyAny>,
 }
@@ -24,6 +25,7 @@ fn torch(py: Python<'_>) -> PyResult<&'static Torch> {
         Ok(Torch {
             tensor: torch.getattr("Tensor")?.cast_into()?.unbind(),
             parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into()?.unbind(),
+            forward_ad: py.import("torch.autograd.forward_ad")?.into_any().unbind(),
             custom_function: native.getattr("_FunctionBase")?.unbind(),
             next_sequence_number: native.getattr("_autograd")?.getattr("_get_sequence_nr")?.unbind(),
             disable_torch_function: native.getattr("DisableTorchFunction")?.unbind(),
@@ -45,6 +47,16 @@ fn plainly<T>(tensor: &Bound<'_, PyAny>, call: impl FnOnce() -> PyResult<T>) -> 
     result
 }
 
+/// Whether this is a tensor with a class or attributes of the user's.
+pub fn is_decorated_tensor(value: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let (py, kind) = (value.py(), value.get_type());
+    let torch = torch(py)?;
+    if kind.is(&torch.tensor) || kind.is(&torch.parameter) {
+        return value.getattr(intern!(py, "__dict__"))?.is_truthy();
+    }
+    kind.is_subclass(torch.tensor.bind(py))
+}
+
 fn version(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
     tensor.getattr(intern!(tensor.py(), "_version"))?.extract()
 }
@@ -60,8 +72,10 @@ fn may_keep_original(tensor: &Bound<'_, PyAny>, version: u64) -> PyResult<bool> 
     if node.is_none() || version > 0 || node.is_instance(torch.custom_function.bind(py))? {
         return Ok(node.is_none());
     }
-    // Operations on lists make one node for each tensor before they save any.
-    if node.get_type().name()?.to_cow()?.starts_with("Foreach") {
+    // The newest node marks an output, except where more are made before it is saved: for tangents, and for lists.
+    if torch.forward_ad.getattr(py, intern!(py, "_current_level"))?.extract::<i64>(py)? >= 0
+        || node.get_type().name()?.to_cow()?.starts_with("Foreach")
+    {
         return Ok(false);
     }
     let next: u64 = torch.next_sequence_number.call0(py)?.extract(py)?;

@@ -51,6 +51,7 @@ pub struct DeviceSummary {
     peak_spilled_bytes: u64,
     spill_moved_bytes: u64,
     collections: u64,
+    overflow_bytes: u64,
     lost_seconds: f64,
 }
 
@@ -73,6 +74,7 @@ impl DeviceSummary {
             peak_spilled_bytes: peaks.spilled,
             spill_moved_bytes: counters.spill_moved_bytes,
             collections: counters.collections,
+            overflow_bytes: counters.overflow_bytes,
             lost_seconds: counters.time_lost().as_secs_f64(),
         }
     }

@@ -21,7 +21,6 @@ pub(super) struct Arming {
     /// The device's size when it was armed, while its pages are large.
     pub(super) sized_for: Option<u64>,
     spells: usize,
-    strained_passes: u32,
     calm_passes: u32,
     last_calm_peak: u64,
 }
@@ -35,14 +34,14 @@ impl Allocator {
         let (was_armed, arming) = (self.arming.is_armed, &mut self.arming);
         if std::mem::take(&mut arming.has_overflowed) || arming.last_away > 0 {
             arming.spells += usize::from(!was_armed);
-            (arming.is_armed, arming.strained_passes, arming.calm_passes) = (true, arming.strained_passes + 1, 0);
+            (arming.is_armed, arming.calm_passes) = (true, 0);
         } else {
-            (arming.strained_passes, arming.calm_passes) = (0, arming.calm_passes.saturating_add(1));
+            arming.calm_passes = arming.calm_passes.saturating_add(1);
             let has_fixed_shapes = std::mem::replace(&mut arming.last_calm_peak, peak).abs_diff(peak) <= peak / 200;
             let enough = if has_fixed_shapes { PROOF[arming.spells.clamp(1, PROOF.len()) - 1] } else { PATIENCE };
             arming.is_armed &= arming.calm_passes < enough;
         }
-        if was_armed && !self.arming.is_armed {
+        if was_armed != self.arming.is_armed {
             self.forget_earlier_steps();
         }
         if self.arming.is_armed != self.arming.sized_for.is_some() && self.geometry.aliases && self.captures == 0 {
@@ -51,9 +50,9 @@ impl Allocator {
         Ok(self.arming.is_armed && self.may_spill(0))
     }
 
-    /// How many passes in a row have not fitted.
-    pub fn strained_passes(&self) -> u32 {
-        self.arming.strained_passes
+    /// Whether the last pass did not fit.
+    pub fn is_strained(&self) -> bool {
+        self.arming.is_armed && self.arming.calm_passes == 0
     }
 
     /// Pays at once what would otherwise stall many later steps.

@@ -9,6 +9,7 @@ use crate::{Address, Fault, MIB, Tier};
 const SMALL: u64 = 64 * MIB;
 /// Kept free of returning blocks, so that they do not push the next step over.
 const MARGIN_DIVISOR: u64 = 64;
+const MOST_DOUBLINGS: u32 = 10;
 
 /// What the framework knows of long-lived blocks.
 #[derive(Clone, Debug, Default)]
@@ -59,9 +60,11 @@ pub(super) struct Balance {
     spilled_at_start: u64,
     /// What is to come home, or go out, in `rebalance`.
     returning: Vec<Address>,
-    /// The last `rebalance` moved nothing, with this much to spare. It is not tried again until things change.
-    was_futile: bool,
+    /// How often in a row `rebalance` has moved nothing, and with how much to spare the last time. Unless more room
+    /// appears, it is tried again after ever more steps.
+    futile_runs: u32,
     futile_spare: u64,
+    steps_to_wait: u32,
 }
 
 impl Allocator {
@@ -88,13 +91,16 @@ impl Allocator {
             self.shrink(Tier::Spill, u64::MAX)?;
         }
         let has_room = self.spare_bytes() >= self.balance.futile_spare + self.geometry.granule;
-        let may_gain = !self.balance.was_futile && (!self.balance.returning.is_empty() || self.lasting_overflow() > 0);
+        self.balance.steps_to_wait = self.balance.steps_to_wait.saturating_sub(1);
+        let may_gain =
+            self.balance.steps_to_wait == 0 && (!self.balance.returning.is_empty() || self.lasting_overflow() > 0);
         Ok(may_gain || (has_room && !self.balance.returning.is_empty()) || self.has_stale_pages())
     }
 
-    /// The pressure has passed, so their peaks should keep nothing off the device.
+    /// Pressure has begun or passed, so what they showed no longer holds.
     pub(super) fn forget_earlier_steps(&mut self) {
         self.balance.steps[1..].fill(Step::default());
+        (self.balance.futile_runs, self.balance.steps_to_wait) = (0, 0);
     }
 
     /// Sends idle and cold blocks out, and brings others home. Returns whether any went out. No other thread may use
@@ -129,11 +135,11 @@ impl Allocator {
         if spare > brought && !has_sent && !others.is_empty() {
             self.move_home(&others, spare - brought)?;
         }
-        self.balance.was_futile = self.driver.counters.spill_moved_bytes == before.spill_moved_bytes;
-        self.balance.futile_spare = if self.balance.was_futile { spare } else { 0 };
-        if has_sent {
-            self.balance.steps.iter_mut().for_each(|step| step.overflow = 0);
-        }
+        let (was_futile, balance) =
+            (self.driver.counters.spill_moved_bytes == before.spill_moved_bytes, &mut self.balance);
+        (balance.futile_runs, balance.futile_spare) =
+            if was_futile { (balance.futile_runs + 1, spare) } else { (0, 0) };
+        balance.steps_to_wait = 1 << balance.futile_runs.min(MOST_DOUBLINGS);
         self.balance.spilled_at_start = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
         Ok(has_sent)
     }
@@ -213,13 +219,13 @@ impl Allocator {
         if bytes == 0 {
             return;
         }
+        // What was off the device at the start may have gone since, as gradients do.
+        let before = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
+        self.balance.spilled_at_start = self.balance.spilled_at_start.min(before);
         self.driver.counters.spilled.add(bytes);
-        self.driver.counters.bus_bytes += 2 * bytes;
+        self.driver.counters.overflow_bytes += bytes;
         let off_device = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
         let overflow = off_device.saturating_sub(self.balance.spilled_at_start).max(1);
-        if overflow > self.balance.steps.iter().map(|step| step.overflow).max().unwrap_or(0) * 2 {
-            self.balance.was_futile = false;
-        }
         self.balance.steps[0].overflow = self.balance.steps[0].overflow.max(overflow);
         self.arming.has_overflowed = true;
     }

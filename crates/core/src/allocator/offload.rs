@@ -112,7 +112,7 @@ impl Saved {
 
     /// How much must be off the device when `live` bytes are live.
     fn excess(&self, live: u64) -> u64 {
-        (live + (self.margin_steps + 1) * self.step).saturating_sub(self.room)
+        (live + self.step + (self.margin_steps * self.step).min(self.room / 64)).saturating_sub(self.room)
     }
 }
 

@@ -26,7 +26,7 @@ impl Allocator {
         match self.enqueue_copy(address, &copy, stream) {
             Ok(done) => {
                 self.driver.counters.spill_moved_bytes += requested;
-                self.driver.counters.bus_bytes += requested;
+                self.driver.counters.streamed_bytes += requested;
                 self.transfers.insert(address, Transfer { copy, stream, done });
                 Ok(true)
             }
