@@ -28,7 +28,7 @@ def test_the_edges(shell):
     assert elbowroom.fit_batch(block, largest=10) == 10
     with pytest.raises(torch.OutOfMemoryError, match=r"not even step\\(1\\)"):
         elbowroom.fit_batch(lambda n: block(70))
-    scripted = torch.jit.CompilationUnit("def step(n: int):\\n  return torch.ones([n * 262144])")
+    scripted = torch.jit.CompilationUnit("def step(n: int):\\n  return torch.ones([n * 262144])\\n")
     assert elbowroom.fit_batch(scripted.step) == 64
     with pytest.raises(KeyError):
         elbowroom.fit_batch({}.__getitem__)
