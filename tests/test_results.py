@@ -25,7 +25,7 @@ def test_results_equal_stocks(shell, device, group):
     command = [PROGRAMS, *group.split()]
     stock = shell.call(sys.executable, *command).stdout
     assert shell.call(sys.executable, *command).stdout == stock, "stock differs from itself"
-    for budget in [None, 72, 36] if device == "cpu" else [None, 360, 200]:
+    for budget in [None, 72, 36] if device == "cpu" else [None, 300, 200]:
         flags = [f"--budget={budget}MiB"] if budget else []
         assert shell.elbowroom("run", "--summary=out.json", *flags, *command).stdout == stock, f"budget {budget}"
         (figures,) = json.loads((shell.directory / "out.json").read_text())["devices"]

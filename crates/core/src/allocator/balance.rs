@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::Allocator;
+use super::{Allocator, Residence};
 use crate::{Address, Fault, MIB, Tier};
 
 /// Blocks this small come home whenever there is room between steps: they cost little, and may be used constantly.
@@ -20,28 +20,6 @@ pub struct Roles {
     pub cold: Vec<Address>,
     /// Not touched by the last pass, so better off the device than anything that is.
     pub idle: Vec<Address>,
-}
-
-/// Which live blocks are off the device, and since when.
-#[derive(Default)]
-pub(super) struct Residence {
-    /// On spill pages at the end of the last step, so not one of its temporaries.
-    settled: FxHashSet<Address>,
-    parked: FxHashSet<Address>,
-    /// Sent out as idle, so in no hurry to return.
-    idle: FxHashSet<Address>,
-}
-
-impl Residence {
-    pub(super) fn forget(&mut self, address: Address) {
-        self.settled.remove(&address);
-        self.parked.remove(&address);
-        self.idle.remove(&address);
-    }
-
-    pub(super) fn is_long_lived(&self, address: Address) -> bool {
-        self.settled.contains(&address) || self.parked.contains(&address)
-    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -161,40 +139,11 @@ impl Allocator {
         last.overflow.min(earlier.iter().map(|step| step.overflow).max().unwrap_or(0))
     }
 
-    /// Moves blocks (with `None`, all) off the device until `resume`, and gives idle pages back. At most `limit`
-    /// bytes of spill pages are held. No other thread may use the device meanwhile.
-    pub fn park(&mut self, blocks: Option<&[Address]>, limit: u64) -> Result<(), Fault> {
-        let blocks = self.named_or_all(blocks);
-        self.residence.parked.extend(&blocks);
-        self.move_out(&blocks, u64::MAX, limit)?;
-        self.shrink(Tier::Device, u64::MAX).map(drop)
-    }
-
-    /// Brings blocks home as far as there is room, under the conditions of `park`.
-    pub fn resume(&mut self, blocks: Option<&[Address]>) -> Result<(), Fault> {
-        let blocks = self.named_or_all(blocks);
-        self.residence.parked.retain(|address| blocks.binary_search(address).is_err());
-        if self.holds_spill_pages() { self.move_home(&blocks, u64::MAX) } else { Ok(()) }
-    }
-
     /// Whether anything but `park` has put memory off the device.
     pub fn is_under_pressure(&self) -> bool {
         let parked: u64 = self.residence.parked.iter().map(|&address| self.spilled_at(address)).sum();
         let has_overflowed = self.balance.steps.iter().any(|step| step.overflow > 0);
         self.arming.is_armed || has_overflowed || self.driver.counters.spilled.current > parked
-    }
-
-    /// The bytes of a live block that are off the device.
-    pub(super) fn spilled_at(&self, address: Address) -> u64 {
-        self.live.get(&address).map_or(0, |block| self.spilled_in(block))
-    }
-
-    /// The bytes of these blocks (with `None`, of all) that are on the device, and off it.
-    pub fn placement(&self, blocks: Option<&[Address]>) -> [u64; 2] {
-        self.named_or_all(blocks).iter().map(|address| &self.live[address]).fold([0, 0], |[on, off], block| {
-            let spilled = self.spilled_in(block);
-            [on + block.requested - spilled, off + spilled]
-        })
     }
 
     pub fn holds_spill_pages(&self) -> bool {
@@ -254,13 +203,5 @@ impl Allocator {
 
     fn has_stale_pages(&self) -> bool {
         !self.geometry.aliases && self.heap.all_pages().any(|(_, page)| self.driver.backend.is_stale(page))
-    }
-
-    fn named_or_all(&self, blocks: Option<&[Address]>) -> Vec<Address> {
-        let mut blocks = blocks.map_or_else(|| self.live.keys().copied().collect(), <[_]>::to_vec);
-        blocks.retain(|address| self.live.contains_key(address));
-        blocks.sort_unstable();
-        blocks.dedup();
-        blocks
     }
 }

@@ -7,6 +7,7 @@ mod inspect;
 mod offload;
 mod place;
 mod relocate;
+mod residence;
 mod shrink;
 mod spill;
 mod transfer;
@@ -16,11 +17,12 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use arming::Arming;
+use balance::Balance;
 pub use balance::Roles;
-use balance::{Balance, Residence};
 pub use inspect::{BlockState, Segment, SegmentBlock};
 use offload::Saved;
 pub use offload::{Holder, Storages};
+use residence::Residence;
 use transfer::Transfer;
 
 use crate::{
