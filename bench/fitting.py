@@ -32,7 +32,8 @@ from harness import (
 
 HERE = Path(__file__).parent
 FIXED_SHAPES = ("gpt_fixed", "unet3d")
-STEPS = {"small_ops": 120, "unet3d": 12, "gpt_fixed": 12, "generate": 12}
+# Steps of changing shape are noisy, as cuDNN compiles for each new one, so they need more.
+STEPS = {"small_ops": 120, "unet3d": 12, "gpt_fixed": 12, "generate": 60, "lora_checkpointed": 80}
 
 
 def _groups(name: str, free: int) -> list[tuple[str, ...]]:

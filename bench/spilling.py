@@ -199,9 +199,7 @@ def scenarios(_: list[str]) -> None:
         )
         ratio = spiky[11]["seconds"] * 1e3 / _median_ms(spiky[3:8])
         later = _median_ms(spiky[11:]) / _median_ms(spiky[3:8])
-        outcome = (
-            f"it takes {spiky[8]['seconds']:.1f} s; 3 steps later {ratio:.3f} ×, then {later:.3f} ×"
-        )
+        outcome = f"it takes {spiky[8]['seconds']:.1f} s; 3 steps later {ratio:.3f} ×, then {later:.3f} ×"
         yield ["One batch 1.5 × too large", outcome, verdict(ratio <= 1.02)]
 
         left = int(0.8 * roomy[-1]["live"]) + GIB
