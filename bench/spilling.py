@@ -185,7 +185,8 @@ def scenarios(_: list[str]) -> None:
         return figures
 
     def slowdown(tight: list[Figures], roomy: list[Figures]) -> str:
-        return f"{_median_ms(tight[-3:]):.0f} ms a step, {_median_ms(tight[-3:]) / _median_ms(roomy[-3:]):.1f} × when it fits"
+        milliseconds = _median_ms(tight[-3:])
+        return f"{milliseconds:.0f} ms a step, {milliseconds / _median_ms(roomy[-3:]):.1f} × when it fits"
 
     def rows() -> Iterator[list[Any]]:
         heavy = _mlp(24, lambda _: 4096)
