@@ -4,7 +4,10 @@ Importing it changes nothing: call `install`, use `elbowroom run`, or set `ELBOW
 """
 
 from elbowroom._fitting import fit_batch, no_spill
+from elbowroom._holders import holders, why
 from elbowroom._install import install, stats
+from elbowroom._leaks import leaks
+from elbowroom._measuring import measure
 from elbowroom._parking import park, resume
 
-__all__ = ["fit_batch", "install", "no_spill", "park", "resume", "stats"]
+__all__ = ["fit_batch", "holders", "install", "leaks", "measure", "no_spill", "park", "resume", "stats", "why"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
@@ -11,7 +12,10 @@ from elbowroom import _native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
+
+_keeps_origins = False
 
 
 class TorchBuild:
@@ -28,7 +32,7 @@ class TorchBuild:
         self.site_directories = [entry for entry in sys.path if isinstance(entry, str) and entry]
 
 
-def install(budget: int | str | None = None, *, spill: int | str | None = None, device: str | None = None) -> None:
+def install(budget: int | str | None = None, *, spill: int | str | None = None, device: str | None = None, origins: bool | None = None) -> None:
     """Serve this process's new tensors from elbowroom, before or after CUDA has started.
 
     Calling it again is safe: it changes the settings given and keeps the others.
@@ -37,19 +41,47 @@ def install(budget: int | str | None = None, *, spill: int | str | None = None, 
         budget: The most memory to reserve on each device: bytes, or a size such as "8GiB" or "80%".
         spill: How much of what does not fit may be kept off the device: "auto", "off" or a size.
         device: Whose tensors to manage: "cuda", "cpu", "all", or "auto" for the GPU if there is one.
+        origins: Whether to note the source line that makes each tensor.
 
     Raises:
         ValueError: A setting makes no sense. Nothing has changed.
         RuntimeError: The shim cannot be built or loaded. The message gives the remedy.
     """
-    install_with(_native.Settings(_as_text(budget), _as_text(spill), _as_text(device)))
+    if not isinstance(origins, bool | None):
+        raise ValueError(f"origins is {origins!r}. Give True or False.")
+    install_with(_native.Settings(_as_text(budget), _as_text(spill), _as_text(device)), origins)
 
 
-def install_with(settings: _native.Settings) -> None:
+def install_with(settings: _native.Settings, origins: bool | None) -> None:
+    global _keeps_origins
+    if origins:
+        _load_autograd_shim()
     _native.install(settings, TorchBuild())
-    _review_after_backward()
+    _follow_torch()
     if _native.manages("cuda"):
         _narrow_mem_get_info()
+    if origins is not None and origins != _keeps_origins:
+        _native.set_origins(origins)
+        _keeps_origins = origins
+
+
+@functools.cache
+def install_to_watch() -> None:
+    """Goes under both CPU and GPU tensors. A device that the user has not asked for gets no budget and never spills."""
+    _native.install_to_watch(TorchBuild())
+    _follow_torch()
+    with _native.NoCollection():
+        _native.adopt_cpu_tensors()
+
+
+@contextlib.contextmanager
+def noting_origins() -> Iterator[None]:
+    _load_autograd_shim()
+    _native.set_origins(True)
+    try:
+        yield
+    finally:
+        _native.set_origins(False)
 
 
 def stats() -> dict[str, Any]:
@@ -67,7 +99,7 @@ def stats() -> dict[str, Any]:
 def follow_stock_allocator() -> None:
     """Counts the latest frees of tensors from before the install, which elbowroom hears of only when torch asks."""
     torch = sys.modules.get("torch")
-    if torch is not None and _native.manages("cuda") and torch.cuda.is_initialized():
+    if torch is not None and _native.serves("cuda") and torch.cuda.is_initialized():
         for index in range(torch.cuda.device_count()):
             torch.cuda.memory_stats_as_nested_dict(index)
 
@@ -77,14 +109,33 @@ def _as_text(setting: object) -> str | None:
 
 
 @functools.cache
-def _review_after_backward() -> None:
+def _load_autograd_shim() -> None:
+    _native.load_autograd_shim(TorchBuild())
+
+
+@functools.cache
+def _follow_torch() -> None:
     import torch
 
     from elbowroom._pressure import review
+    from elbowroom._steps import follow_optimizers
 
     autograd: Any = torch.autograd
-    autograd._engine_run_backward = _native.ReviewedBackward(autograd._engine_run_backward, review)
+    run, current_task = autograd._engine_run_backward, torch._C._current_graph_task_id
+    autograd._engine_run_backward = _native.ReviewedBackward(run, review, current_task)
+    follow_optimizers()
+    torch.OutOfMemoryError.__str__ = _with_whole_diagnosis  # type: ignore[method-assign, assignment]
     atexit.register(_native.prepare_for_exit)
+
+
+def _with_whole_diagnosis(error: RuntimeError) -> str:
+    text = RuntimeError.__str__(error)
+    try:
+        return _native.complete_diagnosis(text) or text
+    except KeyboardInterrupt:
+        raise
+    except BaseException:  # Even a panic must not hide the error.
+        return text
 
 
 @functools.cache

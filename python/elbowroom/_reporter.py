@@ -13,6 +13,7 @@ from typing import Any
 from elbowroom import _native
 from elbowroom._install import follow_stock_allocator
 from elbowroom._role import Role
+from elbowroom._saying import say
 
 _REFRESH_SECONDS = 0.5
 
@@ -72,7 +73,7 @@ class Reporter:
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
-                _say(f"elbowroom: cannot write the summary {self._summary}: {error}. The job goes on.\n")
+                say(f"elbowroom: cannot write the summary {self._summary}: {error}. The job goes on.\n")
 
     def _finish(self) -> None:
         if self._finished.is_set() or not self._role.reports():
@@ -84,10 +85,4 @@ class Reporter:
             follow_stock_allocator()
         self._write()
         if not self._quiet:
-            _say(_native.summary_text(self._role.rank()))
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr may be closed, or None.
-        sys.stderr.write(text)
-        sys.stderr.flush()
+            say(_native.summary_text(self._role.rank()))

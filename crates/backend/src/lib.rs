@@ -3,9 +3,11 @@
 mod cuda;
 mod host;
 mod machine;
+mod nvml;
 mod simulated;
 
 pub use cuda::Cuda;
 pub use host::Host;
-pub use machine::{fair_share, has_gpu, memory_available};
+pub use machine::{fair_share, has_gpu, memory_available, memory_total};
+pub use nvml::{Process, other_processes};
 pub use simulated::{Simulated, SimulatedDevice};

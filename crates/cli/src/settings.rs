@@ -10,6 +10,7 @@ const BUDGET: &str = "ELBOWROOM_BUDGET";
 const DEVICE: &str = "ELBOWROOM_DEVICE";
 const SPILL: &str = "ELBOWROOM_SPILL";
 const SUMMARY: &str = "ELBOWROOM_SUMMARY";
+const ORIGINS: &str = "ELBOWROOM_ORIGINS";
 const QUIET: &str = "ELBOWROOM_QUIET";
 /// Set by a process under elbowroom, so that its workers know not to report.
 pub const PARENT_VARIABLE: &str = "_ELBOWROOM_PARENT";
@@ -94,6 +95,10 @@ pub struct Settings {
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,
 
+    /// Note the source line that makes each tensor, for holders() and the out-of-memory message
+    #[arg(long)]
+    pub origins: bool,
+
     /// Print no figures at exit
     #[arg(long, short)]
     pub quiet: bool,
@@ -129,6 +134,7 @@ impl Settings {
             spill: parsed(SPILL)?,
             device: parsed(DEVICE)?,
             summary,
+            origins: switch(ORIGINS)?,
             quiet: switch(QUIET)?,
         }))
     }
@@ -140,6 +146,7 @@ impl Settings {
             (SPILL, self.spill.map(|spill| spill.to_string().into())),
             (DEVICE, self.device.map(|devices| devices.name().into())),
             (SUMMARY, self.summary.clone().map(Into::into)),
+            (ORIGINS, self.origins.then(|| "1".into())),
             (QUIET, self.quiet.then(|| "1".into())),
         ];
         values.into_iter().filter_map(|(name, value)| Some((name, value?)))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    Address, Allocator, Refusal, Stream,
+    Address, Allocator, Refusal, Shortfall, Stream,
     lock::{Mutex, MutexGuard, lock},
 };
 
@@ -15,6 +15,11 @@ pub trait Relief {
     /// Collects garbage within a deadline. Returns whether a collection ran to its end.
     fn collect(&self) -> bool {
         false
+    }
+
+    /// False only if less than `bytes` can be garbage. Asked after collections have freed too little.
+    fn may_have_garbage(&self, _bytes: u64) -> bool {
+        true
     }
 
     fn may_spill(&self) -> bool {
@@ -96,9 +101,10 @@ impl Shared {
                 result => result,
             }
         };
-        // While backing off, spilling comes first. Failure always waits for a collection.
+        // While backing off, spilling comes first. Failure waits for any collection that could prevent it.
         let mut result = attempt(may_spill && !(may_collect && is_due));
-        if may_collect && matches!(result, Err(Refusal::Full(_))) {
+        let could_help = |shortfall: &Shortfall| is_due || relief.may_have_garbage(shortfall.missing());
+        if may_collect && matches!(&result, Err(Refusal::Full(shortfall)) if could_help(shortfall)) {
             result = self.collect_then(relief, || attempt(false));
             if may_spill && matches!(result, Err(Refusal::Full(_))) {
                 result = attempt(true);

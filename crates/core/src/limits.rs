@@ -52,6 +52,19 @@ pub struct Shortfall {
     pub spill_limit: Option<u64>,
 }
 
+impl Shortfall {
+    /// Whether the request could not have fitted even with nothing else live.
+    pub fn is_absurd(&self) -> bool {
+        self.missing() > self.live
+    }
+
+    /// The least that would have to be freed.
+    pub fn missing(&self) -> u64 {
+        let room = self.bound.bytes().saturating_add(self.spill_limit.unwrap_or(0));
+        self.live.saturating_add(self.requested).saturating_sub(room)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("out of memory")]

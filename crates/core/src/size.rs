@@ -4,6 +4,7 @@ use std::{fmt, str::FromStr};
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
+const ZERO: &str = "it is zero";
 
 /// An amount of memory, which may depend on the device.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +29,12 @@ pub struct SizeError {
     cause: &'static str,
 }
 
+impl SizeError {
+    pub fn is_zero(&self) -> bool {
+        self.cause == ZERO
+    }
+}
+
 impl FromStr for Size {
     type Err = SizeError;
 
@@ -44,7 +51,7 @@ impl FromStr for Size {
             plain.split_at(plain.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(plain.len()));
         let Ok(number) = digits.parse::<f64>() else { return refuse("it does not start with a number") };
         if number == 0.0 {
-            return refuse("it is zero");
+            return refuse(ZERO);
         }
         if unit == "%" {
             return if number > 100.0 { refuse("it is over 100%") } else { Ok(Self::Percent(number)) };

@@ -8,11 +8,10 @@ use std::{
 };
 
 use elbowroom_core::{
-    Address, Bound, Class, Fault, Foreign, Gauge, Limits, Locked, Peaks, Refusal, SegmentBlock, Stream, Tier,
+    Address, Bound, Class, Device, Fault, Foreign, Gauge, Limits, Locked, Peaks, Refusal, SegmentBlock, Shortfall, Stream, Tier,
 };
-use elbowroom_report::{Device, out_of_memory};
 
-use crate::{devices, pressure, relief::ProcessRelief};
+use crate::{devices, failure, meters, pressure, relief::ProcessRelief, watch};
 
 const NO_LIMIT: u64 = u64::MAX;
 
@@ -95,10 +94,6 @@ type LastError = (CString, bool);
 
 thread_local!(static LAST_ERROR: RefCell<LastError> = RefCell::default());
 
-fn device_at(index: i32) -> Device {
-    if index < 0 { Device::Cpu } else { Device::Cuda(index) }
-}
-
 #[inline]
 fn unless_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(call)).inspect_err(|_| BROKEN.store(true, Ordering::Relaxed)).ok()
@@ -106,14 +101,21 @@ fn unless_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
 
 /// Runs a call that can fail, and keeps the reason for `last_error`.
 #[inline]
-fn fallible<T>(device: Device, call: impl FnOnce() -> Result<T, Refusal>) -> Option<T> {
+fn fallible<T>(device: Device, relief: Option<&ProcessRelief>, call: impl FnOnce() -> Result<T, Refusal>) -> Option<T> {
     match if BROKEN.load(Ordering::Relaxed) { None } else { unless_panic(call) } {
         Some(Ok(value)) => return Some(value),
-        Some(Err(Refusal::Full(shortfall))) => set_error(out_of_memory(device, &shortfall), true),
+        Some(Err(Refusal::Full(shortfall))) => set_out_of_memory(device, &shortfall, relief),
         Some(Err(Refusal::Fault(fault))) => set_error(format!("elbowroom: on {device}, {fault}"), false),
         None => set_error("elbowroom has a bug, printed above. Report it, and run without elbowroom".into(), false),
     }
     None
+}
+
+/// A diagnosis that fails must not hide the error, and says nothing against the allocator's bookkeeping.
+#[cold]
+fn set_out_of_memory(device: Device, shortfall: &Shortfall, relief: Option<&ProcessRelief>) {
+    let diagnosed = catch_unwind(AssertUnwindSafe(|| failure::message(device, shortfall, relief.and_then(ProcessRelief::moment))));
+    set_error(diagnosed.unwrap_or_else(|_| elbowroom_report::out_of_memory(device, shortfall, None, None)), true);
 }
 
 #[cold]
@@ -122,18 +124,28 @@ fn set_error(message: String, out_of_memory: bool) {
 }
 
 fn with_allocator(index: i32, call: impl FnOnce(Locked) -> Result<(), Fault>) -> bool {
-    let device = device_at(index);
-    fallible(device, || Ok(call(devices::open(device)?.allocator.lock())?)).is_some()
+    let device = Device::at(index);
+    fallible(device, None, || Ok(call(devices::open(device)?.allocator.lock())?)).is_some()
 }
 
 extern "C" fn allocate(index: i32, bytes: u64, stream: Stream) -> Address {
-    let device = device_at(index);
-    fallible(device, || devices::open(device)?.allocator.allocate(bytes, stream, &ProcessRelief { device, bytes }))
-        .unwrap_or(0)
+    let device = Device::at(index);
+    let relief = ProcessRelief::new(device, bytes);
+    let allocate = || {
+        let managed = devices::open(device)?;
+        let address = managed.allocator.allocate(bytes, stream, &relief)?;
+        if watch::is_watching() {
+            watch::allocated(managed, address, bytes);
+        }
+        Ok(address)
+    };
+    fallible(device, Some(&relief), allocate).unwrap_or(0)
 }
 
 extern "C" fn free(address: Address, index: &mut i32) -> u64 {
-    let Some(managed) = devices::owner_of(address) else { return 0 };
+    let Some(managed) = devices::owner_of(address) else {
+ meters::freed_elsewhere(address);
+ return 0 };
     if let Device::Cuda(gpu) = managed.device {
         *index = gpu;
     }
@@ -160,7 +172,7 @@ extern "C" fn last_error(out_of_memory: &mut bool) -> *const c_char {
 }
 
 extern "C" fn is_open(index: i32) -> bool {
-    devices::get(device_at(index)).is_some()
+    devices::get(Device::at(index)).is_some()
 }
 
 extern "C" fn act(index: i32, action: Action) -> bool {
@@ -238,6 +250,8 @@ extern "C" fn set_foreign(index: i32, foreign: &Foreign, earlier_peaks: Option<&
     with_allocator(index, |mut allocator| {
         allocator.set_foreign(*foreign);
         earlier_peaks.into_iter().for_each(|&peaks| allocator.counters_mut().inherit_peaks(peaks));
+        drop(allocator);
+        meters::sample(false);
         Ok(())
     })
 }
@@ -247,12 +261,13 @@ extern "C" fn add_peer(index: i32, peer: i32) -> bool {
 }
 
 extern "C" fn lend_spill_pages(index: i32, bytes: u64, stream: Stream) -> Address {
-    let device = device_at(index);
+    let device = Device::at(index);
     let lend = || {
         let address = devices::open(device)?.allocator.lock().lend_spill_pages(bytes, stream)?;
-        Ok(address.inspect(|_| pressure::note_spill(device)))
+        // The stock allocator's lock is held, and a look at the holders would need it.
+        Ok(address.inspect(|_| pressure::note_spill(device, false)))
     };
-    fallible(device, lend).flatten().unwrap_or(0)
+    fallible(device, None, lend).flatten().unwrap_or(0)
 }
 
 extern "C" fn take_back_spill_pages(address: Address) -> bool {

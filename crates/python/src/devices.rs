@@ -10,8 +10,7 @@ use std::{
 
 use elbowroom_backend::{Cuda, Host, fair_share, memory_available};
 use elbowroom_cli::Spill;
-use elbowroom_core::{Address, Allocator, Backend, Fault, Limits, Shared, Size, Tier};
-use elbowroom_report::Device;
+use elbowroom_core::{Address, Allocator, Backend, Device, Fault, Limits, Shared, Size, Tier};
 use pyo3::{PyErr, exceptions::PyRuntimeError};
 
 /// The CPU, then as many GPUs as torch can number.
@@ -30,6 +29,10 @@ pub struct Policy {
     pub spill: Spill,
     /// Open `no_spill` blocks.
     pub suspensions: u32,
+    /// Tests under way, during which nothing spills and nothing is collected.
+    pub tests: u32,
+    /// Whether the user asked for the CPU, and for GPUs, to be managed. If not, they are only being watched.
+    pub claims: [bool; 2],
     /// The CPU's pages at `fork`. They are shared with the parent, so they come on top of this process's budget.
     inherited: u64,
 }
@@ -38,7 +41,7 @@ static DEVICES: [OnceLock<Managed>; SLOTS] = [const { OnceLock::new() }; SLOTS];
 /// One past the highest slot in use, so that a free searches no further.
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
 /// Also held while a device opens. It is taken before any allocator's lock.
-static POLICY: Mutex<Policy> = Mutex::new(Policy { budget: None, spill: Spill::Auto, suspensions: 0, inherited: 0 });
+static POLICY: Mutex<Policy> = Mutex::new(Policy { budget: None, spill: Spill::Auto, suspensions: 0, tests: 0, claims: [false; 2], inherited: 0 });
 
 pub fn policy() -> MutexGuard<'static, Policy> {
     POLICY.lock().unwrap_or_else(PoisonError::into_inner)
@@ -59,16 +62,24 @@ pub fn python_error(managed: &Managed, fault: &Fault) -> PyErr {
 }
 
 impl Policy {
+    pub fn is_claimed(&self, device: Device) -> bool {
+        self.claims[usize::from(device != Device::Cpu)]
+    }
+
+    pub fn may_relieve(&self, device: Device) -> bool {
+        self.tests == 0 && self.is_claimed(device)
+    }
+
     fn apply_to(&self, managed: &Managed) -> Result<(), Fault> {
         let mut allocator = managed.allocator.lock();
         let capacity = allocator.geometry().capacity;
         // Without a budget, the kernel decides when the CPU's memory is out.
         let is_unbounded = managed.device == Device::Cpu && self.budget.is_none();
-        let is_off = self.spill == Spill::Off || self.suspensions > 0 || is_unbounded;
+        let is_off = self.spill == Spill::Off || self.suspensions > 0 || is_unbounded || !self.may_relieve(managed.device);
         let spill = if is_off { 0 } else { managed.spill_limit(self.spill, &allocator) };
         let inherited = if managed.device == Device::Cpu { self.inherited } else { 0 };
-        let limits =
-            Limits { budget: self.budget.map(|size| size.of(capacity) + inherited), spill, ..allocator.limits() };
+        let budget = self.budget.filter(|_| self.is_claimed(managed.device)).map(|size| size.of(capacity) + inherited);
+let limits = Limits { budget, spill, ..allocator.limits() };
         allocator.set_limits(limits)
     }
 
@@ -139,8 +150,20 @@ fn open_first(device: Device) -> Result<&'static Managed, Fault> {
     Ok(DEVICES[slot(device)].get_or_init(|| managed))
 }
 
+/// The size of the first GPU in use, or else of the machine's memory.
+pub fn main_capacity() -> u64 {
+    let gpu = all().find(|managed| managed.device != Device::Cpu);
+    gpu.map_or_else(elbowroom_backend::memory_total, |managed| managed.allocator.lock().geometry().capacity)
+}
+
+/// Those that the user asked to have managed.
+pub fn claimed() -> impl Iterator<Item = &'static Managed> {
+    all().filter(|managed| policy().is_claimed(managed.device))
+}
+
 /// The driver's figures as a program under the budget should see them.
 pub fn within_budget(free: u64, total: u64, reserved: u64) -> (u64, u64) {
-    let budget = policy().budget.map_or(u64::MAX, |size| size.of(total));
+    let policy = policy();
+    let budget = policy.budget.filter(|_| policy.is_claimed(Device::Cuda(0))).map_or(u64::MAX, |size| size.of(total));
     (free.min(budget.saturating_sub(reserved)), total.min(budget))
 }

@@ -1,6 +1,6 @@
 //! The native side of `fit_batch` and `no_spill`.
 
-use elbowroom_report::Device;
+use elbowroom_core::Device;
 use pyo3::{
     exceptions::{PyRuntimeError, PyValueError},
     prelude::*,
@@ -13,6 +13,14 @@ use crate::devices;
 pub fn suspend_spilling(suspend: bool) -> PyResult<()> {
     let mut policy = devices::policy();
     policy.suspensions = policy.suspensions.saturating_add_signed(if suspend { 1 } else { -1 });
+    policy.apply().map_err(|fault| PyRuntimeError::new_err(fault.to_string()))
+}
+
+/// The same for both spilling and collecting, so that a test sees what the program itself does.
+#[pyfunction]
+pub fn suspend_relief(suspend: bool) -> PyResult<()> {
+    let mut policy = devices::policy();
+    policy.tests = policy.tests.saturating_add_signed(if suspend { 1 } else { -1 });
     policy.apply().map_err(|fault| PyRuntimeError::new_err(fault.to_string()))
 }
 

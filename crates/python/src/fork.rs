@@ -10,7 +10,7 @@ use elbowroom_core::Locked;
 use crate::{
     devices::{self, Policy},
     helper::{self, Helper},
-    pressure,
+    failure, meters, origins, pressure, steps,
 };
 
 struct Held {
@@ -18,6 +18,10 @@ struct Held {
     _policy: MutexGuard<'static, Policy>,
     _pressure: MutexGuard<'static, pressure::State>,
     _helper: MutexGuard<'static, Option<Arc<Helper>>>,
+    _meters: MutexGuard<'static, meters::Meters>,
+    _marks: MutexGuard<'static, steps::Marks>,
+    _origins: MutexGuard<'static, origins::Table>,
+    _failures: MutexGuard<'static, failure::Failures>,
     is_isolated: bool,
 }
 
@@ -33,6 +37,7 @@ pub fn register_handlers() {
 
 extern "C" fn before() {
     let (helper, pressure, policy) = (helper::slot(), pressure::state(), devices::policy());
+    let (_meters, _marks, _origins, _failures) = (meters::meters(), steps::state(), origins::table(), failure::failures());
     let mut allocators: Vec<_> = devices::all().map(|managed| managed.allocator.lock()).collect();
     let is_isolated = allocators.iter_mut().all(|allocator| allocator.backend().prepare_for_fork().is_ok());
     let _ = HELD.try_with(|held| {
@@ -41,6 +46,7 @@ extern "C" fn before() {
             _policy: policy,
             _pressure: pressure,
             _helper: helper,
+            _meters, _marks, _origins, _failures,
             is_isolated,
         }))
     });

@@ -2,6 +2,8 @@
 
 use pyo3::{intern, prelude::*, types::PyDict};
 
+use crate::walk::raw::CollectorPause;
+
 /// The end of a file's path, and a function in it.
 type Site = (&'static str, &'static str);
 
@@ -40,16 +42,18 @@ fn is_at(frame: &Bound<'_, PyAny>, sites: &[Site]) -> PyResult<bool> {
 }
 
 /// Each thread's innermost frame, by its identifier.
-fn current_frames(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+pub fn current_frames(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     // Allocating could start a collection, and with it any finalizer.
-    // SAFETY: the GIL is held.
-    let was_enabled = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
-    let frames = py.import(intern!(py, "sys")).and_then(|sys| sys.call_method0(intern!(py, "_current_frames")));
-    if was_enabled {
-        // SAFETY: the GIL is held.
-        unsafe { pyo3::ffi::PyGC_Enable() };
-    }
-    Ok(frames?.cast_into()?)
+    let _pause = CollectorPause::new(py);
+    Ok(py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_current_frames"))?.cast_into()?)
+}
+
+/// The frame in which some thread is running `code`.
+pub fn running<'py>(code: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+    let outwards = |frame: &Bound<'py, PyAny>| frame.getattr("f_back").ok().filter(|frame| !frame.is_none());
+    let stacks = current_frames(code.py()).ok()?.values().into_iter();
+    let mut frames = stacks.flat_map(|innermost| std::iter::successors(Some(innermost), outwards));
+    frames.find(|frame| frame.getattr("f_code").is_ok_and(|own| own.is(code)))
 }
 
 pub fn is_searching_for_a_batch_size(py: Python<'_>) -> bool {

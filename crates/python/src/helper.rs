@@ -6,6 +6,7 @@
 use std::{
     cell::Cell,
     os::unix::thread::JoinHandleExt,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering},
@@ -21,12 +22,12 @@ use pyo3::{ffi, prelude::*};
 const PATIENCE: Duration = Duration::from_millis(500);
 const DEADLINE: Duration = Duration::from_secs(60);
 
-type Job = fn(Python<'_>) -> bool;
+type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Helper {
     /// Threads do not survive `fork`.
     process: u32,
-    jobs: Sender<(Job, Sender<bool>)>,
+    jobs: Sender<Job>,
     thread: JoinHandle<()>,
     is_stuck: AtomicBool,
 }
@@ -51,7 +52,7 @@ pub fn holds_the_gil() -> bool {
 }
 
 /// The job's result, or `None` if it could not be had in time. Lends the GIL meanwhile, if this thread holds it.
-pub fn ask(job: Job) -> Option<bool> {
+pub fn ask<T: Send + 'static>(job: impl FnOnce(Python<'_>) -> T + Send + 'static) -> Option<T> {
     // A finalizer's own allocation cannot wait for the collection that runs it.
     if IS_HELPER.try_with(Cell::get).unwrap_or(true) || IS_RETIRED.load(Ordering::Acquire) {
         return None;
@@ -72,9 +73,14 @@ pub fn retire() {
     }
 }
 
-fn run_on(helper: &Helper, job: Job) -> Option<bool> {
-    let (reply, answer) = mpsc::channel();
-    helper.jobs.send((job, reply)).ok()?;
+fn run_on<T: Send + 'static>(helper: &Arc<Helper>, job: impl FnOnce(Python<'_>) -> T + Send + 'static) -> Option<T> {
+    let ((reply, answer), own) = (mpsc::channel(), helper.clone());
+    let run = move || {
+        let answer = catch_unwind(AssertUnwindSafe(|| Python::try_attach(job))).ok().flatten();
+        own.is_stuck.store(false, Ordering::Release);
+        let _ = answer.map(|answer| reply.send(answer));
+    };
+    helper.jobs.send(Box::new(run)).ok()?;
     let wait = || helper.wait(&answer);
     if holds_the_gil() {
         // SAFETY: the GIL is held, and is taken back before anything touches Python.
@@ -92,16 +98,10 @@ fn run_on(helper: &Helper, job: Job) -> Option<bool> {
 fn helper() -> Option<Arc<Helper>> {
     let mut slot = self::slot();
     if slot.as_ref().is_none_or(|helper| helper.process != std::process::id()) {
-        let (jobs, queue) = mpsc::channel::<(Job, Sender<bool>)>();
+        let (jobs, queue) = mpsc::channel::<Job>();
         let serve = move || {
             IS_HELPER.set(true);
-            for (job, reply) in queue {
-                let answer = Python::try_attach(job);
-                if let Some(helper) = self::slot().as_ref() {
-                    helper.is_stuck.store(false, Ordering::Release);
-                }
-                let _ = answer.map(|answer| reply.send(answer));
-            }
+            queue.into_iter().for_each(|job| job());
         };
         // Finalizers recurse as deeply here as on the main thread.
         let thread = thread::Builder::new().name("elbowroom gc".into()).stack_size(16 << 20).spawn(serve).ok()?;
@@ -113,7 +113,7 @@ fn helper() -> Option<Arc<Helper>> {
 }
 
 impl Helper {
-    fn wait(&self, answer: &mpsc::Receiver<bool>) -> Option<bool> {
+    fn wait<T>(&self, answer: &mpsc::Receiver<T>) -> Option<T> {
         let start = Instant::now();
         loop {
             let before = self.processor_time();

@@ -6,6 +6,8 @@ use elbowroom_core::{Address, Holder, Storages, Stream};
 use elbowroom_shim::Kind;
 use pyo3::ffi;
 
+use crate::inspector::{self, StorageFacts};
+
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct StorageInfo {
@@ -22,6 +24,7 @@ pub struct Hooks {
     describe: Option<unsafe extern "C" fn(u64, &mut StorageInfo) -> bool>,
     exclusive_block: Option<unsafe extern "C" fn(u64, *const u64, usize) -> Address>,
     repoint: Option<unsafe extern "C" fn(u64, Address)>,
+    adopt: Option<unsafe extern "C" fn(u64) -> bool>,
 }
 
 static HOOKS: [OnceLock<Hooks>; 2] = [const { OnceLock::new() }; 2];
@@ -50,6 +53,16 @@ pub unsafe fn describe(tensor: u64) -> Option<(&'static Hooks, StorageInfo)> {
         // SAFETY: passed on to the caller.
         unsafe { hooks.describe?(tensor, &mut info) }.then_some((hooks, info))
     })
+}
+
+/// Has the free of a CPU tensor from before the install reported. Returns its storage, the first time.
+///
+/// # Safety
+/// `tensor` must point to a live `TensorImpl`.
+pub unsafe fn adopt(tensor: u64) -> Option<StorageFacts> {
+    let (adopt, inspector) = (HOOKS[Kind::Cpu as usize].get()?.adopt?, inspector::get()?);
+    // SAFETY: passed on to the caller.
+    unsafe { adopt(tensor).then(|| inspector.tensor(tensor).0.storage) }.filter(|storage| storage.address != 0)
 }
 
 /// Holders come only from `Saved`, which keeps its Python object, and so its tensor, until it has been forgotten.

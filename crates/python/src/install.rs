@@ -18,6 +18,7 @@ use crate::{
     abi::{API, Api},
     devices, fork,
     hooks::{self, Hooks},
+ inspector,
 };
 
 static INSTALLING: Mutex<()> = Mutex::new(());
@@ -49,12 +50,17 @@ impl Settings {
     }
 
     #[getter]
+    fn origins(&self) -> bool {
+ self.0.origins
+}
+
+    #[getter]
     fn quiet(&self) -> bool {
         self.0.quiet
     }
 }
 
-#[derive(FromPyObject)]
+#[derive(Clone, FromPyObject)]
 pub struct TorchBuild {
     root: PathBuf,
     version: String,
@@ -64,67 +70,118 @@ pub struct TorchBuild {
     site_directories: Vec<PathBuf>,
 }
 
+impl TorchBuild {
+    fn has_gpu(&self) -> bool {
+        self.has_cuda && elbowroom_backend::has_gpu()
+    }
+
+    fn shim(&self, kind: Kind) -> Result<PathBuf, String> {
+        let Self { root, version, commit, cxx11_abi, site_directories, .. } = self.clone();
+        built_shim(kind, &Torch { root, version, commit, cxx11_abi, site_directories }).map_err(|error| error.to_string())
+    }
+}
+
+fn kind_of(device_type: &str) -> Option<Kind> {
+    [("cpu", Kind::Cpu), ("cuda", Kind::Cuda)].into_iter().find(|entry| entry.0 == device_type).map(|entry| entry.1)
+}
+
+/// Whether the user has asked for any device to be managed.
 #[pyfunction]
 pub fn is_installed() -> bool {
-    [Kind::Cpu, Kind::Cuda].into_iter().any(hooks::is_registered)
+    devices::policy().claims.contains(&true)
 }
 
 #[pyfunction]
 pub fn manages(device_type: &str) -> bool {
-    [("cpu", Kind::Cpu), ("cuda", Kind::Cuda)]
-        .into_iter()
-        .any(|(name, kind)| name == device_type && hooks::is_registered(kind))
+    kind_of(device_type).is_some_and(|kind| devices::policy().claims[kind as usize])
+}
+
+/// Whether elbowroom is under such tensors, if only to watch them.
+#[pyfunction]
+pub fn serves(device_type: &str) -> bool {
+    kind_of(device_type).is_some_and(hooks::is_registered)
+}
+
+fn without_the_gil(py: Python<'_>, work: impl FnOnce() -> Result<(), String> + Send) -> PyResult<()> {
+    let done = py.detach(|| {
+        let _installing = INSTALLING.lock().unwrap_or_else(PoisonError::into_inner);
+        work()
+    });
+    // Ctrl-C also kills the compiler, and should not read as the compiler's failure.
+    py.check_signals()?;
+    done.map_err(PyRuntimeError::new_err)
 }
 
 #[pyfunction]
 pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild) -> PyResult<()> {
-    let installed = py.detach(|| install_shims(&settings.0, torch));
-    // Ctrl-C also kills the compiler, and should not read as the compiler's failure.
-    py.check_signals()?;
-    installed.map_err(PyRuntimeError::new_err)
-}
-
-fn install_shims(settings: &elbowroom_cli::Settings, build: TorchBuild) -> Result<(), String> {
-    let _installing = INSTALLING.lock().unwrap_or_else(PoisonError::into_inner);
-    let has_gpu = build.has_cuda && elbowroom_backend::has_gpu();
+    let (settings, has_gpu) = (&settings.0, torch.has_gpu());
     let kinds: &[Kind] = match settings.device {
         None if is_installed() => &[],
         Some(Devices::Cuda) if !has_gpu => {
-            let cause = if build.has_cuda { "no NVIDIA GPU is visible" } else { "this torch was built without CUDA" };
-            return Err(format!("the device is cuda, but {cause}. Choose auto or cpu"));
+            let cause = if torch.has_cuda { "no NVIDIA GPU is visible" } else { "this torch was built without CUDA" };
+            return Err(PyRuntimeError::new_err(format!("the device is cuda, but {cause}. Choose auto or cpu")));
         }
         Some(Devices::All) if has_gpu => &[Kind::Cpu, Kind::Cuda],
         None | Some(Devices::Auto | Devices::Cuda) if has_gpu => &[Kind::Cuda],
         _ => &[Kind::Cpu],
     };
-    let TorchBuild { root, version, commit, cxx11_abi, site_directories, .. } = build;
-    let torch = Torch { root, version, commit, cxx11_abi, site_directories };
-    let missing = kinds.iter().filter(|&&kind| !hooks::is_registered(kind));
-    let shims: Result<Vec<_>, _> = missing.map(|&kind| built_shim(kind, &torch).map(|path| (kind, path))).collect();
-    let shims = shims.map_err(|error| error.to_string())?;
-
-    fork::register_handlers();
-    let mut policy = devices::policy();
-    policy.budget = settings.budget.or(policy.budget);
-    policy.spill = settings.spill.unwrap_or(policy.spill);
-    policy.apply().map_err(|fault| fault.to_string())?;
-    drop(policy);
-
-    shims.into_iter().try_for_each(|(kind, path)| load(&path).map(|loaded| hooks::register(kind, loaded)))
+    without_the_gil(py, || {
+        put_under(kinds, &torch)?;
+        let mut policy = devices::policy();
+        kinds.iter().for_each(|&kind| policy.claims[kind as usize] = true);
+        policy.budget = settings.budget.or(policy.budget);
+        policy.spill = settings.spill.unwrap_or(policy.spill);
+        policy.apply().map_err(|fault| fault.to_string())
+    })
 }
 
-fn load(path: &Path) -> Result<Hooks, String> {
+/// Goes under every device, with no budget, spilling or collecting on those that the user has not asked for.
+#[pyfunction]
+pub fn install_to_watch(py: Python<'_>, torch: TorchBuild) -> PyResult<()> {
+    without_the_gil(py, || put_under(if torch.has_gpu() { &[Kind::Cpu, Kind::Cuda] } else { &[Kind::Cpu] }, &torch))
+}
+
+/// Loads a shim for what it can tell about tensors, and replaces nothing.
+#[pyfunction]
+pub fn load_inspector(py: Python<'_>, torch: TorchBuild) -> PyResult<()> {
+    if inspector::get().is_some() { Ok(()) } else { without_the_gil(py, || load(&torch.shim(Kind::Cpu)?).map(drop)) }
+}
+
+#[pyfunction]
+pub fn load_autograd_shim(py: Python<'_>, torch: TorchBuild) -> PyResult<()> {
+    without_the_gil(py, || load(&torch.shim(Kind::Autograd)?).map(drop))
+}
+
+fn put_under(kinds: &[Kind], torch: &TorchBuild) -> Result<(), String> {
     type Install = unsafe extern "C" fn(&'static Api, &mut Hooks) -> *const c_char;
-    let unloadable = |error: libloading::Error| {
-        let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
-        format!("the shim cannot be loaded: {cause}. Delete {} to build it again", path.display())
-    };
-    let mut hooks = Hooks::default();
-    // SAFETY: the library was built from this version's sources, whose entry point has this signature and returns
-    // null or a C string that lasts. It is never unloaded, as torch keeps its allocator.
-    unsafe {
-        let library = Box::leak(Box::new(Library::new(path).map_err(unloadable)?));
-        let failure = library.get::<Install>("elbowroom_install").map_err(unloadable)?(&API, &mut hooks);
-        if failure.is_null() { Ok(hooks) } else { Err(CStr::from_ptr(failure).to_string_lossy().into_owned()) }
+    let missing = kinds.iter().filter(|&&kind| !hooks::is_registered(kind));
+    let shims = missing.map(|&kind| Ok((kind, torch.shim(kind)?))).collect::<Result<Vec<_>, String>>()?;
+    fork::register_handlers();
+    for (kind, path) in shims {
+        let mut hooks = Hooks::default();
+        // SAFETY: the library was built from this version's sources, whose entry point has this signature and returns
+        // null or a C string that lasts.
+        unsafe {
+            let install = load(&path)?.get::<Install>("elbowroom_install").map_err(|error| unloadable(&path, &error))?;
+            let failure = install(&API, &mut hooks);
+            if !failure.is_null() {
+                return Err(CStr::from_ptr(failure).to_string_lossy().into_owned());
+            }
+        }
+        hooks::register(kind, hooks);
     }
+    Ok(())
+}
+
+/// It is never unloaded, as torch keeps its allocator.
+fn load(path: &Path) -> Result<&'static Library, String> {
+    // SAFETY: a shim's initialisers have no preconditions.
+    let library = Box::leak(Box::new(unsafe { Library::new(path) }.map_err(|error| unloadable(path, &error))?));
+    inspector::register(library);
+    Ok(library)
+}
+
+fn unloadable(path: &Path, error: &libloading::Error) -> String {
+    let cause = std::error::Error::source(error).map_or(error.to_string(), ToString::to_string);
+    format!("the shim cannot be loaded: {cause}. Delete {} to build it again", path.display())
 }

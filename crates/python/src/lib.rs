@@ -3,17 +3,29 @@
 mod abi;
 mod custom_functions;
 mod devices;
+mod failure;
 mod fitting;
 mod fork;
 mod frames;
 mod helper;
 mod hooks;
+mod inspector;
 mod install;
+mod interpreter;
+mod leaks;
+mod looking;
+mod meters;
 mod moving;
+mod origins;
 mod pressure;
 mod relief;
 mod reporting;
+mod results;
 mod saved;
+mod sources;
+mod steps;
+mod walk;
+mod watch;
 
 use pyo3::prelude::*;
 
@@ -26,8 +38,11 @@ mod _native {
     #[pymodule_export]
     use crate::{
         custom_functions::UnhookedApply,
-        fitting::{BatchSearch, suspend_spilling},
-        install::{Settings, install, is_installed, manages},
+        failure::complete_diagnosis,
+fitting::{BatchSearch, suspend_relief, suspend_spilling},
+install::{Settings, install, install_to_watch, is_installed, load_autograd_shim, load_inspector, manages, serves},
+leaks::{GrowthWatch, LeakSearch}, looking::{NoCollection, holders, why}, meters::{Meter, adopt_cpu_tensors},
+results::{Shown, parse_size, size_text}, steps::mark_step, watch::set_origins,
         moving::{
             foreign_bytes, has_captured, instances, is_managed, is_strained, others_are_waiting, park, rebalance,
             resume,

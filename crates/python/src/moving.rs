@@ -15,13 +15,13 @@ use crate::{
 
 fn on_every_device(mut call: impl FnMut(&Managed, &mut Allocator) -> Result<(), Fault>) -> PyResult<()> {
     let each = |call: &mut dyn FnMut(&Managed, &mut Allocator) -> Result<(), Fault>| {
-        devices::all().try_for_each(|managed| {
+        devices::claimed().try_for_each(|managed| {
             let result = call(managed, &mut managed.allocator.lock());
             result.map_err(|fault| devices::python_error(managed, &fault))
         })
     };
     // A peer's kernels may be using this device's memory.
-    if devices::all().count() > 1 {
+    if devices::claimed().count() > 1 {
         each(&mut |_, allocator| if allocator.is_capturing() { Ok(()) } else { allocator.backend().synchronize() })?;
     }
     each(&mut call)

@@ -12,8 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use elbowroom_core::Tier;
-use elbowroom_report::{Device, SpillWarnings};
+use elbowroom_core::{Device, Tier};
+use elbowroom_report::{Explanation, SpillWarning, SpillWarnings};
 use pyo3::{
     exceptions::PyException,
     ffi,
@@ -21,7 +21,7 @@ use pyo3::{
     types::{PyDict, PyTuple},
 };
 
-use crate::{devices, helper};
+use crate::{devices, failure, helper, steps};
 
 const TICK: Duration = Duration::from_millis(50);
 /// The timer takes over when the last backward is this long ago, and three times as long as its pass took.
@@ -58,13 +58,13 @@ pub fn state() -> MutexGuard<'static, State> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn note_spill(device: Device) {
+pub fn note_spill(device: Device, may_look: bool) {
     let mut state = state();
     if !state.warnings.iter().any(|warnings| warnings.device() == device) {
         state.warnings.push(SpillWarnings::new(device));
     }
-    state.warn(false);
     drop(state);
+    warn(false, may_look);
     activate();
 }
 
@@ -86,21 +86,18 @@ pub fn slow_the_timer() {
     state.tick = (state.tick * 2).min(LINGER);
 }
 
-impl State {
-    fn warn(&mut self, after_backward: bool) {
-        for warnings in &mut self.warnings {
-            let Some(managed) = devices::get(warnings.device()) else { continue };
-            let allocator = managed.allocator.lock();
-            let (counters, limits, is_spilling) =
-                (*allocator.counters(), allocator.limits(), allocator.is_under_pressure());
-            drop(allocator);
-            if let Some(text) =
-                is_spilling.then(|| warnings.due(Instant::now(), &counters, limits, after_backward)).flatten()
-            {
-                // Not Python's stderr: this may run inside an allocation.
-                let _ = std::io::stderr().write_all(text.as_bytes());
-            }
-        }
+fn warn(after_backward: bool, may_look: bool) {
+    let due = |warnings: &mut SpillWarnings| {
+        let allocator = devices::get(warnings.device())?.allocator.lock();
+        let (counters, limits, is_spilling) = (*allocator.counters(), allocator.limits(), allocator.is_under_pressure());
+        drop(allocator);
+        is_spilling.then(|| warnings.due(Instant::now(), &counters, limits, after_backward)).flatten()
+    };
+    let warnings: Vec<SpillWarning> = state().warnings.iter_mut().filter_map(due).collect();
+    for warning in warnings {
+        let explanation = if may_look { failure::explain_spilling(warning.device) } else { Explanation::default() };
+        // Not Python's stderr: this may run inside an allocation.
+        let _ = std::io::stderr().write_all(warning.text(explanation).as_bytes());
     }
 }
 
@@ -153,7 +150,7 @@ fn review(py: Python<'_>, after_backward: bool) -> PyResult<()> {
         Err(error) => error.write_unraisable(py, Some(review.bind(py))),
         Ok(_) => {}
     }
-    state().warn(after_backward);
+    warn(after_backward, true);
     Ok(())
 }
 
@@ -196,20 +193,24 @@ pub fn end_step() -> PyResult<bool> {
 pub struct ReviewedBackward {
     #[pyo3(get, name = "__wrapped__")]
     run: Py<PyAny>,
+    current_task: Py<PyAny>,
 }
 
 #[pymethods]
 impl ReviewedBackward {
     #[new]
-    fn new(run: Py<PyAny>, review: Py<PyAny>) -> Self {
+    fn new(run: Py<PyAny>, review: Py<PyAny>, current_task: Py<PyAny>) -> Self {
         REVIEW.get_or_init(|| review);
-        Self { run }
+        Self { run, current_task }
     }
 
     #[pyo3(signature = (*arguments, **options))]
     fn __call__(&self, arguments: &Bound<'_, PyTuple>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
         HAS_RUN_BACKWARD.store(true, Ordering::Relaxed);
         let result = self.run.call(arguments.py(), arguments, options)?;
+        if self.current_task.bind(arguments.py()).call0()?.eq(-1)? {
+ steps::mark_step();
+}
         if IS_ACTIVE.load(Ordering::Acquire) {
             review(arguments.py(), true)?;
         } else {

@@ -1,24 +1,42 @@
 //! What a Python process can do when a request does not fit.
 
-use elbowroom_core::Relief;
-use elbowroom_report::Device;
+use std::cell::RefCell;
+
+use elbowroom_core::{Device, Relief};
+use elbowroom_holders::Moment;
 use pyo3::prelude::*;
 
-use crate::{frames, helper, hooks, pressure};
+use crate::{devices, failure, frames, helper, hooks, pressure};
 
 /// The sizes of a CUDA and a CPU generator's state. `get_state` allocates them under both the GIL and the generator's
 /// lock, so lending the GIL then could deadlock beyond the reach of any deadline.
 const GENERATOR_STATES: [u64; 2] = [16, 5056];
 
+pub fn may_lend_the_gil(device: Device, bytes: u64) -> bool {
+    !(device == Device::Cpu && GENERATOR_STATES.contains(&bytes) && helper::holds_the_gil())
+}
+
 pub struct ProcessRelief {
-    pub device: Device,
-    pub bytes: u64,
+    device: Device,
+    bytes: u64,
+    /// A glance that is still true, as no collection has followed it.
+    moment: RefCell<Option<Box<Moment>>>,
 }
 
 impl ProcessRelief {
+    #[inline]
+    pub fn new(device: Device, bytes: u64) -> Self {
+        Self { device, bytes, moment: RefCell::new(None) }
+    }
+
     fn ask(&self, job: fn(Python<'_>) -> bool) -> Option<bool> {
-        let is_risky = self.device == Device::Cpu && GENERATOR_STATES.contains(&self.bytes) && helper::holds_the_gil();
-        if is_risky { None } else { helper::ask(job) }
+        may_lend_the_gil(self.device, self.bytes).then(|| helper::ask(job)).flatten()
+    }
+
+    /// The holders as they are now.
+    pub fn moment(&self) -> Option<Moment> {
+        let glance = || may_lend_the_gil(self.device, self.bytes).then(|| failure::glance_at(self.device)).flatten();
+        self.moment.take().map(|moment| *moment).or_else(glance)
     }
 }
 
@@ -30,8 +48,18 @@ impl Relief for ProcessRelief {
     }
 
     fn collect(&self) -> bool {
+        self.moment.take();
+        let may_collect = devices::policy().may_relieve(self.device);
         // Through `gc`, since the C function does nothing while the collector is disabled.
-        self.ask(|py| py.import("gc").and_then(|gc| gc.call_method0("collect")).is_ok()).is_some()
+        may_collect && self.ask(|py| py.import("gc").and_then(|gc| gc.call_method0("collect")).is_ok()).is_some()
+    }
+
+    fn may_have_garbage(&self, bytes: u64) -> bool {
+        let Some(moment) = self.moment() else { return true };
+        // What a glance reaches is no garbage.
+        let unreached: u64 = moment.unexplained().map(|block| block.bytes).sum();
+        self.moment.replace(Some(Box::new(moment)));
+        unreached >= bytes.max(1)
     }
 
     fn may_spill(&self) -> bool {
@@ -39,6 +67,6 @@ impl Relief for ProcessRelief {
     }
 
     fn spilled(&self) {
-        pressure::note_spill(self.device);
+        pressure::note_spill(self.device, may_lend_the_gil(self.device, self.bytes));
     }
 }

@@ -96,6 +96,12 @@ pub struct Saved {
     tracked: Option<Tracked>,
 }
 
+impl Saved {
+    pub fn tensor<'py>(&self, py: Python<'py>) -> Bound<'py, PyAny> {
+ self.tensor.bind(py).clone()
+}
+}
+
 impl Drop for Saved {
     fn drop(&mut self) {
         if let Some(Tracked { device, storage, holder }) = &self.tracked {

@@ -1,12 +1,19 @@
 //! Turns the allocator's figures into text and JSON.
 #![forbid(unsafe_code)]
 
+mod diagnosis;
+mod fixes;
+mod holders;
 mod out_of_memory;
+mod page;
 mod replay;
 mod spilling;
 mod summary;
 
+pub use diagnosis::{Crowd, Explanation};
+pub use holders::{Answer, growth_warning, holders_answer, leaks_answer, peak_page, why_answer};
 pub use out_of_memory::out_of_memory;
+pub use page::Page;
 pub use replay::{replay_failure, replay_json, replay_text};
-pub use spilling::SpillWarnings;
-pub use summary::{Device, DeviceSummary, Summary, SummaryFile};
+pub use spilling::{SpillWarning, SpillWarnings};
+pub use summary::{DeviceSummary, Summary, SummaryFile};

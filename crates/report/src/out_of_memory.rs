@@ -1,37 +1,36 @@
 //! The message of `torch.OutOfMemoryError`.
 
-use elbowroom_core::{Bound, Bytes, Shortfall};
+use elbowroom_core::{Bound, Bytes, Device, Shortfall};
+use elbowroom_holders::Diagnosis;
 
-use crate::Device;
+use crate::{Crowd, Explanation};
 
 /// Starts with PyTorch's own words, which Accelerate and Lightning look for.
-pub fn out_of_memory(device: Device, shortfall: &Shortfall) -> String {
+pub fn out_of_memory(device: Device, shortfall: &Shortfall, diagnosis: Option<&Diagnosis>, crowd: Option<&Crowd>) -> String {
     let opening = match device {
         Device::Cpu => "DefaultCPUAllocator: can't allocate memory.",
         Device::Cuda(_) => "CUDA out of memory.",
     };
-    let Shortfall { requested, live, reserved, spilled, available, .. } = *shortfall;
-    let [requested, live, reserved, spilled, available] = [requested, live, reserved, spilled, available].map(Bytes);
-    let (limit, remedy) = match shortfall.bound {
-        Bound::Budget(bytes) => (format!("the budget is {}", Bytes(bytes)), "; a larger budget"),
-        Bound::Cap(bytes) => {
-            (format!("set_per_process_memory_fraction sets a limit of {}", Bytes(bytes)), "; a larger fraction")
-        }
-        Bound::Capacity(bytes) if device == Device::Cpu => (format!("the machine's limit is {}", Bytes(bytes)), ""),
-        Bound::Capacity(bytes) => (
-            format!("the card's limit is {}, of which {available} is free", Bytes(bytes)),
-            "; stopping other processes on the card",
-        ),
+    let Explanation { text, mut remedies } = Explanation::new(diagnosis, crowd, shortfall.is_absurd());
+    if remedies.is_empty() {
+        remedies.push("a smaller batch; dropping tensors that are no longer needed".into());
+    }
+    let Shortfall { requested, live, spilled, available, bound, .. } = *shortfall;
+    let [requested, live, spilled, available, limit] = [requested, live, spilled, available, bound.bytes()].map(Bytes);
+    let (source, remedy) = match bound {
+        Bound::Budget(_) => (format!("The budget is {limit}."), Some("a larger budget")),
+        Bound::Cap(_) => (format!("set_per_process_memory_fraction sets a limit of {limit}."), Some("a larger fraction")),
+        Bound::Capacity(_) if device == Device::Cpu => ("That is the machine's limit.".into(), None),
+        Bound::Capacity(_) => (format!("{available} is free."), None),
     };
-    let (spilling, more) = shortfall.spill_limit.map_or((String::new(), ""), |limit| {
-        (
-            format!(" There is no room to spill it: {spilled} is spilled, and the spill limit is {}.", Bytes(limit)),
-            "; a larger --spill",
-        )
+    let spilling = shortfall.spill_limit.map_or(String::new(), |limit| {
+        format!(" There is no room to spill it: {spilled} is spilled, and the spill limit is {}.", Bytes(limit))
     });
+    remedies.extend(remedy.into_iter().chain(shortfall.spill_limit.map(|_| "a larger --spill")).map(String::from));
     format!(
-        "{opening} Tried to allocate {requested} on {device}; {live} is live, {reserved} is reserved and {limit}.\
-         {spilling}\nTry: a smaller batch; dropping tensors that are no longer needed{remedy}{more}."
+        "{opening} Tried to allocate {requested} on {device}; {live} of {limit} is in live tensors. {source}{spilling}\n\
+         {text}Try: {}.",
+        remedies.join("; ")
     )
 }
 
@@ -41,25 +40,36 @@ mod tests {
 
     use super::*;
 
+    const FULL: Shortfall = Shortfall {
+        requested: GIB,
+        live: 7 * GIB,
+        reserved: 15 * GIB / 2,
+        spilled: 0,
+        bound: Bound::Budget(8 * GIB),
+        available: GIB / 4,
+        spill_limit: None,
+    };
+
     #[test]
-    fn the_message_has_the_figures_the_limit_and_torchs_words() {
-        let mut shortfall = Shortfall {
-            requested: GIB,
-            live: 7 * GIB,
-            reserved: 15 * GIB / 2,
-            spilled: 0,
-            bound: Bound::Budget(8 * GIB),
-            available: GIB / 4,
-            spill_limit: None,
-        };
+    fn with_no_diagnosis_the_message_has_the_figures_the_limit_and_torchs_words() {
         assert_eq!(
-            out_of_memory(Device::Cuda(1), &shortfall),
-            "CUDA out of memory. Tried to allocate 1.00 GiB on cuda:1; 7.00 GiB is live, 7.50 GiB is reserved and the \
+            out_of_memory(Device::Cuda(1), &FULL, None, None),
+            "CUDA out of memory. Tried to allocate 1.00 GiB on cuda:1; 7.00 GiB of 8.00 GiB is in live tensors. The \
              budget is 8.00 GiB.\nTry: a smaller batch; dropping tensors that are no longer needed; a larger budget."
         );
-        assert!(out_of_memory(Device::Cpu, &shortfall).starts_with("DefaultCPUAllocator: can't allocate memory"));
-        (shortfall.bound, shortfall.spill_limit) = (Bound::Capacity(8 * GIB), Some(2 * GIB));
-        let message = out_of_memory(Device::Cuda(0), &shortfall);
+        assert!(out_of_memory(Device::Cpu, &FULL, None, None).starts_with("DefaultCPUAllocator: can't allocate memory"));
+        let shortfall = Shortfall { bound: Bound::Capacity(8 * GIB), spill_limit: Some(2 * GIB), ..FULL };
+        let message = out_of_memory(Device::Cuda(0), &shortfall, None, None);
         assert!(message.contains("256.0 MiB is free") && message.contains("spill limit is 2.00 GiB"), "{message}");
+    }
+
+    #[test]
+    fn another_process_is_named_unless_the_request_is_absurd() {
+        let crowd = Crowd { processes: vec![(4242, 6 * GIB)], bytes: 6 * GIB };
+        let shortfall = Shortfall { bound: Bound::Capacity(8 * GIB), live: GIB, ..FULL };
+        let message = out_of_memory(Device::Cuda(0), &shortfall, None, Some(&crowd));
+        assert!(message.contains("6.00 GiB  another process, pid 4242") && message.contains("stopping pid 4242"));
+        let message = out_of_memory(Device::Cuda(0), &Shortfall { requested: 900 * GIB, ..shortfall }, None, Some(&crowd));
+        assert!(message.contains("This one request") && !message.contains("4242"), "{message}");
     }
 }

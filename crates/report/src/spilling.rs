@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use elbowroom_core::{Bytes, Counters, GIB, Limits};
+use elbowroom_core::{Bytes, Counters, Device, GIB, Limits};
 
-use crate::Device;
+use crate::Explanation;
 
 /// The least time between two warnings, even of growth.
 const LEAST_GAP: Duration = Duration::from_secs(5);
@@ -15,6 +15,23 @@ struct Last {
     at: Instant,
     peak: u64,
     lost: Duration,
+}
+
+pub struct SpillWarning {
+    pub device: Device,
+    news: String,
+    remedy: Option<&'static str>,
+}
+
+impl SpillWarning {
+    pub fn text(&self, explanation: Explanation) -> String {
+        let Explanation { text, mut remedies } = explanation;
+        if remedies.is_empty() {
+            remedies.push("dropping what is no longer needed, such as an old model; a smaller batch".into());
+        }
+        remedies.extend(self.remedy.map(String::from));
+        format!("{}\n{text}Try: {}. --spill off raises an error instead.\n", self.news, remedies.join("; "))
+    }
 }
 
 pub struct SpillWarnings {
@@ -34,7 +51,7 @@ impl SpillWarnings {
     }
 
     /// The warning to give now, if any, to a job that is spilling.
-    pub fn due(&mut self, now: Instant, counters: &Counters, limits: Limits, step_ended: bool) -> Option<String> {
+    pub fn due(&mut self, now: Instant, counters: &Counters, limits: Limits, step_ended: bool) -> Option<SpillWarning> {
         // The first warning comes with the first byte, so the size of a whole step follows without delay.
         let least_gap =
             if step_ended && !std::mem::replace(&mut self.has_seen_a_step, true) { Duration::ZERO } else { LEAST_GAP };
@@ -65,13 +82,9 @@ impl SpillWarnings {
             }
         };
         self.last = Some(Last { at: now, peak, lost });
-        let remedy = if limits.budget.is_some() { "a larger budget" } else { "stopping other processes on the card" };
-        Some(format!(
-            "elbowroom: warning: {} {news}.\n  {} is live. Try: dropping what is no longer needed, such as an old model; a \
-             smaller batch; {remedy}. --spill off raises an error instead.\n",
-            self.device,
-            Bytes(counters.all().live.current),
-        ))
+        let (device, live) = (self.device, Bytes(counters.all().live.current));
+        let news = format!("elbowroom: warning: {device} {news}. {live} is live.");
+        Some(SpillWarning { device, news, remedy: limits.budget.map(|_| "a larger budget") })
     }
 }
 
@@ -90,7 +103,7 @@ mod tests {
             counters.spilled.peak = if second < 2 { MIB } else { GIB };
             counters.spill_nanos = second * 250_000_000;
             let text = warnings.due(start + Duration::from_secs(second), &counters, Limits::default(), true);
-            warned.extend(text.map(|text| (second, text)));
+            warned.extend(text.map(|text| (second, text.text(Explanation::default()))));
         }
         assert_eq!(warned.iter().map(|warning| warning.0).collect::<Vec<_>>(), [0, 5, 65, 305, 1265]);
         assert!(warned[0].1.contains("has started, with 1.0 MiB") && warned[0].1.contains("--spill off"));

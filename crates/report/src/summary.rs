@@ -1,38 +1,16 @@
 //! A process's figures: the lines at exit, `elbowroom.stats()` and the summary file.
 
 use std::{
-    fmt,
     fs::{self, Permissions},
     io::{self, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
-use elbowroom_core::{Bytes, Counters, Limits};
-use serde::{Serialize, Serializer};
+use elbowroom_core::{Bytes, Counters, Device, Limits};
+use serde::Serialize;
 
 const FORMAT_VERSION: u32 = 1;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Device {
-    Cpu,
-    Cuda(i32),
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => f.write_str("cpu"),
-            Self::Cuda(index) => write!(f, "cuda:{index}"),
-        }
-    }
-}
-
-impl Serialize for Device {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct DeviceSummary {

@@ -100,10 +100,41 @@ struct Hooks {
   bool (*describe)(const void* tensor, StorageInfo* info);
   void* (*exclusive_block)(void* storage, void* const* tensors, size_t count);
   void (*repoint)(void* storage, void* address);
+  // Has an older tensor's memory go through `free` too. Returns false if it is not the stock allocator's.
+  bool (*adopt)(const void* tensor);
+};
+
+// crates/python/src/inspector.rs is the other side of the rest. The caller zeroes the facts.
+struct StorageFacts {
+  void* address;
+  uint64_t bytes;
+  int32_t device;
+};
+
+struct TensorFacts {
+  StorageFacts storage;
+  const int64_t* sizes;
+  size_t dimensions, item_bytes;
+  bool is_shared;  // Something native holds it, besides its Python object.
+  bool is_sparse, requires_grad, has_grad, may_be_cast;
+};
+
+struct Inspector {
+  void (*tensor)(const void* tensor, TensorFacts* facts);
+  void (*storage)(const void* storage, StorageFacts* facts);
+};
+
+struct AutogradPosition {
+  uint64_t thread, next_sequence;
+  uint64_t running_thread, running_sequence;  // Those under which the running node was made.
+  bool is_running;
 };
 
 }  // namespace elbowroom
 
+#define ELBOWROOM_EXPORT extern "C" __attribute__((visibility("default")))
+
 // Returns null, or why the shim could not be installed.
-extern "C" __attribute__((visibility("default"))) const char* elbowroom_install(
-    const elbowroom::Api* api, elbowroom::Hooks* hooks);
+ELBOWROOM_EXPORT const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks);
+ELBOWROOM_EXPORT void elbowroom_inspector(elbowroom::Inspector* inspector);
+ELBOWROOM_EXPORT void elbowroom_autograd_position(elbowroom::AutogradPosition* position);

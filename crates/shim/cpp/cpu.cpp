@@ -3,6 +3,7 @@
 
 #include "errors.h"
 #include "storages.h"
+#include "tensors.h"
 
 namespace elbowroom {
 namespace {
@@ -15,6 +16,12 @@ void release(void* address) {
   int32_t device = kCpu;
   // Raw memory from before the install comes back through whichever allocator is current.
   if (api->free(address, &device) == 0) stock->raw_deallocate(address);
+}
+
+bool adopt(const void* tensor) noexcept {
+  c10::StorageImpl* storage = static_cast<const c10::TensorImpl*>(tensor)->unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr || stock->raw_deleter() == nullptr) return false;
+  return storage->_mutable_data_ptr_no_checks().compare_exchange_deleter(stock->raw_deleter(), &release);
 }
 
 Stream no_stream(c10::Device) { return {}; }
@@ -40,6 +47,7 @@ struct CpuAllocator final : c10::Allocator {
 
 const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks) {
   elbowroom::Storages<&elbowroom::release, &elbowroom::no_stream>::fill(hooks);
+  hooks->adopt = &elbowroom::adopt;
   elbowroom::api = api;
   elbowroom::stock = c10::GetCPUAllocator();
   // Never destroyed: tensors outlive static destructors.

@@ -12,6 +12,7 @@
 #include "pool_source.h"
 #include "statistics.h"
 #include "storages.h"
+#include "tensors.h"
 
 namespace elbowroom {
 namespace {

@@ -17,7 +17,7 @@ macro_rules! sources {
 }
 
 pub const SOURCES: &[(&str, &str)] =
-    sources!["api.h", "errors.h", "forwarding.h", "pool_source.h", "statistics.h", "storages.h", "cpu.cpp", "cuda.cpp"];
+    sources!["api.h", "errors.h", "forwarding.h", "pool_source.h", "statistics.h", "storages.h", "tensors.h", "autograd.cpp", "cpu.cpp", "cuda.cpp"];
 
 pub fn version_number(torch: &Torch) -> Result<u32, BuildError> {
     let mut parts = torch.version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse::<u16>().ok());
@@ -46,12 +46,15 @@ pub fn compile(kind: Kind, torch: &Torch, directory: &Path, output: &Path, log: 
         .arg(format!("-D_GLIBCXX_USE_CXX11_ABI={}", u8::from(torch.cxx11_abi)))
         .arg("-I")
         .arg(torch.root.join("include"))
-        .arg(directory.join(if kind == Kind::Cuda { "cuda.cpp" } else { "cpu.cpp" }))
+        .arg(directory.join(match kind { Kind::Cpu => "cpu.cpp", Kind::Cuda => "cuda.cpp", Kind::Autograd => "autograd.cpp" }))
         .arg("-o")
         .arg(output)
         .arg("-L")
         .arg(torch.root.join("lib"))
         .arg("-lc10");
+    if kind == Kind::Autograd {
+        arguments.arg("-ltorch_cpu");
+    }
     if kind == Kind::Cuda {
         arguments.arg("-lc10_cuda");
         for header in ["cuda_runtime_api.h", "crt/host_config.h"] {

@@ -13,6 +13,8 @@ pub use cache::built_shim;
 pub enum Kind {
     Cpu,
     Cuda,
+    /// Only for origins. It replaces nothing.
+    Autograd,
 }
 
 /// The installed torch.

@@ -21,6 +21,14 @@ macro_rules! call {
     }};
 }
 
+/// The address by which NVML knows a device, whatever `CUDA_VISIBLE_DEVICES` says.
+pub(crate) fn bus_id(ordinal: i32) -> Option<String> {
+    let (api, mut device, mut text) = (Api::get().ok()?, 0, [0u8; 32]);
+    call!(api, cuDeviceGet(&mut device, ordinal)).ok()?;
+    call!(api, cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as c_int, device)).ok()?;
+    Some(std::ffi::CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
+}
+
 /// Makes a context current, and lets this thread call the driver while another captures a graph.
 struct Entered {
     api: &'static Api,

@@ -33,7 +33,27 @@ pub struct Segment {
     pub blocks: Vec<SegmentBlock>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct LiveBlock {
+    pub address: Address,
+    pub requested: u64,
+    /// Counts the device's allocations from 1. Unlike the address, it is never reused and survives offloading.
+    pub serial: u64,
+    /// As given to `set_origin`, or 0.
+    pub origin: u32,
+}
+
 impl Allocator {
+    pub fn live_blocks(&self) -> impl Iterator<Item = LiveBlock> {
+        let describe = |(&address, &Block { requested, serial, origin, .. })| LiveBlock { address, requested, serial, origin };
+        self.live.iter().map(describe)
+    }
+
+    /// The serial number of the newest block.
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
     /// Every block at the address that its user sees, and all free device memory.
     pub fn segments(&self) -> Vec<Segment> {
         let taken = self.blocks().map(|(block, state)| {

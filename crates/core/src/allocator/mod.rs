@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use arming::Arming;
 use balance::Balance;
 pub use balance::Roles;
-pub use inspect::{BlockState, Segment, SegmentBlock};
+pub use inspect::{BlockState, LiveBlock, Segment, SegmentBlock};
 use offload::Saved;
 pub use offload::{Holder, Storages};
 use residence::Residence;
@@ -64,6 +64,14 @@ struct Block {
     body: Body,
     requested: u64,
     lane: Lane,
+    serial: u64,
+    origin: u32,
+}
+
+impl Block {
+    fn new(body: Body, requested: u64, lane: Lane) -> Self {
+        Self { body, requested, lane, serial: 0, origin: 0 }
+    }
 }
 
 pub struct Allocator {
@@ -74,6 +82,8 @@ pub struct Allocator {
     views: Views,
     lanes: Lanes,
     live: FxHashMap<Address, Block>,
+    /// The serial number of the newest block.
+    serial: u64,
     /// The other streams that use a live block.
     guests: FxHashMap<Address, Vec<Stream>>,
     pending: Pending<Block>,
@@ -118,6 +128,7 @@ impl Allocator {
             views: Views::new(start + span / 2..start + span),
             lanes: Lanes::default(),
             live: FxHashMap::default(),
+            serial: 0,
             guests: FxHashMap::default(),
             pending: Pending::default(),
             limits,
@@ -146,7 +157,7 @@ impl Allocator {
             Some(id) => Body::Plain(id),
             None => self.place_request(lane, bytes)?.ok_or_else(|| self.shortfall(requested, None))?,
         };
-        Ok(self.admit(Block { body, requested, lane }))
+        Ok(self.admit(Block::new(body, requested, lane)))
     }
 
     /// Frees a block and returns its allocated size, or `None` if no block starts at `address`.
@@ -177,6 +188,12 @@ impl Allocator {
             }
         }
         true
+    }
+
+    pub fn set_origin(&mut self, address: Address, origin: u32) {
+        if let Some(block) = self.live.get_mut(&address) {
+            block.origin = origin;
+        }
     }
 
     pub fn begin_capture(&mut self) {
@@ -249,7 +266,8 @@ impl Allocator {
         self.own_live += block.requested;
         self.recent_peak = self.recent_peak.max(self.own_live);
         self.driver.counters.allocated(block.requested, self.rounded(block.requested));
-        self.live.insert(address, block);
+        self.serial += 1;
+        self.live.insert(address, Block { serial: self.serial, ..block });
         address
     }
 

@@ -19,11 +19,11 @@ impl Allocator {
             if self.could_fit(bytes)?
                 && let Some(body) = self.place_request(lane, bytes)?
             {
-                return Ok(self.admit(Block { body, requested, lane }));
+                return Ok(self.admit(Block::new(body, requested, lane)));
             }
         }
         let body = self.overflow(lane, bytes)?.ok_or_else(|| self.shortfall(requested, Some(self.limits.spill)))?;
-        let block = Block { body, requested, lane };
+        let block = Block::new(body, requested, lane);
         let spilled = self.spilled_in(&block);
         self.note_overflow(spilled);
         Ok(self.admit(block))
@@ -36,7 +36,7 @@ impl Allocator {
         let body = if self.may_spill(bytes) { self.place_off_device(lane, self.rounded(bytes))? } else { None };
         Ok(body.map(|body| {
             let address = self.address_of(&body);
-            self.lent.insert(address, Block { body, requested: bytes, lane });
+            self.lent.insert(address, Block::new(body, bytes, lane));
             self.note_overflow(bytes);
             address
         }))

@@ -22,7 +22,7 @@ impl Allocator {
             Tier::Spill => self.place_off_device(lane, self.rounded(requested))?,
         };
         let Some(body) = body else { return Ok(false) };
-        let copy = Block { body, requested, lane };
+        let copy = Block::new(body, requested, lane);
         match self.enqueue_copy(address, &copy, stream) {
             Ok(done) => {
                 self.driver.counters.spill_moved_bytes += requested;
@@ -49,6 +49,7 @@ impl Allocator {
         self.residence.forget(address);
         // The copy came after its guests' work, and its own stream now comes after the copy.
         self.guests.remove(&address);
+        let copy = Block { serial: original.serial, origin: original.origin, ..copy };
         self.recycle(original);
         let moved_to = self.address_of(&copy.body);
         self.live.insert(moved_to, copy);

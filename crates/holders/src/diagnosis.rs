@@ -1,0 +1,187 @@
+//! Says why memory is full, from the holders at one moment.
+
+use std::cmp::Reverse;
+
+use elbowroom_core::Device;
+use rustc_hash::FxHashSet;
+
+use crate::{Block, Cause, Holder, Kind, Origin, Shape, holder::main_origin};
+
+/// A part of the live bytes counts as a reason from this share.
+const NOTABLE: f64 = 0.1;
+/// Plain variables are often the data set, so they are blamed only from this share.
+const DOMINANT: f64 = 0.3;
+const MANY_STEPS: usize = 4;
+const MANY_ENTRIES: usize = 5;
+
+/// The holders at one moment. It refers to no object of the program's, so it stays true whatever happens later.
+#[derive(Clone, Default)]
+pub struct Moment {
+    pub holders: Vec<Holder>,
+    pub input: Vec<Shape>,
+    /// For each device, the serial numbers at which recent steps ended, and last the newest block's.
+    pub steps: Vec<(Device, Vec<u64>)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    /// The running step made it.
+    Step,
+    /// The model in use, with its gradients and optimizer.
+    Model,
+    /// Some other variable.
+    Held,
+    /// A model that the step does not use, a traceback or garbage.
+    Old,
+    Growing,
+}
+
+#[derive(Clone)]
+pub struct Row {
+    pub verdict: Verdict,
+    pub bytes: u64,
+    pub origin: Option<&'static Origin>,
+    /// `None` for the step's activations, which have too many names to list.
+    pub holder: Option<Holder>,
+}
+
+pub struct Diagnosis {
+    /// Largest first.
+    pub rows: Vec<Row>,
+    pub input: Vec<Shape>,
+    pub live: u64,
+}
+
+impl Diagnosis {
+    pub fn bytes(&self, verdict: Verdict) -> u64 {
+        self.rows.iter().filter(|row| row.verdict == verdict).map(|row| row.bytes).sum()
+    }
+
+    /// What takes room that the step could have had, largest first.
+    pub fn culprits(&self) -> Vec<Verdict> {
+        let shares = [(Verdict::Growing, NOTABLE), (Verdict::Old, NOTABLE), (Verdict::Held, DOMINANT)];
+        let is_large = |&(verdict, share): &(Verdict, f64)| self.bytes(verdict) as f64 > share * self.live as f64;
+        let mut culprits: Vec<_> = shares.into_iter().filter(is_large).map(|share| share.0).collect();
+        culprits.sort_by_key(|&verdict| Reverse(self.bytes(verdict)));
+        culprits
+    }
+}
+
+impl Moment {
+    /// The blocks that the look did not reach.
+    pub fn unexplained(&self) -> impl Iterator<Item = &Block> {
+        self.holders.iter().filter(|holder| holder.cause == Cause::Unexplained).flat_map(|holder| &holder.blocks)
+    }
+
+    /// Whether a whole walk could change the diagnosis.
+    pub fn has_gaps(&self) -> bool {
+        let live: u64 = self.holders.iter().map(|holder| holder.bytes).sum();
+        let mut blocks: Vec<_> = self.unexplained().collect();
+        blocks.retain(|block| !self.is_temporary(block));
+        blocks.iter().map(|block| block.bytes).sum::<u64>() as f64 > NOTABLE / 2.0 * live as f64
+    }
+
+    /// Takes in what a later walk found for blocks that were unexplained.
+    pub fn fill_gaps(&mut self, found: Vec<Holder>) {
+        let found: Vec<_> = found.into_iter().filter(|holder| holder.cause != Cause::Unexplained).collect();
+        let explained: FxHashSet<_> = found.iter().flat_map(|holder| &holder.blocks).map(Block::identity).collect();
+        for holder in self.holders.iter_mut().filter(|holder| holder.cause == Cause::Unexplained) {
+            holder.blocks.retain(|block| !explained.contains(&block.identity()));
+            holder.bytes = holder.blocks.iter().map(|block| block.bytes).sum();
+        }
+        self.holders.retain(|holder| !holder.blocks.is_empty());
+        self.holders.extend(found);
+        self.holders.sort_by_key(|holder| Reverse(holder.bytes));
+    }
+
+    pub fn diagnosis(&self) -> Diagnosis {
+        let (mut rows, mut activations) = (Vec::new(), Vec::<Block>::new());
+        let has_step = !self.input.is_empty() || self.holders.iter().any(|h| h.at_work > 0 && h.kind == Kind::Parameters);
+        for holder in &self.holders {
+            let mut add = |verdict, bytes| {
+                rows.extend((bytes > 0).then(|| Row { verdict, bytes, origin: holder.origin(), holder: Some(holder.clone()) }));
+            };
+            match self.verdict(holder) {
+                Verdict::Step if has_step && holder.cause == Cause::Unexplained => {
+                    let (new, old): (Vec<Block>, _) = holder.blocks.iter().partition(|block| self.is_new(block));
+                    activations.extend(new);
+                    add(Verdict::Held, old.iter().map(|block| block.bytes).sum());
+                }
+                Verdict::Step if has_step && (holder.is_inner || holder.at_work > 0) => activations.extend(&holder.blocks),
+                Verdict::Old if holder.kind.is_of_a_model() && holder.cause < Cause::Traceback => {
+                    add(Verdict::Model, holder.at_work);
+                    add(Verdict::Old, holder.bytes - holder.at_work);
+                }
+                verdict => add(verdict, holder.bytes),
+            }
+        }
+        if !activations.is_empty() {
+            let origin = main_origin(activations.iter().map(|block| (block.origin, block.bytes as i64)));
+            let bytes = activations.iter().map(|block| block.bytes).sum();
+            rows.push(Row { verdict: Verdict::Step, bytes, origin, holder: None });
+        }
+        rows.sort_by_key(|row| Reverse(row.bytes));
+        Diagnosis { live: rows.iter().map(|row| row.bytes).sum(), rows, input: self.input.clone() }
+    }
+
+    fn verdict(&self, holder: &Holder) -> Verdict {
+        let is_at_work = holder.at_work == holder.bytes;
+        match holder.cause {
+            Cause::Workspace => Verdict::Model,
+            Cause::Unexplained if holder.blocks.iter().any(|block| self.is_new(block)) => Verdict::Step,
+            Cause::Unexplained => Verdict::Held,
+            Cause::Traceback | Cause::Cycle if !is_at_work => Verdict::Old,
+            _ if holder.kind.is_of_a_model() && holder.cause != Cause::Autocast => {
+                if is_at_work || self.is_only_model(holder) { Verdict::Model } else { Verdict::Old }
+            }
+            _ if self.is_growing(holder) => Verdict::Growing,
+            Cause::Output => Verdict::Old,
+            _ if holder.is_inner => Verdict::Step,
+            _ => {
+                let newest = holder.blocks.iter().max_by_key(|block| block.serial);
+                let has_steps = self.marks(holder.device).len() > 1;
+                let is_of_a_step = holder.kind != Kind::Other || holder.cause == Cause::Autocast || has_steps;
+                let is_argument = holder.kind == Kind::Input && holder.at_work > 0;
+                let is_new = newest.is_some_and(|block| self.is_new(block));
+                let is_in_hand = holder.kind == Kind::Activations && holder.at_work > 0;
+                if is_argument || is_in_hand || (is_of_a_step && is_new) { Verdict::Step } else { Verdict::Held }
+            }
+        }
+    }
+
+    /// A lone model is not old merely because the failure came between its calls.
+    fn is_only_model(&self, holder: &Holder) -> bool {
+        let models = self.holders.iter().filter(|other| other.kind == Kind::Parameters && other.cause < Cause::Traceback);
+        let models: Vec<_> = models.filter(|model| model.at_work > 0 || 100 * model.bytes > holder.bytes).collect();
+        matches!(models[..], [model] if model.at_work == 0 && model.entries == 1)
+    }
+
+    fn is_growing(&self, holder: &Holder) -> bool {
+        if holder.is_inner {
+            return false;
+        }
+        let marks = self.marks(holder.device);
+        let serials = || holder.blocks.iter().map(|block| block.serial);
+        let (oldest, newest) = (serials().min().unwrap_or(0), serials().max().unwrap_or(0));
+        let step_of = |serial: u64| marks.partition_point(|&mark| mark < serial);
+        let steps = serials().map(step_of).collect::<FxHashSet<_>>().len();
+        let is_recent = newest > 0 && step_of(newest) + MANY_STEPS >= marks.len();
+        // Inference has no steps to count by. There, entries that keep coming at their usual pace show growth.
+        let pace = (newest - oldest) / holder.entries as u64 + 1;
+        let keeps_pace = newest > 0 && marks.last().is_some_and(|now| now.saturating_sub(newest) <= 4 * pace);
+        (steps >= MANY_STEPS && is_recent) || (holder.entries >= MANY_ENTRIES && keeps_pace) || (holder.is_running_sum && holder.at_work < holder.bytes)
+    }
+
+    fn marks(&self, device: Device) -> &[u64] {
+        self.steps.iter().find(|steps| steps.0 == device).map_or(&[], |steps| &steps.1)
+    }
+
+    fn is_new(&self, block: &Block) -> bool {
+        block.serial > self.marks(block.device).iter().rev().nth(1).copied().unwrap_or(0)
+    }
+
+    /// One of the last few blocks, which the failing operation itself holds.
+    fn is_temporary(&self, block: &Block) -> bool {
+        self.is_new(block) && self.marks(block.device).last().is_some_and(|now| now.saturating_sub(block.serial) < 4)
+    }
+}

@@ -1,0 +1,130 @@
+//! The best path from the root to each block: the one that a user would think of first.
+
+use std::{cmp::Reverse, collections::BinaryHeap};
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    Cause, Class, Graph, Names, Node, ROOT, Scan, Step,
+    dominators::Ancestry,
+    graph::NONE,
+    strays::{Stray, strays},
+};
+
+/// Reaching something other than through its home.
+const DETOUR: u32 = 200;
+/// Entering an autograd graph. Any variable is a better name than a saved tensor.
+const INTO_GRAPH: u32 = 400;
+const STRAY: u32 = 1 << 28;
+
+pub struct Routes {
+    pub(crate) scan: Scan,
+    pub(crate) referrers: Graph,
+    /// Whether a node leads to any block. The rest are ignored.
+    pub(crate) matters: Vec<bool>,
+    pub(crate) costs: Vec<u32>,
+    pub(crate) parents: Vec<Node>,
+    /// The nodes reached, each after its parent.
+    pub(crate) order: Vec<Node>,
+    pub(crate) tree: Ancestry,
+    pub(crate) strays: FxHashMap<Node, Stray>,
+}
+
+impl Routes {
+    pub fn new(mut scan: Scan) -> Self {
+        let count = scan.classes.len();
+        let mut referrers = scan.graph.reversed();
+        let mut matters = vec![false; count];
+        referrers.flood(&mut matters, scan.blocks.iter().map(|block| block.0).chain([ROOT]), |_| true);
+        let mut is_rooted = vec![false; count];
+        scan.graph.flood(&mut is_rooted, [ROOT], |node| matters[node as usize]);
+
+        let is_stray = |node: Node| matters[node as usize] && !is_rooted[node as usize] && scan.class(node) != Class::Block;
+        let mut found = strays(&scan, &referrers, &scan.graph.nodes().map(is_stray).collect::<Vec<_>>());
+        // Torch keeps a storage's Python object for as long as the storage, so that object alone holds nothing.
+        found.retain(|&(node, _)| {
+            scan.class(node) != Class::Storage || scan.graph.edges(node).iter().all(|&to| referrers.edges(to).len() == 1)
+        });
+        let roots: Vec<_> = scan.graph.edges(ROOT).iter().copied().chain(found.iter().map(|stray| stray.0)).collect();
+        scan.graph.set_edges(ROOT, &roots);
+        for &(node, _) in &found {
+            scan.tolls.insert((ROOT, node), STRAY);
+            referrers.set_edges(node, &[referrers.edges(node), &[ROOT]].concat());
+        }
+
+        let (mut costs, mut parents, mut order) = (vec![u32::MAX; count], vec![NONE; count], Vec::new());
+        // The counter keeps equal costs in the order of discovery, and so paths short.
+        let (mut queue, mut pushed) = (BinaryHeap::from([Reverse((0, 0u32, ROOT))]), 0);
+        costs[ROOT as usize] = 0;
+        while let Some(Reverse((cost, _, node))) = queue.pop() {
+            if cost > costs[node as usize] {
+                continue;
+            }
+            order.push(node);
+            for &next in scan.graph.edges(node) {
+                if !matters[next as usize] || costs[next as usize] <= cost {
+                    continue;
+                }
+                let total = cost.saturating_add(edge_cost(&scan, node, next)).min(u32::MAX - 1);
+                if total < costs[next as usize] {
+                    (costs[next as usize], parents[next as usize], pushed) = (total, node, pushed + 1);
+                    queue.push(Reverse((total, pushed, next)));
+                }
+            }
+        }
+        let tree = Ancestry::new(count, &order, |node| parents[node as usize]);
+        Self { scan, referrers, matters, costs, parents, order, tree, strays: found.into_iter().collect() }
+    }
+
+    pub fn blocks(&self) -> &[(Node, crate::Block)] {
+        &self.scan.blocks
+    }
+
+    pub(crate) fn parent(&self, node: Node) -> Node {
+        self.parents[node as usize]
+    }
+
+    pub(crate) fn is_reached(&self, node: Node) -> bool {
+        self.costs[node as usize] != u32::MAX
+    }
+
+    /// From `node` up to the root.
+    pub(crate) fn ancestors(&self, node: Node) -> impl Iterator<Item = Node> {
+        std::iter::successors(Some(node), |&node| Some(self.parent(node)).filter(|&parent| parent != NONE))
+    }
+
+    pub(crate) fn steps(&self, names: &mut dyn Names, before: Node, from: Node, to: &[Node]) -> Vec<Step> {
+        if self.scan.class(from) == Class::Operation && to.iter().all(|&to| self.scan.class(to) == Class::Operation) {
+            return vec![Step::Silent; to.len()];
+        }
+        let mut steps = names.steps(before, from, to);
+        for (step, &node) in steps.iter_mut().zip(to).filter(|_| from == ROOT) {
+            match self.strays.get(&node) {
+                Some(Stray::Cycle) => *step = Step::Arrow(format!("cycle → {}", names.describe(node)), Cause::Cycle),
+                Some(Stray::Held) => *step = Step::Arrow(names.describe(node), Cause::Native),
+                None => {}
+            }
+        }
+        steps
+    }
+
+    pub(crate) fn steps_along(&self, names: &mut dyn Names, nodes: &[Node]) -> Vec<Step> {
+        let step = |at: usize| self.steps(names, nodes[at.saturating_sub(2)], nodes[at - 1], &nodes[at..=at]);
+        (1..nodes.len()).flat_map(step).collect()
+    }
+}
+
+pub(crate) fn edge_cost(scan: &Scan, from: Node, to: Node) -> u32 {
+    let (source, target) = (scan.class(from), scan.class(to));
+    let length = match (source, target) {
+        _ if from == ROOT || source == Class::Namespace => 1 + scan.tolls.get(&(from, to)).unwrap_or(&0),
+        (Class::Operation, Class::Operation) => 0,
+        (_, Class::Operation) => INTO_GRAPH,
+        // An optimizer's state has the parameters as its keys.
+        (Class::Table, Class::Tensor) => 20,
+        (_, Class::Type) => 4,
+        _ => 1,
+    };
+    let may_have_home = matches!(target, Class::Tensor | Class::Model | Class::Block);
+    length + if may_have_home && scan.homes.get(&to).is_some_and(|&home| home != from) { DETOUR } else { 0 }
+}

@@ -1,0 +1,122 @@
+//! Explains a full device: in the out-of-memory error, and in the spill warning.
+//!
+//! The message is made at the moment of failure, from a glance. If that leaves much unexplained, a whole walk follows
+//! only when somebody reads the error.
+
+use std::{
+    collections::VecDeque,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Instant,
+};
+
+use elbowroom_core::{Bound, Device, GIB, Shortfall, Tier};
+use elbowroom_holders::{Block, Holder, Moment};
+use elbowroom_report::{Crowd, Explanation, out_of_memory};
+use pyo3::prelude::*;
+use rustc_hash::FxHashSet;
+
+use crate::{devices, helper, looking, walk::Asker};
+
+const MOST_FAILURES: usize = 8;
+/// After a walk that explained too little, the next waits for this multiple of what it took.
+const PAUSE: u32 = 20;
+/// More than a CUDA context and its libraries take.
+const OWN_OVERHEAD: u64 = 2 * GIB;
+
+struct Failure {
+    message: String,
+    device: Device,
+    shortfall: Shortfall,
+    crowd: Option<Crowd>,
+    moment: Moment,
+    has_walked: bool,
+}
+
+pub struct Failures {
+    recent: VecDeque<Failure>,
+    /// The last walk's findings. A loop that retries meets the same old blocks again.
+    found: Vec<Holder>,
+    next_walk: Option<Instant>,
+}
+
+/// Nothing else is locked while this is held.
+pub fn failures() -> MutexGuard<'static, Failures> {
+    static FAILURES: Mutex<Failures> = Mutex::new(Failures { recent: VecDeque::new(), found: Vec::new(), next_walk: None });
+    FAILURES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For an allocation on this thread, which waits meanwhile. `None` if the look fails or cannot be had in time.
+pub fn glance_at(device: Device) -> Option<Moment> {
+    let asker = Asker::this_thread();
+    helper::ask(move |py| looking::glance(py, asker, |block| block.device == device).ok()).flatten()
+}
+
+pub fn message(device: Device, shortfall: &Shortfall, moment: Option<Moment>) -> String {
+    let is_the_card = matches!(shortfall.bound, Bound::Capacity(_));
+    let crowd = is_the_card.then(|| crowd(device)).flatten();
+    let message = out_of_memory(device, shortfall, moment.as_ref().map(Moment::diagnosis).as_ref(), crowd.as_ref());
+    if let Some(moment) = moment.filter(|moment| moment.has_gaps() && !shortfall.is_absurd()) {
+        let recent = &mut failures().recent;
+        recent.truncate(MOST_FAILURES - 1);
+        recent.push_front(Failure { message: message.clone(), device, shortfall: *shortfall, crowd, moment, has_walked: false });
+    }
+    message
+}
+
+/// The text of an out-of-memory error, with the gaps in its diagnosis filled.
+#[pyfunction]
+pub fn complete_diagnosis(py: Python<'_>, text: &str) -> Option<String> {
+    let (mut failure, found, next_walk) = {
+        let mut failures = failures();
+        let at = failures.recent.iter().position(|failure| text.contains(&failure.message))?;
+        (failures.recent.remove(at)?, failures.found.clone(), failures.next_walk)
+    };
+    if !failure.has_walked {
+        let gaps: FxHashSet<_> = failure.moment.unexplained().map(Block::identity).collect();
+        let still_stands = |holder: &Holder| holder.blocks.iter().all(|block| gaps.contains(&block.identity()));
+        failure.moment.fill_gaps(found.into_iter().filter(still_stands).collect());
+        let start = Instant::now();
+        if failure.moment.has_gaps() && next_walk.is_none_or(|next| start >= next) {
+            let found = looking::fill_gaps(py, &mut failure.moment).unwrap_or_default();
+            let mut failures = failures();
+            failures.next_walk = failure.moment.has_gaps().then(|| Instant::now() + PAUSE * start.elapsed());
+            failures.found = found;
+        }
+        failure.has_walked = true;
+    }
+    let Failure { device, shortfall, crowd, moment, .. } = &failure;
+    let completed = text.replacen(&failure.message, &out_of_memory(*device, shortfall, Some(&moment.diagnosis()), crowd.as_ref()), 1);
+    failures().recent.push_front(failure);
+    Some(completed)
+}
+
+/// Why a device is spilling. A warning is always read, so the walk is not put off.
+pub fn explain_spilling(device: Device) -> Explanation {
+    let asker = Asker::this_thread();
+    let look = move |py: Python<'_>| {
+        let mut moment = looking::glance(py, asker, |block| block.device == device).ok()?;
+        if moment.has_gaps() {
+            looking::fill_gaps_for(py, asker, &mut moment).ok();
+        }
+        Some(moment.diagnosis())
+    };
+    let is_the_card = devices::get(device).is_some_and(|managed| {
+        let mut allocator = managed.allocator.lock();
+        let (reserved, available) = (allocator.counters().reserved.current, allocator.backend().available(Tier::Device));
+        allocator.limits().bound().is_none_or(|bound| bound.bytes().saturating_sub(reserved) > available.unwrap_or(0))
+    });
+    Explanation::new(helper::ask(look).flatten().as_ref(), is_the_card.then(|| crowd(device)).flatten().as_ref(), false)
+}
+
+/// `None` unless others have a tenth of the card.
+fn crowd(device: Device) -> Option<Crowd> {
+    let Device::Cuda(index) = device else { return None };
+    let mut allocator = devices::get(device)?.allocator.lock();
+    let (capacity, reserved) = (allocator.geometry().capacity, allocator.counters().reserved.current);
+    let elsewhere = capacity.saturating_sub(reserved + allocator.backend().available(Tier::Device).ok()?);
+    drop(allocator);
+    let others = (elsewhere > capacity / 10).then(|| elbowroom_backend::other_processes(index, reserved))?;
+    let processes: Vec<_> = others.iter().map(|process| (process.pid, process.bytes)).collect();
+    let named = processes.iter().map(|process| process.1).sum::<u64>().min(elsewhere);
+    Some(Crowd { processes, bytes: named.max(elsewhere.saturating_sub(OWN_OVERHEAD)) }).filter(|crowd| crowd.bytes > capacity / 10)
+}

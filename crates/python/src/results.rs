@@ -1,0 +1,68 @@
+//! Results on their way to Python.
+
+use elbowroom_core::{Bytes, Size};
+use elbowroom_report::{Answer, Page};
+use pyo3::{exceptions::PyValueError, prelude::*};
+
+/// Three strings, so that returning one gives the collector no cause to run.
+#[pyclass(frozen, get_all)]
+pub struct Shown {
+    json: String,
+    text: String,
+    html: String,
+}
+
+impl Shown {
+    pub fn of(page: &Page) -> Self {
+        Self { json: "{}".into(), text: page.text(), html: page.html() }
+    }
+}
+
+impl From<Answer> for Shown {
+    fn from(answer: Answer) -> Self {
+        Self { json: answer.data.to_string(), ..Self::of(&answer.page) }
+    }
+}
+
+#[derive(FromPyObject)]
+enum Part {
+    Line(String),
+    /// A table, with its header first.
+    Table(Vec<Vec<String>>),
+}
+
+#[pymethods]
+impl Shown {
+    #[new]
+    fn new(json: String, parts: Vec<Part>) -> PyResult<Self> {
+        let mut page = Page::default();
+        for part in parts {
+            match part {
+                Part::Line(line) => page.line(line),
+                Part::Table(rows) if rows.is_empty() || rows.iter().any(|row| row.len() != rows[0].len()) => {
+                    return Err(PyValueError::new_err("a table needs a header, and rows of its length"));
+                }
+                Part::Table(rows) => page.table(&rows[0].iter().map(String::as_str).collect::<Vec<_>>(), rows[1..].to_vec()),
+            };
+        }
+        Ok(Self { json, ..Self::of(&page) })
+    }
+}
+
+#[pyfunction]
+#[pyo3(signature = (bytes, signed=false))]
+pub fn size_text(bytes: i64, signed: bool) -> String {
+    let sign = if bytes < 0 { "-" } else { &"+"[..usize::from(signed)] };
+    format!("{sign}{}", Bytes(bytes.unsigned_abs()))
+}
+
+/// A size that may be zero, and that belongs to no one device.
+#[pyfunction]
+pub fn parse_size(name: &str, text: &str) -> PyResult<u64> {
+    match text.parse::<Size>() {
+        Ok(Size::Bytes(bytes)) => Ok(bytes),
+        Ok(Size::Percent(percent)) => Ok(Size::Percent(percent).of(crate::devices::main_capacity())),
+        Err(error) if error.is_zero() => Ok(0),
+        Err(error) => Err(PyValueError::new_err(format!("{name}: {error}"))),
+    }
+}

@@ -1,0 +1,225 @@
+//! Turns the Python heap into a [`Scan`]. No Python code runs meanwhile, so the GIL is kept and nothing changes.
+
+mod blocks;
+mod names;
+mod natives;
+pub mod raw;
+mod roots;
+mod tensors;
+mod types;
+
+use std::{collections::VecDeque, rc::Rc};
+
+use elbowroom_holders::{Block, Class, Names, Node, Routes, Scan, Step};
+use pyo3::{
+    ffi::{self, PyObject},
+    prelude::*,
+    types::{PyDict, PyList},
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub use blocks::live_blocks;
+use raw::{CollectorPause, Object};
+pub use roots::Asker;
+pub use tensors::Torch;
+use types::{TypeInfo, Types};
+
+use crate::sources;
+
+/// A glance follows this many references at most: near tensors, models and graphs, and elsewhere.
+const NEAR_BUDGET: usize = 600_000;
+const FAR_BUDGET: usize = 60_000;
+/// How many references away from a tensor, a model or a graph still counts as near.
+const NEAR: u8 = 3;
+/// A glance leaves longer containers unopened.
+const LONGEST: usize = 20_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// What the running frames and the user's globals lead to, in a time that does not depend on the heap's size.
+    Glance,
+    Everything,
+}
+
+pub struct Plan {
+    pub reach: Reach,
+    pub asker: Asker,
+    pub blocks: Vec<Block>,
+    /// Whether to add the storages that the walk meets and that `blocks` lacks.
+    pub takes_others: bool,
+}
+
+pub struct Walker<'py> {
+    py: Python<'py>,
+    scan: Scan,
+    /// By node. The root, blocks and native holders have Python's None.
+    objects: Vec<Object<'py>>,
+    nodes: FxHashMap<*mut PyObject, Node>,
+    types: Types<'py>,
+    torch: Torch<'py>,
+    blocks: blocks::Blocks,
+    /// The steps from the root, and from native holders.
+    entrances: FxHashMap<Node, Step>,
+    namespaces: FxHashSet<Node>,
+    /// elbowroom's own running frames. What they were passed is not held by the program.
+    own_frames: FxHashSet<Node>,
+    members: FxHashSet<Node>,
+    gradients: FxHashMap<Node, Node>,
+    cast_sources: Vec<Node>,
+    /// Tensors whose Python object torch itself keeps a reference to.
+    shared: Vec<Node>,
+    may_read_saved: bool,
+    referents: Vec<*mut PyObject>,
+}
+
+/// Walks, and hands the result to `use_routes` while the objects can still be named.
+pub fn walk<T>(py: Python<'_>, plan: Plan, use_routes: impl FnOnce(&Routes, &mut dyn Names) -> T) -> PyResult<T> {
+    let _pause = CollectorPause::new(py);
+    sources::learn_directories(py)?;
+    let modules = py.import("sys")?.getattr("modules")?.cast_into::<PyDict>()?;
+    let mut walker = Walker {
+        py,
+        scan: Scan::default(),
+        objects: Vec::new(),
+        nodes: FxHashMap::default(),
+        types: Types::new(py, &modules)?,
+        torch: Torch::new(py)?,
+        blocks: blocks::Blocks::new(plan.takes_others),
+        entrances: FxHashMap::default(),
+        namespaces: FxHashSet::default(),
+        own_frames: FxHashSet::default(),
+        members: FxHashSet::default(),
+        gradients: FxHashMap::default(),
+        cast_sources: Vec::new(),
+        shared: Vec::new(),
+        may_read_saved: true,
+        referents: Vec::new(),
+    };
+    walker.add(None, Class::Plain);
+    walker.add_blocks(plan.blocks);
+    let stacks = walker.add_roots(&modules, plan.asker)?;
+    match plan.reach {
+        Reach::Glance => walker.glance(&stacks.first, &stacks.later),
+        Reach::Everything => walker.expand_everything()?,
+    }
+    walker.note_work(&stacks);
+    walker.add_native_holders();
+    if plan.reach == Reach::Everything {
+        walker.count_references();
+    }
+    let routes = Routes::new(std::mem::take(&mut walker.scan));
+    Ok(use_routes(&routes, &mut walker))
+}
+
+impl<'py> Walker<'py> {
+    fn add(&mut self, object: Option<Object<'py>>, class: Class) -> Node {
+        self.objects.push(object.unwrap_or_else(|| self.py.None().into_bound(self.py)));
+        self.scan.add(class)
+    }
+
+    /// `None` for an object that refers to nothing.
+    #[inline]
+    fn node(&mut self, object: &Object<'py>) -> Option<Node> {
+        let class = self.types.of(object)?.class;
+        let next = self.objects.len() as Node;
+        let node = *self.nodes.entry(object.as_ptr()).or_insert(next);
+        if node == next {
+            self.add(Some(object.clone()), class);
+        }
+        Some(node)
+    }
+
+    fn info(&mut self, node: Node) -> Option<Rc<TypeInfo<'py>>> {
+        self.types.of(&self.objects[node as usize]).cloned()
+    }
+
+    fn expand_everything(&mut self) -> PyResult<()> {
+        let tracked = self.py.import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
+        self.nodes.reserve(tracked.len());
+        for object in tracked {
+            self.node(&object);
+        }
+        let (mut node, mut edges) = (1, Vec::new());
+        while node < self.objects.len() as Node {
+            self.expand(node, &mut edges);
+            node += 1;
+        }
+        Ok(())
+    }
+
+    fn glance(&mut self, first: &[Node], later: &[Node]) {
+        let (mut is_queued, mut edges) = (FxHashSet::default(), Vec::new());
+        let (mut queues, mut budgets) = ([VecDeque::new(), VecDeque::new()], [NEAR_BUDGET, FAR_BUDGET]);
+        for seeds in [first, later] {
+            queues[0].extend(seeds.iter().filter(|&&seed| is_queued.insert(seed)).map(|&seed| (seed, 1u8)));
+            while let Some(at) = (0..2).find(|&at| budgets[at] > 0 && !queues[at].is_empty()) {
+                let (node, nearness) = queues[at].pop_front().expect("just seen");
+                if raw::length(&self.objects[node as usize]) > LONGEST {
+                    continue;
+                }
+                budgets[at] = budgets[at].saturating_sub(1 + self.expand(node, &mut edges));
+                for &next in &edges {
+                    use Class::{Error, Frame, Model, Operation, Optimizer, Tensor, Type};
+                    let nearness = match self.scan.class(next) {
+                        Tensor | Operation | Model | Optimizer | Error | Frame => NEAR,
+                        Type => continue,
+                        _ => nearness.saturating_sub(1),
+                    };
+                    if is_queued.insert(next) {
+                        queues[usize::from(nearness == 0)].push_back((next, nearness));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Sets a node's edges, which it also leaves in `edges`. Returns how many references it looked at.
+    fn expand(&mut self, node: Node, edges: &mut Vec<Node>) -> usize {
+        edges.clear();
+        let Some(info) = self.info(node).filter(|info| info.class != Class::Frame || !self.own_frames.contains(&node)) else { return 0 };
+        let (object, mut referents) = (self.objects[node as usize].clone(), std::mem::take(&mut self.referents));
+        // These come first, as they may make an object's dict.
+        match info.class {
+            Class::Model => self.note_model(&object),
+            Class::Optimizer => self.note_optimizer(node, &object),
+            _ => {}
+        }
+        info.traversal.into_iter().for_each(|traversal| traversal.add_referents(&object, &mut referents));
+        match info.class {
+            // Torch may hide a tensor's attributes from the collector.
+            Class::Tensor => referents.extend(raw::existing_attributes(&object)),
+            // A running frame shows the collector nothing.
+            Class::Frame if self.entrances.contains_key(&node) => {
+                referents.extend(crate::interpreter::locals(&object).into_iter().flatten().map(|local| local.1));
+            }
+            _ => {}
+        }
+        for &referent in &referents {
+            // SAFETY: `object` refers to it.
+            let referent = unsafe { Borrowed::from_ptr(self.py, referent) };
+            // A namespace is a root, so how else it is reached makes no difference.
+            edges.extend(self.node(&referent).filter(|&next| self.scan.class(next) != Class::Namespace));
+        }
+        let count = referents.len();
+        referents.clear();
+        self.referents = referents;
+        if self.add_native_edges(node, &object, &info, edges) || info.class == Class::Frame {
+            edges.sort_unstable();
+            edges.dedup();
+        }
+        self.scan.graph.set_edges(node, edges);
+        count + edges.len()
+    }
+
+    fn count_references(&mut self) {
+        let count = |(object, class): (&Object<'py>, &Class)| match class {
+            Class::Operation | Class::Storage | Class::Block | Class::Native => 0,
+            // SAFETY: the object is alive. One of the references is the walk's.
+            _ => (unsafe { ffi::Py_REFCNT(object.as_ptr()) } - 1) as u32,
+        };
+        self.scan.references = self.objects.iter().zip(&self.scan.classes).map(count).collect();
+        for &tensor in &self.shared {
+            self.scan.references[tensor as usize] = self.scan.references[tensor as usize].saturating_sub(1);
+        }
+    }
+}

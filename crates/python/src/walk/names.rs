@@ -1,0 +1,212 @@
+//! Says how one object refers to another. It is asked only along the paths that are reported.
+
+use elbowroom_holders::{Cause, Class, Key, Names, Node, ROOT, Step};
+use pyo3::{
+    ffi::PyObject,
+    intern,
+    prelude::*,
+    types::{PyBool, PyBytes, PyFloat, PyInt, PyString, PyTuple},
+};
+use rustc_hash::FxHashMap;
+
+use super::{
+    Walker,
+    raw::{self, Object},
+    tensors::array_referents,
+    types::{Special, TypeInfo},
+};
+use crate::interpreter;
+
+const LONGEST_KEY: usize = 40;
+
+/// The steps to the objects wanted. The first that is offered for each is kept.
+struct Found(FxHashMap<*mut PyObject, Option<Step>>);
+
+impl Found {
+    fn offer(&mut self, object: *mut PyObject, step: impl FnOnce() -> Step) {
+        if let Some(slot @ None) = self.0.get_mut(&object) {
+            *slot = Some(step());
+        }
+    }
+
+    fn is_complete(&self) -> bool {
+        self.0.values().all(Option::is_some)
+    }
+}
+
+fn arrow(text: impl Into<String>) -> Step {
+    Step::Arrow(text.into(), Cause::Variable)
+}
+
+impl Names for Walker<'_> {
+    fn steps(&mut self, before: Node, from: Node, to: &[Node]) -> Vec<Step> {
+        let Some(info) = self.info(from) else {
+            let entrance = |node| self.entrances.get(node).filter(|_| from == ROOT).cloned().unwrap_or(Step::Silent);
+            return to.iter().map(entrance).collect();
+        };
+        let mut found = Found(to.iter().map(|&node| (self.objects[node as usize].as_ptr(), None)).collect());
+        self.offer_steps(before, from, &info, &mut found);
+        let step = |&node: &Node| {
+            let named = found.0[&self.objects[node as usize].as_ptr()].clone();
+            let Some(target) = self.info(node) else { return Step::Silent };
+            match (info.class, target.class) {
+                _ if self.members.contains(&node) => Step::Silent,
+                (_, Class::Frame) if info.class != Class::Generator => arrow(self.describe(node)),
+                (Class::Tensor, Class::Operation) => Step::Attribute("grad_fn".into()),
+                (Class::Tensor, Class::Tensor) if named.is_none() => {
+                    Step::Attribute(if self.gradients.get(&from) == Some(&node) { "grad" } else { "_base" }.into())
+                }
+                (Class::Operation, Class::Operation) => Step::Silent,
+                (Class::Operation, _) => named.unwrap_or_else(|| arrow(format!("<saved by {}>", info.name))),
+                _ => named.unwrap_or_else(|| self.unnamed_step(&info, &target, node)),
+            }
+        };
+        to.iter().map(step).collect()
+    }
+
+    fn describe(&mut self, node: Node) -> String {
+        let (object, Some(info)) = (self.objects[node as usize].clone(), self.info(node)) else { return String::new() };
+        let name = match info.class {
+            Class::Frame => return format!("{}()", function_name(&object)),
+            Class::Type => return self.types.name(&object),
+            Class::Function if info.name == "function" => object.getattr("__name__").ok().as_ref().and_then(raw::text),
+            _ => None,
+        };
+        format!("<{}{}>", info.name, name.map_or(String::new(), |name| format!(" {name}")))
+    }
+}
+
+impl<'py> Walker<'py> {
+    fn unnamed_step(&mut self, source: &TypeInfo<'py>, target: &TypeInfo<'py>, node: Node) -> Step {
+        let is_plumbing = matches!(source.name.as_str(), "cell" | "traceback") || source.special == Some(Special::Saved);
+        match target.class {
+            _ if is_plumbing => Step::Silent,
+            Class::Type => Step::Attribute("__class__".into()),
+            Class::Frame => Step::Silent,
+            _ => arrow(self.describe(node)),
+        }
+    }
+
+    fn offer_steps(&mut self, before: Node, from: Node, info: &TypeInfo<'py>, found: &mut Found) {
+        let (object, owner) = (self.objects[from as usize].clone(), self.objects[before as usize].clone());
+        let owner_class = self.info(before).map(|info| info.class);
+        match info.class {
+            Class::Frame => offer_locals(&object, found, arrow),
+            Class::Generator => {
+                let frame = ["gi_frame", "cr_frame", "ag_frame"].into_iter().find_map(|name| object.getattr(name).ok());
+                if let Some(frame) = frame.filter(|frame| !frame.is_none()) {
+                    let function = function_name(&frame);
+                    found.offer(frame.as_ptr(), || arrow(format!("{function}()")));
+                    offer_locals(&frame, found, |name| arrow(format!("{function}() → {name}")));
+                }
+            }
+            Class::Type => {
+                // Its dict cannot be asked for, but it is the only one that a class refers to.
+                let is_dict = |pointer: &*mut PyObject| {
+                    self.nodes.get(pointer).is_some_and(|&node| self.objects[node as usize].is_exact_instance_of::<pyo3::types::PyDict>())
+                };
+                found.0.keys().copied().filter(is_dict).collect::<Vec<_>>().into_iter().for_each(|dict| found.offer(dict, || Step::Silent));
+            }
+            Class::Function if info.name == "function" => {
+                let closure = object.getattr(intern!(self.py, "__closure__"));
+                closure.into_iter().for_each(|cells| found.offer(cells.as_ptr(), || Step::Arrow("closure".into(), Cause::Closure)));
+            }
+            _ => {}
+        }
+        match info.special {
+            Some(Special::Array) => {
+                let (base, items) = array_referents(&object).unwrap_or_default();
+                base.into_iter().for_each(|base| found.offer(base.as_ptr(), || Step::Attribute("base".into())));
+                (0..).zip(items).for_each(|(at, item)| found.offer(item.as_ptr(), || Step::Key(Key::Index(at))));
+            }
+            Some(Special::ScriptModule) => {
+                let members = self.torch.script_members(&object);
+                members.into_iter().for_each(|(name, member)| found.offer(member.as_ptr(), || member_step(name)));
+            }
+            _ => {}
+        }
+
+        let is_closure = owner_class == Some(Class::Function) && owner.getattr_opt("__closure__").ok().flatten().is_some_and(|cells| cells.is(&object));
+        let captured = is_closure.then(|| owner.getattr("__code__")?.getattr("co_freevars")?.extract::<Vec<String>>());
+        let captured = captured.and_then(Result::ok).unwrap_or_default();
+        for (at, item) in self.sequence(&object).into_iter().enumerate() {
+            found.offer(item, || captured.get(at).map_or(Step::Key(Key::Index(at as i64)), arrow));
+        }
+
+        let mut entries = raw::entries(&object);
+        let is_namespace = self.namespaces.contains(&from);
+        let is_attributes = !entries.is_empty()
+            && (owner_class == Some(Class::Type) || raw::attributes(&owner).is_some_and(|dict| dict.is(&object)));
+        if is_namespace {
+            entries.sort_by_cached_key(|(key, _)| raw::text(key).is_none_or(|key| key.starts_with('_')));
+        }
+        for (key, value) in &entries {
+            found.offer(value.as_ptr(), || match raw::text(key) {
+                Some(name) if is_namespace => Step::Global(name),
+                Some(name) if self.members.contains(&from) => member_step(name),
+                Some(name) if is_attributes => Step::Attribute(name),
+                _ => Step::Key(self.key(key)),
+            });
+        }
+        entries.iter().for_each(|(key, _)| found.offer(key.as_ptr(), || arrow("<key>")));
+
+        for (name, field) in info.fields.iter().filter(|_| info.class != Class::Operation && info.name != "traceback") {
+            raw::read(field, &object).into_iter().for_each(|value| found.offer(value.as_ptr(), || Step::Attribute(name.clone())));
+        }
+        // From 3.11 an instance refers to its attributes directly, until its dict is asked for.
+        if let Some(dict) = (!found.is_complete() && info.class != Class::Type).then(|| raw::attributes(&object)).flatten() {
+            found.offer(dict.as_ptr(), || Step::Silent);
+            for (key, value) in raw::entries(&dict) {
+                found.offer(value.as_ptr(), || raw::text(&key).map_or_else(|| Step::Key(self.key(&key)), Step::Attribute));
+            }
+        }
+    }
+
+    /// The items of a list, a tuple or a deque.
+    fn sequence(&self, object: &Object<'py>) -> Vec<*mut PyObject> {
+        if !raw::is_subclass(&object.get_type(), &self.types.deque) {
+            return raw::items(object);
+        }
+        let items = self.types.deque.call_method1("__iter__", (object,)).and_then(|items| items.try_iter());
+        items.into_iter().flatten().flatten().map(|item| item.as_ptr()).collect()
+    }
+
+    fn key(&self, key: &Object<'py>) -> Key {
+        let is_atom = |key: &Object<'py>| {
+            key.is_exact_instance_of::<PyString>()
+                || key.is_exact_instance_of::<PyInt>()
+                || key.is_exact_instance_of::<PyFloat>()
+                || key.is_exact_instance_of::<PyBool>()
+                || key.is_exact_instance_of::<PyBytes>()
+                || key.is_none()
+        };
+        // Any other key's repr is the user's code.
+        let is_plain = is_atom(key) || key.cast_exact::<PyTuple>().is_ok_and(|tuple| tuple.iter().all(|item| is_atom(&item)));
+        let Some(mut text) = is_plain.then(|| raw::text(key.repr().ok()?.as_any())).flatten() else {
+            return Key::Other(format!("<{}>", self.types.name(&key.get_type())));
+        };
+        if let Some((end, _)) = text.char_indices().nth(LONGEST_KEY) {
+            text.replace_range(end.., "…");
+        }
+        match text.parse() {
+            Ok(index) => Key::Index(index),
+            Err(_) if key.is_exact_instance_of::<PyString>() => Key::Text(text),
+            Err(_) => Key::Other(text),
+        }
+    }
+}
+
+fn member_step(name: String) -> Step {
+    name.parse().map_or(Step::Attribute(name), |index| Step::Key(Key::Index(index)))
+}
+
+fn function_name(frame: &Object<'_>) -> String {
+    let name = frame.getattr(intern!(frame.py(), "f_code")).and_then(|code| code.getattr(intern!(frame.py(), "co_name")));
+    name.ok().as_ref().and_then(raw::text).unwrap_or_default()
+}
+
+fn offer_locals(frame: &Object<'_>, found: &mut Found, step: impl Fn(String) -> Step) {
+    for (name, value) in interpreter::locals(frame).unwrap_or_default() {
+        found.offer(value, || step(name));
+    }
+}

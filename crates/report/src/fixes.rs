@@ -1,0 +1,49 @@
+//! The usual fix for each kind of holder.
+
+use elbowroom_holders::{Cause, Holder, Kind};
+
+/// A phrase that can follow "Try:".
+pub(crate) fn fix(holder: &Holder) -> String {
+    let Holder { handle, .. } = holder;
+    // What follows the last arrow is the name in the user's own function.
+    let name = handle.rsplit(" → ").next().unwrap_or(handle);
+    match holder.cause {
+        Cause::Variable if holder.kind == Kind::Gradients => format!("zero_grad(set_to_none=True) for {name}"),
+        Cause::Variable if holder.kind == Kind::OptimizerState => {
+            format!("del {}", name.strip_suffix(".state").unwrap_or(name))
+        }
+        Cause::Variable if name.ends_with(".param_groups") => format!("del {}", name.trim_end_matches(".param_groups")),
+        Cause::Variable => format!("del {name}"),
+        Cause::Container if holder.kind.is_of_a_model() => format!("emptying {name}, which keeps whole models alive"),
+        Cause::Container => format!("emptying or bounding {name}, or storing .item() or .cpu() in it"),
+        Cause::View => format!("storing .clone() in {name}, as a view keeps its whole storage"),
+        Cause::Graph if name.ends_with(".grad") => {
+            format!("{name} = None after use, or torch.autograd.grad in place of backward(create_graph=True)")
+        }
+        Cause::Graph => format!("storing .detach() or .item() in {name}, or torch.no_grad() where no backward follows"),
+        Cause::Closure => format!("dropping the function that captured it, or del {name}"),
+        Cause::Thread => "stopping and joining the thread, and emptying its queue".into(),
+        Cause::Generator => format!("{name}.close(), or running that generator to its end"),
+        Cause::Cache => format!("{name}.cache_clear(), and no lru_cache on methods or tensors"),
+        Cause::Output => "%reset -f out, and a semicolon at the end of such cells".into(),
+        Cause::Hook => "calling remove() on the handle that registering the hook returned".into(),
+        Cause::Traceback if handle.starts_with("sys.last_") => {
+            "sys.last_value = sys.last_traceback = sys.last_exc = None".into()
+        }
+        Cause::Traceback => "keeping str(error) instead of the exception, whose traceback holds every local".into(),
+        Cause::Cycle => {
+            let cycle = holder.cycle.as_ref().map_or(String::new(), |cycle| format!(" {cycle}"));
+            match holder.is_in_graph_cycle {
+                true => format!(
+                    "breaking the cycle{cycle}: use ctx.save_for_backward for outputs, and detach() in a pack hook"
+                ),
+                false => format!("gc.collect(), and breaking the cycle{cycle}"),
+            }
+        }
+        Cause::Autocast => "entering autocast once per step, or torch.clear_autocast_cache()".into(),
+        Cause::Workspace => "fewer streams and threads, as each has a workspace; CUBLAS_WORKSPACE_CONFIG sets its size".into(),
+        Cause::Native => "letting the loop or the library that holds it finish, as no variable does".into(),
+        Cause::Unexplained if holder.origin().is_some() => "looking at its origin, as only native code holds it".into(),
+        Cause::Unexplained => "--origins, to see the line that made what only native code holds".into(),
+    }
+}

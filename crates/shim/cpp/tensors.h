@@ -1,0 +1,44 @@
+// Reads a tensor's plain facts. Unlike Python's accessors, this makes no object, copies nothing and runs no override.
+#pragma once
+
+#include <c10/core/UndefinedTensorImpl.h>
+
+#include "api.h"
+
+namespace elbowroom {
+
+inline void inspect_storage(const void* pointer, StorageFacts* facts) noexcept {
+  auto* storage = static_cast<c10::StorageImpl*>(const_cast<void*>(pointer));
+  const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
+  const auto bytes = storage->sym_nbytes().maybe_as_int();
+  if (!bytes || !(data.device().is_cpu() || data.device().is_cuda())) return;
+  *facts = {data.get(), uint64_t(*bytes), data.device().is_cpu() ? kCpu : data.device().index()};
+}
+
+inline void inspect_tensor(const void* pointer, TensorFacts* facts) noexcept try {
+  auto* tensor = static_cast<c10::TensorImpl*>(const_cast<void*>(pointer));
+  if (auto* storage = tensor->unsafe_storage().unsafeGetStorageImpl()) inspect_storage(storage, &facts->storage);
+  const auto own = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor);
+  facts->is_shared = own.use_count() > 2;
+  facts->is_sparse = tensor->key_set().has_any(c10::sparse_ks | c10::sparse_csr_ks);
+  if (const c10::AutogradMetaInterface* autograd = tensor->autograd_meta()) {
+    facts->requires_grad = autograd->requires_grad();
+    // A tensor is one pointer. Its class is not declared in c10.
+    facts->has_grad = *reinterpret_cast<c10::TensorImpl* const*>(&autograd->grad()) != c10::UndefinedTensorImpl::singleton();
+    // Autocast keys its cache by weak references to the weights.
+    facts->may_be_cast = facts->requires_grad && own.weak_use_count() > 1 && tensor->dtype() == c10::ScalarType::Float;
+  }
+  if (tensor->has_symbolic_sizes_strides()) return;
+  const c10::IntArrayRef sizes = tensor->sizes_default();
+  facts->sizes = sizes.data();
+  facts->dimensions = sizes.size();
+  facts->item_bytes = tensor->dtype().itemsize();
+} catch (const std::exception&) {
+  // What was read so far stands.
+}
+
+}  // namespace elbowroom
+
+void elbowroom_inspector(elbowroom::Inspector* inspector) {
+  *inspector = {&elbowroom::inspect_tensor, &elbowroom::inspect_storage};
+}

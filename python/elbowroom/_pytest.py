@@ -1,0 +1,146 @@
+"""The pytest plugin: the `memory` marker and `--elbowroom`. A suite that uses neither does not even import torch."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import pytest
+
+from elbowroom import _native
+from elbowroom._install import install_to_watch, noting_origins
+from elbowroom._leaks import STEPS, TOLERANCE, Search
+from elbowroom._measuring import start_meter, stop_meter
+
+_FIGURES = pytest.StashKey[tuple[int, int]]()
+_USAGE = 'memory(limit="200MiB", check_leaks=True, steps=40, tolerance="1KiB")'
+_ROWS = 15
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("elbowroom").addoption(
+        "--elbowroom", action="store_true", help="list the tests that take the most tensor memory"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{_USAGE}: fail if the test's tensors pass the limit, or keep growing")
+
+
+class _Check:
+    """What one test's markers ask for. The nearest marker wins, setting by setting."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        settings: dict[str, Any] = {}
+        for marker in reversed(list(item.iter_markers("memory"))):
+            settings |= ({"limit": marker.args[0]} if marker.args else {}) | dict(marker.kwargs)
+        if unknown := settings.keys() - {"limit", "check_leaks", "steps", "tolerance"}:
+            raise ValueError(f"it takes no {min(unknown)}")
+        limit = settings.get("limit")
+        self._item = item
+        self._limit = None if limit is None else _native.parse_size("limit", str(limit))
+        steps, tolerance = settings.get("steps", STEPS), settings.get("tolerance", TOLERANCE)
+        self._search = Search(steps, tolerance) if settings.get("check_leaks") else None
+        self.is_empty = self._limit is None and self._search is None
+
+    def wrap(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        code = getattr(inspect.unwrap(body), "__code__", None)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with self._checking() as turns:
+                for turn in turns:
+                    with self._turn(turn, code):
+                        # pytest warns of a test that returns something, and needs to see it once.
+                        if (value := body(*args, **kwargs)) is not None and self._search is None:
+                            return value
+                        del value
+            return None
+
+        async def wait(*args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            with self._checking() as turns:
+                for turn in turns:
+                    with self._turn(turn, code):
+                        await body(*args, **kwargs)
+
+        return functools.wraps(body)(wait if inspect.iscoroutinefunction(body) else run)
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[range]:
+        self._problems: list[str] = []
+        with contextlib.ExitStack() as stack:
+            install_to_watch()
+            _native.suspend_relief(True)
+            stack.callback(_native.suspend_relief, False)
+            if self._limit is not None:
+                stack.enter_context(noting_origins())
+            yield stack.enter_context(self._search.watching()) if self._search else range(1)
+        if self._search and self._search.result.leaking:
+            self._problems.append(str(self._search.result))
+        if self._problems:
+            pytest.fail("\n".join(self._problems), pytrace=False)
+
+    @contextlib.contextmanager
+    def _turn(self, turn: int, code: object) -> Iterator[None]:
+        with self.measuring(code) if turn == 0 else contextlib.nullcontext():
+            yield
+        if self._search:
+            self._search.note_step()
+
+    @contextlib.contextmanager
+    def measuring(self, code: object = None) -> Iterator[None]:
+        meter = start_meter(self._limit, code)
+        try:
+            yield
+        finally:
+            net, peak = self._item.stash[_FIGURES] = stop_meter(meter).read()[""]
+        if self._limit is not None and peak > self._limit:
+            sizes = [_native.size_text(size) for size in (peak, self._limit)]
+            if sizes[0] == sizes[1]:
+                sizes = [f"{size} bytes" for size in (peak, self._limit)]
+            holders = meter.holders()
+            table = f" Near the peak it was held by:\n{holders.text}" if holders and holders.text else ""
+            self._problems.append(f"Tensor memory peaked at {sizes[0]}, over the limit of {sizes[1]}.{table}")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    is_listed = item.config.getoption("elbowroom")
+    if not isinstance(item, pytest.Function) or not (is_listed or item.get_closest_marker("memory")):
+        yield
+        return
+    body = item.obj
+    try:
+        check = _Check(item)
+        item.obj = body if check.is_empty and not is_listed else check.wrap(body)
+    except ValueError as error:
+        message = f"The memory marker is wrong: {error}. Use it as in @pytest.mark.{_USAGE}"
+        item.obj = lambda *_, **__: pytest.fail(message, pytrace=False)
+    wrapper = item.obj
+    yield
+    # unittest's items drop their method when they are done.
+    if getattr(item, "_obj", None) is not None and wrapper is not body:
+        item.obj = body
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if call.when == "call" and _FIGURES in item.stash:
+        # xdist sends a report's attributes to the process that prints.
+        report.elbowroom = item.stash[_FIGURES]
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if not config.getoption("elbowroom"):
+        return
+    reports = [report for group in terminalreporter.stats.values() for report in group if hasattr(report, "elbowroom")]
+    reports.sort(key=lambda report: (-report.elbowroom[1], report.nodeid))
+    rows = [
+        [_native.size_text(report.elbowroom[1]), _native.size_text(report.elbowroom[0], True), report.nodeid]
+        for report in reports[:_ROWS]
+    ]
+    terminalreporter.section("elbowroom: tensor memory of the hungriest tests")
+    terminalreporter.write_line(_native.Shown("{}", [[["Peak", "Net", "Test"], *rows]]).text or "No test was measured.")
