@@ -85,12 +85,12 @@ def traces(names: list[str]) -> None:
     table("Traces: peak reserved ≤ 1.04 × live + 16 MiB, smallest cap ≤ 1.01 × live + 16 MiB", header, map(row, names))
 
 
-def _in_turns(name: str, group: tuple[str, ...]) -> list[list[Figures]]:
+def in_turns(name: str, group: tuple[str, ...], count: int) -> list[list[Figures]]:
     """Peers take turns step by step, so that they share whatever else slows the machine."""
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(Job(steps, WORKLOADS[name], allocator)) for allocator in group]
         runs = [[first] for first in together(jobs)]
-        for step in range(1, STEPS.get(name, 20)):
+        for step in range(1, count):
             for turn in range(step, step + len(jobs)):
                 runs[turn % len(jobs)].append(jobs[turn % len(jobs)].next())
     return runs
@@ -100,7 +100,7 @@ def workloads(names: list[str]) -> None:
     free = once(card)[1]
 
     def row(name: str) -> list[Any]:
-        runs = [run for group in _groups(name, free) for run in _in_turns(name, group)]
+        runs = [run for group in _groups(name, free) for run in in_turns(name, group, STEPS.get(name, 20))]
         live = [max(step["live"] for step in run) for run in runs]
         reserved = [max(step["reserved"] for step in run) for run in runs]
         times = [statistics.median(step["seconds"] for step in run[1:]) * 1e3 for run in runs]

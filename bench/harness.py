@@ -79,6 +79,10 @@ def once(function: Callable[..., Iterator[Any]], *arguments: Any, **options: Any
 def use(allocator: str, **settings: Any) -> None:
     if allocator == "elbowroom":
         elbowroom.install(**settings)
+    elif allocator == "origins":
+        elbowroom.install(origins=True)
+    elif allocator == "history":
+        torch.cuda.memory._record_memory_history(stacks="python", max_entries=100_000)
     elif allocator == "expandable":
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
@@ -131,8 +135,8 @@ def peak_live(name: str) -> int:
     return peak
 
 
-def build_shim() -> Iterator[None]:
-    yield elbowroom.install()
+def build_shims() -> Iterator[None]:
+    yield elbowroom.install(origins=True)
 
 
 def preload() -> None:

@@ -9,6 +9,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import fitting
 import harness
+import looking
 import results
 import spilling
 import torch
@@ -21,6 +22,8 @@ SECTIONS = {
     "budgets": spilling.budgets,
     "peers": spilling.peers,
     "scenarios": spilling.scenarios,
+    "holders": looking.holders,
+    "origins": looking.origins,
     "results": results.results,
 }
 
@@ -32,6 +35,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    if arguments.sections == ["holders"]:
+        return looking.holders([])
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need an NVIDIA GPU. Without one, try: elbowroom replay bench/traces/unet3d.csv.gz")
     harness.preload()
@@ -40,7 +45,7 @@ def main() -> None:
     print(f"{name}, torch {torch.__version__}")
     if not arguments.only and len(names) < len(harness.WORKLOADS):
         print("Too large for this card:", ", ".join(sorted(set(harness.WORKLOADS) - set(names))))
-    harness.once(harness.build_shim)
+    harness.once(harness.build_shims)
     for section in arguments.sections or SECTIONS:
         SECTIONS[section](names)
 

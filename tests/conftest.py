@@ -1,5 +1,7 @@
 """An allocator cannot be uninstalled, so each test drives a process of its own."""
 
+import functools
+import json
 import os
 import subprocess
 import sys
@@ -26,6 +28,9 @@ def block(mib, value=1):
     return torch.full((int(mib * MiB),), value, dtype=torch.uint8, device=device)
 def holds(tensor, value):
     return tensor.min().item() == tensor.max().item() == value
+def line_of(start):
+    with open(__file__) as file:
+        return next(number for number, line in enumerate(file, 1) if line.strip().startswith(start))
 def figures():
     return next(entry for entry in elbowroom.stats()["devices"] if entry["device"].startswith(device))
 """
@@ -41,6 +46,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@functools.cache
+def zygote():
+    environment = {name: value for name, value in os.environ.items() if "ELBOWROOM" not in name}
+    command = [sys.executable, ROOT / "tests/zygote.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment | {"OMP_NUM_THREADS": "2"}, text=True, **pipes)
 
 
 class Shell:
@@ -69,13 +82,29 @@ class Shell:
     def elbowroom(self, *arguments, **options):
         return self.call(*ELBOWROOM, *arguments, **options)
 
-    def python(self, source, **options):
-        """Runs the code after PRELUDE, with the stock allocator."""
-        return self.call(sys.executable, self.write(PRELUDE + textwrap.dedent(source)), **options)
+    def fork(self, script, environment, code=0):
+        """Like `call` for a Python script, in a process that has torch imported already."""
+        job = {"script": script, "directory": str(self.directory), "environment": environment, "timeout": TIMEOUT}
+        print(json.dumps(job), file=zygote().stdin, flush=True)
+        status = int(zygote().stdout.readline())
+        out, errors = ((self.directory / name).read_text() for name in (".stdout", ".stderr"))
+        assert code is None or status == code, f"exit {status}\n{out}{errors}"
+        return subprocess.CompletedProcess(script, status, out, errors)
 
-    def run(self, source, *flags, **options):
+    def python(self, source, code=0, fresh=False, **options):
+        """Runs the code after PRELUDE, with the stock allocator. `fresh` asks for a new interpreter."""
+        script = self.write(PRELUDE + textwrap.dedent(source))
+        if fresh or options:
+            return self.call(sys.executable, script, code=code, **options)
+        return self.fork(script, self.environment, code)
+
+    def run(self, source, *flags, code=0, fresh=False, **options):
         """Runs the code after PRELUDE, under `elbowroom run`."""
-        return self.elbowroom("run", *flags, self.write(PRELUDE + textwrap.dedent(source)), **options)
+        script = self.write(PRELUDE + textwrap.dedent(source))
+        if fresh or options:
+            return self.elbowroom("run", *flags, script, code=code, **options)
+        variables = self.elbowroom("run", *flags, "--", "env", "-0").stdout.split("\0")[:-1]
+        return self.fork(script, dict(variable.split("=", 1) for variable in variables), code)
 
 
 @pytest.fixture

@@ -32,7 +32,13 @@ class TorchBuild:
         self.site_directories = [entry for entry in sys.path if isinstance(entry, str) and entry]
 
 
-def install(budget: int | str | None = None, *, spill: int | str | None = None, device: str | None = None, origins: bool | None = None) -> None:
+def install(
+    budget: int | str | None = None,
+    *,
+    spill: int | str | None = None,
+    device: str | None = None,
+    origins: bool | None = None,
+) -> None:
     """Serve this process's new tensors from elbowroom, before or after CUDA has started.
 
     Calling it again is safe: it changes the settings given and keeps the others.

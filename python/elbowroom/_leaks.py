@@ -66,7 +66,9 @@ def leaks(step: Callable[[], object], steps: int = STEPS, tolerance: int | str =
     import inspect
 
     if not callable(step) or inspect.iscoroutinefunction(step) or inspect.isgeneratorfunction(step):
-        raise TypeError(f"step is {step!r}. Pass a plain function that runs one step, as in leaks(lambda: train(batch)).")
+        raise TypeError(
+            f"step is {step!r}. Pass a plain function that runs one step, as in leaks(lambda: train(batch))."
+        )
     search = Search(steps, tolerance)
     with search.watching() as turns:
         for _ in turns:

@@ -76,7 +76,9 @@ class Measurement(Record):
 
     def __repr__(self) -> str:
         def text(figures: dict[str, Any]) -> str:
-            return f"net {_native.size_text(figures['net_bytes'], True)}, peak {_native.size_text(figures['peak_bytes'])}"
+            return (
+                f"net {_native.size_text(figures['net_bytes'], True)}, peak {_native.size_text(figures['peak_bytes'])}"
+            )
 
         fields = self._fields
         used = [f"{name}: {text(own)}" for name, own in fields["devices"].items() if any(own.values())]

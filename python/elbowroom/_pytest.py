@@ -95,7 +95,7 @@ class _Check:
         try:
             yield
         finally:
-            net, peak = self._item.stash[_FIGURES] = stop_meter(meter).read()[""]
+            _, peak = self._item.stash[_FIGURES] = stop_meter(meter).read()[""]
         if self._limit is not None and peak > self._limit:
             sizes = [_native.size_text(size) for size in (peak, self._limit)]
             if sizes[0] == sizes[1]:

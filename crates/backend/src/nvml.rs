@@ -18,7 +18,8 @@ fn nvml() -> Option<&'static Nvml> {
 /// The other processes on this process's GPU `ordinal`, where it has `reserved` bytes. Largest first.
 pub fn other_processes(ordinal: i32, reserved: u64) -> Vec<Process> {
     let device = crate::cuda::bus_id(ordinal).and_then(|id| nvml()?.device_by_pci_bus_id(id).ok());
-    let lists = device.iter().flat_map(|device| [device.running_compute_processes(), device.running_graphics_processes()]);
+    let lists =
+        device.iter().flat_map(|device| [device.running_compute_processes(), device.running_graphics_processes()]);
     let processes = lists.flatten().flatten().filter_map(|process| match process.used_gpu_memory {
         UsedGpuMemory::Used(bytes) => Some(Process { pid: process.pid, bytes }),
         UsedGpuMemory::Unavailable => None,

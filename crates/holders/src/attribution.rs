@@ -54,7 +54,7 @@ pub fn attribute(routes: &Routes, names: &mut dyn Names, step_start: impl Fn(&Bl
             continue;
         };
         let place = trail.model.filter(|_| trail.is_member).map_or(trail.place, |model| model.1);
-        let kind = kind_of(routes, node, &inputs);
+        let kind = if place.cause == Cause::Autocast { Kind::Other } else { kind_of(routes, node, &inputs) };
         let key = (place.label, trail.end == NONE, block.device, kind, block.is_counted);
         groups.entry(key).or_default().push(Member { node, block, place, trail });
     }
@@ -66,7 +66,8 @@ pub fn attribute(routes: &Routes, names: &mut dyn Names, step_start: impl Fn(&Bl
     };
     let mut holders: Vec<_> = groups.iter().enumerate().map(describe).collect();
     let unexplained = unexplained.into_values();
-    holders.extend(unexplained.map(|blocks| Holder::new("unexplained".into(), Cause::Unexplained, Kind::Other, blocks)));
+    holders
+        .extend(unexplained.map(|blocks| Holder::new("unexplained".into(), Cause::Unexplained, Kind::Other, blocks)));
     holders.sort_by(|a, b| (b.bytes, &a.path).cmp(&(a.bytes, &b.path)));
     holders
 }
@@ -90,12 +91,13 @@ impl Attribution<'_> {
         let largest = members.iter().max_by_key(|member| member.block.bytes).expect("a group has a member");
         let Member { place, trail, .. } = *largest;
         let steps = labels.steps(place.label);
-        let (ending, generic_ending) = match Some(trail.end).filter(|&end| end != NONE).map(|end| routes.scan.class(end)) {
-            Some(Class::Operation) if members.len() == 1 => (" → 1 saved tensor".into(), " → saved tensors"),
-            Some(Class::Operation) => (format!(" → {} saved tensors", members.len()), " → saved tensors"),
-            Some(Class::Cache) => (" → lru_cache".into(), " → lru_cache"),
-            _ => (String::new(), ""),
-        };
+        let (ending, generic_ending) =
+            match Some(trail.end).filter(|&end| end != NONE).map(|end| routes.scan.class(end)) {
+                Some(Class::Operation) if members.len() == 1 => (" → 1 saved tensor".into(), " → saved tensors"),
+                Some(Class::Operation) => (format!(" → {} saved tensors", members.len()), " → saved tensors"),
+                Some(Class::Cache) => (" → lru_cache".into(), " → lru_cache"),
+                _ => (String::new(), ""),
+            };
         let tensor = routes.scan.tensors.get(&routes.parent(largest.node));
         let seen = |member: &Member| routes.scan.tensors.get(&routes.parent(member.node)).map(|tensor| tensor.bytes);
         let mut holder = Holder::new(String::new(), place.cause, kind, members.iter().map(|m| m.block).collect());

@@ -75,10 +75,12 @@ impl Moment {
 
     /// Whether a whole walk could change the diagnosis.
     pub fn has_gaps(&self) -> bool {
+        self.is_worth_a_walk(self.unexplained())
+    }
+
+    pub fn is_worth_a_walk<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) -> bool {
         let live: u64 = self.holders.iter().map(|holder| holder.bytes).sum();
-        let mut blocks: Vec<_> = self.unexplained().collect();
-        blocks.retain(|block| !self.is_temporary(block));
-        blocks.iter().map(|block| block.bytes).sum::<u64>() as f64 > NOTABLE / 2.0 * live as f64
+        blocks.into_iter().map(|block| block.bytes).sum::<u64>() as f64 > NOTABLE / 2.0 * live as f64
     }
 
     /// Takes in what a later walk found for blocks that were unexplained.
@@ -96,10 +98,16 @@ impl Moment {
 
     pub fn diagnosis(&self) -> Diagnosis {
         let (mut rows, mut activations) = (Vec::new(), Vec::<Block>::new());
-        let has_step = !self.input.is_empty() || self.holders.iter().any(|h| h.at_work > 0 && h.kind == Kind::Parameters);
+        let has_step =
+            !self.input.is_empty() || self.holders.iter().any(|h| h.at_work > 0 && h.kind == Kind::Parameters);
         for holder in &self.holders {
             let mut add = |verdict, bytes| {
-                rows.extend((bytes > 0).then(|| Row { verdict, bytes, origin: holder.origin(), holder: Some(holder.clone()) }));
+                rows.extend((bytes > 0).then(|| Row {
+                    verdict,
+                    bytes,
+                    origin: holder.origin(),
+                    holder: Some(holder.clone()),
+                }));
             };
             match self.verdict(holder) {
                 Verdict::Step if has_step && holder.cause == Cause::Unexplained => {
@@ -107,7 +115,9 @@ impl Moment {
                     activations.extend(new);
                     add(Verdict::Held, old.iter().map(|block| block.bytes).sum());
                 }
-                Verdict::Step if has_step && (holder.is_inner || holder.at_work > 0) => activations.extend(&holder.blocks),
+                Verdict::Step if has_step && (holder.is_inner || holder.at_work > 0) => {
+                    activations.extend(&holder.blocks)
+                }
                 Verdict::Old if holder.kind.is_of_a_model() && holder.cause < Cause::Traceback => {
                     add(Verdict::Model, holder.at_work);
                     add(Verdict::Old, holder.bytes - holder.at_work);
@@ -139,19 +149,21 @@ impl Moment {
             _ if holder.is_inner => Verdict::Step,
             _ => {
                 let newest = holder.blocks.iter().max_by_key(|block| block.serial);
-                let has_steps = self.marks(holder.device).len() > 1;
-                let is_of_a_step = holder.kind != Kind::Other || holder.cause == Cause::Autocast || has_steps;
-                let is_argument = holder.kind == Kind::Input && holder.at_work > 0;
-                let is_new = newest.is_some_and(|block| self.is_new(block));
-                let is_in_hand = holder.kind == Kind::Activations && holder.at_work > 0;
-                if is_argument || is_in_hand || (is_of_a_step && is_new) { Verdict::Step } else { Verdict::Held }
+                let signs = [
+                    holder.kind != Kind::Other || holder.cause == Cause::Autocast,
+                    holder.at_work > 0,
+                    newest.is_some_and(|block| self.is_new(block)),
+                ];
+                // No one of these is enough: an old graph, a model's cache and a new data set each have one.
+                if signs.into_iter().filter(|&sign| sign).count() >= 2 { Verdict::Step } else { Verdict::Held }
             }
         }
     }
 
     /// A lone model is not old merely because the failure came between its calls.
     fn is_only_model(&self, holder: &Holder) -> bool {
-        let models = self.holders.iter().filter(|other| other.kind == Kind::Parameters && other.cause < Cause::Traceback);
+        let models =
+            self.holders.iter().filter(|other| other.kind == Kind::Parameters && other.cause < Cause::Traceback);
         let models: Vec<_> = models.filter(|model| model.at_work > 0 || 100 * model.bytes > holder.bytes).collect();
         matches!(models[..], [model] if model.at_work == 0 && model.entries == 1)
     }
@@ -169,7 +181,9 @@ impl Moment {
         // Inference has no steps to count by. There, entries that keep coming at their usual pace show growth.
         let pace = (newest - oldest) / holder.entries as u64 + 1;
         let keeps_pace = newest > 0 && marks.last().is_some_and(|now| now.saturating_sub(newest) <= 4 * pace);
-        (steps >= MANY_STEPS && is_recent) || (holder.entries >= MANY_ENTRIES && keeps_pace) || (holder.is_running_sum && holder.at_work < holder.bytes)
+        (steps >= MANY_STEPS && is_recent)
+            || (holder.entries >= MANY_ENTRIES && keeps_pace)
+            || (holder.is_running_sum && holder.at_work < holder.bytes)
     }
 
     fn marks(&self, device: Device) -> &[u64] {
@@ -178,10 +192,5 @@ impl Moment {
 
     fn is_new(&self, block: &Block) -> bool {
         block.serial > self.marks(block.device).iter().rev().nth(1).copied().unwrap_or(0)
-    }
-
-    /// One of the last few blocks, which the failing operation itself holds.
-    fn is_temporary(&self, block: &Block) -> bool {
-        self.is_new(block) && self.marks(block.device).last().is_some_and(|now| now.saturating_sub(block.serial) < 4)
     }
 }

@@ -52,7 +52,12 @@ impl Graph {
     }
 
     /// Marks the seeds, and all that they reach through nodes that `admits`.
-    pub(crate) fn flood(&self, marks: &mut [bool], seeds: impl IntoIterator<Item = Node>, admits: impl Fn(Node) -> bool) {
+    pub(crate) fn flood(
+        &self,
+        marks: &mut [bool],
+        seeds: impl IntoIterator<Item = Node>,
+        admits: impl Fn(Node) -> bool,
+    ) {
         let mut stack: Vec<_> = seeds.into_iter().collect();
         stack.iter().for_each(|&seed| marks[seed as usize] = true);
         while let Some(node) = stack.pop() {

@@ -22,12 +22,18 @@ pub fn growers(before: &[Holder], after: &[Holder], steps: u64) -> Vec<Grower> {
     }
     let grower = |[before, after]: [Vec<&Holder>; 2]| {
         let sizes = |holders: &[&Holder], sign: i64| -> Vec<_> {
-            holders.iter().flat_map(|holder| &holder.blocks).map(|block| (block.origin, sign * block.bytes as i64)).collect()
+            holders
+                .iter()
+                .flat_map(|holder| &holder.blocks)
+                .map(|block| (block.origin, sign * block.bytes as i64))
+                .collect()
         };
         let changes = [sizes(&before, -1), sizes(&after, 1)].concat();
         let grown = u64::try_from(changes.iter().map(|change| change.1).sum::<i64>()).ok()?;
-        let was = |holder: &Holder| before.iter().filter(|old| old.kind == holder.kind).map(|old| old.bytes).sum::<u64>();
-        let holder = (*after.iter().max_by_key(|holder| (holder.bytes.saturating_sub(was(holder)), holder.bytes))?).clone();
+        let was =
+            |holder: &Holder| before.iter().filter(|old| old.kind == holder.kind).map(|old| old.bytes).sum::<u64>();
+        let holder =
+            (*after.iter().max_by_key(|holder| (holder.bytes.saturating_sub(was(holder)), holder.bytes))?).clone();
         let origin = main_origin(changes.into_iter());
         Some(Grower { holder, bytes_per_step: grown / steps.max(1), origin }).filter(|grower| grower.bytes_per_step > 0)
     };

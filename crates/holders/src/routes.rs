@@ -39,12 +39,17 @@ impl Routes {
         let mut is_rooted = vec![false; count];
         scan.graph.flood(&mut is_rooted, [ROOT], |node| matters[node as usize]);
 
-        let is_stray = |node: Node| matters[node as usize] && !is_rooted[node as usize] && scan.class(node) != Class::Block;
+        let is_stray =
+            |node: Node| matters[node as usize] && !is_rooted[node as usize] && scan.class(node) != Class::Block;
         let mut found = strays(&scan, &referrers, &scan.graph.nodes().map(is_stray).collect::<Vec<_>>());
-        // Torch keeps a storage's Python object for as long as the storage, so that object alone holds nothing.
-        found.retain(|&(node, _)| {
-            scan.class(node) != Class::Storage || scan.graph.edges(node).iter().all(|&to| referrers.edges(to).len() == 1)
-        });
+        // Torch keeps a storage's Python object as long as the storage, and a pack hook as long as its graph. Such an
+        // object counts only if nothing else explains what it leads to.
+        let is_attached = |node: Node| matches!(scan.class(node), Class::Storage | Class::Function);
+        let others = found.iter().map(|stray| stray.0).filter(|&node| !is_attached(node));
+        scan.graph.flood(&mut is_rooted, others, |node| matters[node as usize]);
+        let (mut explains, blocks) = (vec![false; count], scan.blocks.iter().map(|block| block.0));
+        referrers.flood(&mut explains, blocks.filter(|&block| !is_rooted[block as usize]), |_| true);
+        found.retain(|&(node, _)| !is_attached(node) || explains[node as usize]);
         let roots: Vec<_> = scan.graph.edges(ROOT).iter().copied().chain(found.iter().map(|stray| stray.0)).collect();
         scan.graph.set_edges(ROOT, &roots);
         for &(node, _) in &found {

@@ -25,7 +25,8 @@ impl Labels {
     }
 
     fn chain(&self, label: Label) -> impl Iterator<Item = Label> {
-        std::iter::successors(Some(label), |&label| Some(self.entries[label as usize].0)).take_while(|&label| label != 0)
+        std::iter::successors(Some(label), |&label| Some(self.entries[label as usize].0))
+            .take_while(|&label| label != 0)
     }
 
     fn child(&mut self, parent: Label, step: Step) -> Label {
@@ -92,7 +93,10 @@ impl Trails {
     pub(crate) fn new(routes: &Routes, names: &mut dyn Names) -> Self {
         let mut weights = vec![0u64; routes.matters.len()];
         routes.blocks().iter().for_each(|(node, block)| weights[*node as usize] = block.bytes.max(1));
-        routes.order[1..].iter().rev().for_each(|&node| weights[routes.parent(node) as usize] += weights[node as usize]);
+        routes.order[1..]
+            .iter()
+            .rev()
+            .for_each(|&node| weights[routes.parent(node) as usize] += weights[node as usize]);
 
         let labels = Labels { entries: vec![(0, Step::Silent, 0)], known: FxHashMap::default() };
         let mut trails = Self { labels, ends: FxHashMap::default() };
@@ -103,7 +107,8 @@ impl Trails {
             let mut children: Vec<_> = routes.scan.graph.edges(node).iter().copied().filter(is_child).collect();
             children.sort_unstable();
             children.dedup();
-            let needs_names = trail.end == NONE && children.iter().any(|&child| routes.scan.class(child) != Class::Block);
+            let needs_names =
+                trail.end == NONE && children.iter().any(|&child| routes.scan.class(child) != Class::Block);
             let mut steps = match needs_names {
                 true => routes.steps(names, if node == ROOT { ROOT } else { routes.parent(node) }, node, &children),
                 false => vec![Step::Silent; children.len()],
@@ -139,6 +144,7 @@ impl Trails {
             _ => Cause::Variable,
         });
         let (before, is_grouped, is_named) = (place.label, step == Step::Key(Key::Any), step != Step::Silent);
+        let is_opaque = matches!(&step, Step::Arrow(text, cause) if text.starts_with('<') || *cause == Cause::Closure);
         if is_named {
             place.label = self.labels.extend(before, step);
         }
@@ -148,6 +154,8 @@ impl Trails {
         } else if let Cut::Delete(_) = place.cut {
             if is_grouped {
                 (place.cut, place.handle, place.entry) = (Cut::Clear(from), before, to);
+            } else if is_opaque {
+                place.cut = Cut::Clear(from);
             } else if matches!(target, Class::Cache | Class::Table | Class::Error | Class::Generator) {
                 (place.cut, place.handle) = (Cut::Clear(to), place.label);
             } else if is_named && target != Class::Operation {

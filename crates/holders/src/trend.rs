@@ -45,7 +45,8 @@ fn repetition(series: &[i64], period: usize) -> usize {
 fn stop(series: &[i64]) -> Option<usize> {
     (1..=LONGEST_PERIOD.min(series.len() / 2)).find_map(|period| {
         let start = repetition(series, period);
-        let rises: Vec<_> = (period..(start + period).min(series.len())).filter(|&at| series[at] > series[at - period]).collect();
+        let rises: Vec<_> =
+            (period..(start + period).min(series.len())).filter(|&at| series[at] > series[at - period]).collect();
         let longest_pause = rises.windows(2).map(|pair| pair[1] - pair[0] - 1).max().unwrap_or(0);
         let pause = series.len() - start - period;
         (pause > longest_pause && pause >= period.max(2)).then_some(start)
@@ -59,7 +60,9 @@ fn slope(series: &[i64]) -> Option<f64> {
     }
     let third = series.len() / 3;
     let thirds: Vec<_> = series[series.len() - 3 * third..].chunks(third).collect();
-    let rises = |pick: fn(&[i64]) -> Option<&i64>| climbs(&thirds.iter().flat_map(|part| pick(part)).copied().collect::<Vec<_>>());
+    let rises = |pick: fn(&[i64]) -> Option<&i64>| {
+        climbs(&thirds.iter().flat_map(|part| pick(part)).copied().collect::<Vec<_>>())
+    };
     let is_steady = series.is_sorted()
         || exact_rate(series).is_some()
         || (significance(series) > SIGNIFICANT && drift(series) > SIGNIFICANT);
@@ -108,7 +111,9 @@ fn rate(series: &[i64]) -> f64 {
 /// The rise and the run between points. A long series is thinned, as there are so many pairs.
 fn pairs(series: &[i64]) -> impl Iterator<Item = (i64, usize)> {
     let stride = series.len().div_ceil(500);
-    let later = move |from: usize| (from + stride..series.len()).step_by(stride).map(move |to| (series[to] - series[from], to - from));
+    let later = move |from: usize| {
+        (from + stride..series.len()).step_by(stride).map(move |to| (series[to] - series[from], to - from))
+    };
     (0..series.len()).step_by(stride).flat_map(later)
 }
 

@@ -13,7 +13,8 @@ pub(crate) fn at_work(routes: &Routes, trails: &Trails, step_start: impl Fn(&Blo
         let admits = |node| !matches!(scan.class(node), Error | Frame | Function | Namespace | Type);
         scan.graph.flood(marks, seeds, |node| routes.matters[node as usize] && admits(node));
     };
-    let with_trails = || routes.blocks().iter().filter_map(|(node, block)| Some((*node, block, trails.ends.get(node)?)));
+    let with_trails =
+        || routes.blocks().iter().filter_map(|(node, block)| Some((*node, block, trails.ends.get(node)?)));
     spread(&mut marks, scan.at_work.clone());
     // At a script's top level no frame shows the step, but the newest graph does.
     if !scan.at_work.iter().any(|&node| matches!(scan.class(node), Class::Model | Class::Optimizer)) {
@@ -27,7 +28,8 @@ pub(crate) fn at_work(routes: &Routes, trails: &Trails, step_start: impl Fn(&Blo
     let members = with_trails().filter(|(node, _, trail)| trail.is_member && marks[*node as usize]);
     let models = members.filter_map(|(_, _, trail)| Some(trail.model?.0)).collect();
     spread(&mut marks, models);
-    let optimizers = scan.optimizers.iter().filter(|(_, parameters)| parameters.iter().any(|&node| marks[node as usize]));
+    let optimizers =
+        scan.optimizers.iter().filter(|(_, parameters)| parameters.iter().any(|&node| marks[node as usize]));
     let optimizers = optimizers.map(|optimizer| optimizer.0).collect();
     spread(&mut marks, optimizers);
     marks
@@ -40,7 +42,8 @@ fn is_plain(routes: &Routes, tensor: Node) -> bool {
 /// The running model's arguments, the first data that a graph saved, and any other that also has a name.
 pub(crate) fn inputs(routes: &Routes) -> FxHashSet<Node> {
     let is_named = |tensor: Node| {
-        routes.is_reached(tensor) && routes.ancestors(tensor).take(4).all(|node| routes.scan.class(node) != Class::Operation)
+        routes.is_reached(tensor)
+            && routes.ancestors(tensor).take(4).all(|node| routes.scan.class(node) != Class::Operation)
     };
     let saved = routes.scan.saved_inputs.iter().map(|saved| saved.2).filter(|&tensor| is_named(tensor));
     saved.filter(|&tensor| is_plain(routes, tensor)).chain(first_inputs(routes)).collect()
@@ -73,9 +76,10 @@ pub fn step_input(routes: &Routes) -> Vec<Shape> {
         let is_variable = |node: Node| {
             routes.is_reached(node) && routes.ancestors(node).take(8).all(|above| scan.class(above) != Class::Model)
         };
-        let newest = routes.blocks().iter().flat_map(|(node, block)| {
-            routes.referrers.edges(*node).iter().map(|&tensor| (block.serial, tensor))
-        });
+        let newest = routes
+            .blocks()
+            .iter()
+            .flat_map(|(node, block)| routes.referrers.edges(*node).iter().map(|&tensor| (block.serial, tensor)));
         let batches = newest.filter(|&(_, tensor)| {
             is_plain(routes, tensor) && scan.tensors[&tensor].shape.0.len() > 1 && is_variable(tensor)
         });

@@ -41,7 +41,10 @@ impl Vigil {
             if !samples.len().is_multiple_of(GROUP) {
                 break;
             }
-            sample = *samples[samples.len() - GROUP..].iter().min_by_key(|sample| sample.bytes).expect("a group is not empty");
+            sample = *samples[samples.len() - GROUP..]
+                .iter()
+                .min_by_key(|sample| sample.bytes)
+                .expect("a group is not empty");
             samples.drain(..samples.len().saturating_sub(WINDOW));
             news = news.or_else(|| self.judge(level));
         }
@@ -50,13 +53,18 @@ impl Vigil {
 
     fn judge(&mut self, level: usize) -> Option<Suspicion> {
         let samples = &self.levels[level];
-        if samples.len() < WINDOW || self.suspect.is_some_and(|suspect| suspect != level) || self.steps < self.quiet_until {
+        if samples.len() < WINDOW
+            || self.suspect.is_some_and(|suspect| suspect != level)
+            || self.steps < self.quiet_until
+        {
             return None;
         }
         let (growth, stride) = (growth_per_step(samples, || 0), (GROUP as u64).pow(level as u32));
         let is_growing = growth * WINDOW as u64 >= LEAST_GROWTH.max(samples[WINDOW - 1].bytes / 100);
         match (self.suspect.take(), is_growing) {
-            (Some(_), true) => Some(Suspicion::Confirmed { bytes_per_step: growth / stride, steps: GROUP as u64 * stride }),
+            (Some(_), true) => {
+                Some(Suspicion::Confirmed { bytes_per_step: growth / stride, steps: GROUP as u64 * stride })
+            }
             (Some(_), false) => {
                 self.quiet_until = self.steps + self.steps / 4;
                 None

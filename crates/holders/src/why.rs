@@ -14,7 +14,7 @@ const MOST_TRIES: usize = 200;
 pub fn why(routes: &Routes, names: &mut dyn Names, block: Node, count: usize) -> Vec<String> {
     let mut texts = Vec::new();
     for nodes in paths(routes, block, None).take(MOST_TRIES) {
-        let text = render(routes.steps_along(names, &nodes));
+        let text = text_of(routes, names, &nodes);
         if !texts.contains(&text) {
             texts.push(text);
         }
@@ -27,7 +27,15 @@ pub fn why(routes: &Routes, names: &mut dyn Names, block: Node, count: usize) ->
 
 /// The best path to `block` that would be left after the cut.
 pub(crate) fn around(routes: &Routes, names: &mut dyn Names, block: Node, cut: Cut) -> Option<String> {
-    paths(routes, block, Some(cut)).next().map(|nodes| render(routes.steps_along(names, &nodes)))
+    paths(routes, block, Some(cut)).next().map(|nodes| text_of(routes, names, &nodes))
+}
+
+/// The way through an autograd graph is left out: only where it starts and what saved the tensor matter.
+fn text_of(routes: &Routes, names: &mut dyn Names, nodes: &[Node]) -> String {
+    let is_operation = |node: &Node| routes.scan.class(*node) == Class::Operation;
+    let (first, last) = (nodes.iter().position(is_operation), nodes.iter().rposition(is_operation));
+    let parts = first.zip(last).map_or([nodes, &[]], |(first, last)| [&nodes[..=first], &nodes[last..]]);
+    render(parts.into_iter().flat_map(|part| routes.steps_along(names, part)))
 }
 
 /// Each is the best path to some referrer, one edge, and the best path from there to the block.
@@ -37,7 +45,8 @@ fn paths(routes: &Routes, block: Node, cut: Option<Cut>) -> impl Iterator<Item =
         Some(Cut::Delete(node)) => to == node && from == routes.parent(node),
         None => false,
     };
-    let lies_past_cut = move |node| cut.is_some_and(|(Cut::Clear(cut) | Cut::Delete(cut))| routes.tree.covers(cut, node));
+    let lies_past_cut =
+        move |node| cut.is_some_and(|(Cut::Clear(cut) | Cut::Delete(cut))| routes.tree.covers(cut, node));
     let mut onwards = FxHashMap::<Node, Node>::default();
     let (mut queue, mut edges) = (BinaryHeap::from([Reverse((0u64, block, block))]), Vec::new());
     while let Some(Reverse((rest, node, next))) = queue.pop().filter(|_| onwards.len() < MOST_VISITS) {

@@ -8,7 +8,8 @@ use std::{
 };
 
 use elbowroom_core::{
-    Address, Bound, Class, Device, Fault, Foreign, Gauge, Limits, Locked, Peaks, Refusal, SegmentBlock, Shortfall, Stream, Tier,
+    Address, Bound, Class, Device, Fault, Foreign, Gauge, Limits, Locked, Peaks, Refusal, SegmentBlock, Shortfall,
+    Stream, Tier,
 };
 
 use crate::{devices, failure, meters, pressure, relief::ProcessRelief, watch};
@@ -114,7 +115,8 @@ fn fallible<T>(device: Device, relief: Option<&ProcessRelief>, call: impl FnOnce
 /// A diagnosis that fails must not hide the error, and says nothing against the allocator's bookkeeping.
 #[cold]
 fn set_out_of_memory(device: Device, shortfall: &Shortfall, relief: Option<&ProcessRelief>) {
-    let diagnosed = catch_unwind(AssertUnwindSafe(|| failure::message(device, shortfall, relief.and_then(ProcessRelief::moment))));
+    let diagnosed =
+        catch_unwind(AssertUnwindSafe(|| failure::message(device, shortfall, relief.and_then(ProcessRelief::moment))));
     set_error(diagnosed.unwrap_or_else(|_| elbowroom_report::out_of_memory(device, shortfall, None, None)), true);
 }
 
@@ -144,8 +146,9 @@ extern "C" fn allocate(index: i32, bytes: u64, stream: Stream) -> Address {
 
 extern "C" fn free(address: Address, index: &mut i32) -> u64 {
     let Some(managed) = devices::owner_of(address) else {
- meters::freed_elsewhere(address);
- return 0 };
+        meters::freed_elsewhere(address);
+        return 0;
+    };
     if let Device::Cuda(gpu) = managed.device {
         *index = gpu;
     }

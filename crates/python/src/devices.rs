@@ -41,7 +41,8 @@ static DEVICES: [OnceLock<Managed>; SLOTS] = [const { OnceLock::new() }; SLOTS];
 /// One past the highest slot in use, so that a free searches no further.
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
 /// Also held while a device opens. It is taken before any allocator's lock.
-static POLICY: Mutex<Policy> = Mutex::new(Policy { budget: None, spill: Spill::Auto, suspensions: 0, tests: 0, claims: [false; 2], inherited: 0 });
+static POLICY: Mutex<Policy> =
+    Mutex::new(Policy { budget: None, spill: Spill::Auto, suspensions: 0, tests: 0, claims: [false; 2], inherited: 0 });
 
 pub fn policy() -> MutexGuard<'static, Policy> {
     POLICY.lock().unwrap_or_else(PoisonError::into_inner)
@@ -75,11 +76,12 @@ impl Policy {
         let capacity = allocator.geometry().capacity;
         // Without a budget, the kernel decides when the CPU's memory is out.
         let is_unbounded = managed.device == Device::Cpu && self.budget.is_none();
-        let is_off = self.spill == Spill::Off || self.suspensions > 0 || is_unbounded || !self.may_relieve(managed.device);
+        let is_off =
+            self.spill == Spill::Off || self.suspensions > 0 || is_unbounded || !self.may_relieve(managed.device);
         let spill = if is_off { 0 } else { managed.spill_limit(self.spill, &allocator) };
         let inherited = if managed.device == Device::Cpu { self.inherited } else { 0 };
         let budget = self.budget.filter(|_| self.is_claimed(managed.device)).map(|size| size.of(capacity) + inherited);
-let limits = Limits { budget, spill, ..allocator.limits() };
+        let limits = Limits { budget, spill, ..allocator.limits() };
         allocator.set_limits(limits)
     }
 

@@ -41,7 +41,8 @@ pub struct Failures {
 
 /// Nothing else is locked while this is held.
 pub fn failures() -> MutexGuard<'static, Failures> {
-    static FAILURES: Mutex<Failures> = Mutex::new(Failures { recent: VecDeque::new(), found: Vec::new(), next_walk: None });
+    static FAILURES: Mutex<Failures> =
+        Mutex::new(Failures { recent: VecDeque::new(), found: Vec::new(), next_walk: None });
     FAILURES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -58,7 +59,14 @@ pub fn message(device: Device, shortfall: &Shortfall, moment: Option<Moment>) ->
     if let Some(moment) = moment.filter(|moment| moment.has_gaps() && !shortfall.is_absurd()) {
         let recent = &mut failures().recent;
         recent.truncate(MOST_FAILURES - 1);
-        recent.push_front(Failure { message: message.clone(), device, shortfall: *shortfall, crowd, moment, has_walked: false });
+        recent.push_front(Failure {
+            message: message.clone(),
+            device,
+            shortfall: *shortfall,
+            crowd,
+            moment,
+            has_walked: false,
+        });
     }
     message
 }
@@ -85,7 +93,11 @@ pub fn complete_diagnosis(py: Python<'_>, text: &str) -> Option<String> {
         failure.has_walked = true;
     }
     let Failure { device, shortfall, crowd, moment, .. } = &failure;
-    let completed = text.replacen(&failure.message, &out_of_memory(*device, shortfall, Some(&moment.diagnosis()), crowd.as_ref()), 1);
+    let completed = text.replacen(
+        &failure.message,
+        &out_of_memory(*device, shortfall, Some(&moment.diagnosis()), crowd.as_ref()),
+        1,
+    );
     failures().recent.push_front(failure);
     Some(completed)
 }
@@ -102,7 +114,8 @@ pub fn explain_spilling(device: Device) -> Explanation {
     };
     let is_the_card = devices::get(device).is_some_and(|managed| {
         let mut allocator = managed.allocator.lock();
-        let (reserved, available) = (allocator.counters().reserved.current, allocator.backend().available(Tier::Device));
+        let (reserved, available) =
+            (allocator.counters().reserved.current, allocator.backend().available(Tier::Device));
         allocator.limits().bound().is_none_or(|bound| bound.bytes().saturating_sub(reserved) > available.unwrap_or(0))
     });
     Explanation::new(helper::ask(look).flatten().as_ref(), is_the_card.then(|| crowd(device)).flatten().as_ref(), false)
@@ -118,5 +131,6 @@ fn crowd(device: Device) -> Option<Crowd> {
     let others = (elsewhere > capacity / 10).then(|| elbowroom_backend::other_processes(index, reserved))?;
     let processes: Vec<_> = others.iter().map(|process| (process.pid, process.bytes)).collect();
     let named = processes.iter().map(|process| process.1).sum::<u64>().min(elsewhere);
-    Some(Crowd { processes, bytes: named.max(elsewhere.saturating_sub(OWN_OVERHEAD)) }).filter(|crowd| crowd.bytes > capacity / 10)
+    Some(Crowd { processes, bytes: named.max(elsewhere.saturating_sub(OWN_OVERHEAD)) })
+        .filter(|crowd| crowd.bytes > capacity / 10)
 }

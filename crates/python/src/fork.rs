@@ -9,8 +9,9 @@ use elbowroom_core::Locked;
 
 use crate::{
     devices::{self, Policy},
+    failure,
     helper::{self, Helper},
-    failure, meters, origins, pressure, steps,
+    meters, origins, pressure, steps,
 };
 
 struct Held {
@@ -37,7 +38,8 @@ pub fn register_handlers() {
 
 extern "C" fn before() {
     let (helper, pressure, policy) = (helper::slot(), pressure::state(), devices::policy());
-    let (_meters, _marks, _origins, _failures) = (meters::meters(), steps::state(), origins::table(), failure::failures());
+    let (_meters, _marks, _origins, _failures) =
+        (meters::meters(), steps::state(), origins::table(), failure::failures());
     let mut allocators: Vec<_> = devices::all().map(|managed| managed.allocator.lock()).collect();
     let is_isolated = allocators.iter_mut().all(|allocator| allocator.backend().prepare_for_fork().is_ok());
     let _ = HELD.try_with(|held| {
@@ -46,7 +48,10 @@ extern "C" fn before() {
             _policy: policy,
             _pressure: pressure,
             _helper: helper,
-            _meters, _marks, _origins, _failures,
+            _meters,
+            _marks,
+            _origins,
+            _failures,
             is_isolated,
         }))
     });

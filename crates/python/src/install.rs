@@ -18,7 +18,7 @@ use crate::{
     abi::{API, Api},
     devices, fork,
     hooks::{self, Hooks},
- inspector,
+    inspector,
 };
 
 static INSTALLING: Mutex<()> = Mutex::new(());
@@ -51,8 +51,8 @@ impl Settings {
 
     #[getter]
     fn origins(&self) -> bool {
- self.0.origins
-}
+        self.0.origins
+    }
 
     #[getter]
     fn quiet(&self) -> bool {
@@ -77,7 +77,8 @@ impl TorchBuild {
 
     fn shim(&self, kind: Kind) -> Result<PathBuf, String> {
         let Self { root, version, commit, cxx11_abi, site_directories, .. } = self.clone();
-        built_shim(kind, &Torch { root, version, commit, cxx11_abi, site_directories }).map_err(|error| error.to_string())
+        built_shim(kind, &Torch { root, version, commit, cxx11_abi, site_directories })
+            .map_err(|error| error.to_string())
     }
 }
 
@@ -162,7 +163,8 @@ fn put_under(kinds: &[Kind], torch: &TorchBuild) -> Result<(), String> {
         // SAFETY: the library was built from this version's sources, whose entry point has this signature and returns
         // null or a C string that lasts.
         unsafe {
-            let install = load(&path)?.get::<Install>("elbowroom_install").map_err(|error| unloadable(&path, &error))?;
+            let install =
+                load(&path)?.get::<Install>("elbowroom_install").map_err(|error| unloadable(&path, &error))?;
             let failure = install(&API, &mut hooks);
             if !failure.is_null() {
                 return Err(CStr::from_ptr(failure).to_string_lossy().into_owned());

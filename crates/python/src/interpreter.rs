@@ -65,7 +65,9 @@ pub fn layout() -> Option<&'static Layout> {
         let version = unsafe { CStr::from_ptr(ffi::Py_GetVersion()) }.to_string_lossy();
         Some(match version.split('.').nth(1).filter(|_| size_of::<usize>() == 8)? {
             "10" => V3_10,
-            "11" => Layout { innermost: &[56, 8], code: 32, previous: 48, instructions: Some(184), first_line: 72, ..V3_13 },
+            "11" => {
+                Layout { innermost: &[56, 8], code: 32, previous: 48, instructions: Some(184), first_line: 72, ..V3_13 }
+            }
             "12" => Layout { innermost: &[56, 0], instructions: Some(192), ..V3_13 },
             "13" => V3_13,
             "14" | "15" => Layout { locals: 80, instructions: Some(208), ..V3_13 },
@@ -110,7 +112,8 @@ pub fn running_frames(layout: &'static Layout) -> impl Iterator<Item = Running> 
     };
     let non_null = |frame: usize| Some(frame).filter(|&frame| frame != 0);
     // SAFETY: a running frame's caller is running too.
-    let frames = std::iter::successors(non_null(innermost), move |&frame| non_null(unsafe { read(frame, layout.previous) }));
+    let frames =
+        std::iter::successors(non_null(innermost), move |&frame| non_null(unsafe { read(frame, layout.previous) }));
     frames.filter_map(move |frame| {
         // SAFETY: the frame is running. One that stands for a native call has None or null for its code.
         let (code, is_code) = unsafe {
@@ -132,7 +135,8 @@ impl Running {
         // SAFETY: the field is a str, and neither call allocates or can fail within its length.
         unsafe {
             let text: *mut PyObject = read(self.code, field);
-            let character = |at| char::from_u32(ffi::PyUnicode_ReadChar(text, at)).unwrap_or(char::REPLACEMENT_CHARACTER);
+            let character =
+                |at| char::from_u32(ffi::PyUnicode_ReadChar(text, at)).unwrap_or(char::REPLACEMENT_CHARACTER);
             (0..ffi::PyUnicode_GetLength(text)).map(character).collect()
         }
     }
@@ -141,7 +145,9 @@ impl Running {
         // SAFETY: the frame is running.
         unsafe {
             match self.layout.instructions {
-                Some(start) => read::<usize>(self.frame, self.layout.instruction).wrapping_sub(self.code + start) as c_int,
+                Some(start) => {
+                    read::<usize>(self.frame, self.layout.instruction).wrapping_sub(self.code + start) as c_int
+                }
                 None => 2 * read::<c_int>(self.frame, self.layout.instruction),
             }
         }
@@ -182,7 +188,9 @@ pub fn locals(frame: &Bound<'_, PyAny>) -> PyResult<Vec<(String, *mut PyObject)>
     let py = frame.py();
     let Some(layout) = layout() else {
         let items = frame.getattr(intern!(py, "f_locals"))?.call_method0(intern!(py, "items"))?;
-        let pair = |item: PyResult<Bound<'_, PyAny>>| item?.extract().map(|(name, value): (_, Bound<'_, PyAny>)| (name, value.as_ptr()));
+        let pair = |item: PyResult<Bound<'_, PyAny>>| {
+            item?.extract().map(|(name, value): (_, Bound<'_, PyAny>)| (name, value.as_ptr()))
+        };
         return items.try_iter()?.map(pair).collect();
     };
     let code = frame.getattr(intern!(py, "f_code"))?;

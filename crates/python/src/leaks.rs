@@ -57,7 +57,11 @@ impl LeakSearch {
         let kept = |managed: &devices::Managed| -> u64 {
             let [from, to] = [first, last].map(|step| self.serials[step].get(&managed.device).copied().unwrap_or(0));
             let allocator = managed.allocator.lock();
-            allocator.live_blocks().filter(|block| block.serial > from && block.serial <= to).map(|block| block.requested).sum()
+            allocator
+                .live_blocks()
+                .filter(|block| block.serial > from && block.serial <= to)
+                .map(|block| block.requested)
+                .sum()
         };
         devices::all().map(kept).sum::<u64>() / (last - first) as u64
     }
@@ -86,7 +90,9 @@ impl GrowthWatch {
                 Some(Suspicion::Raised) => self.suspects = looking::everything(py, false)?,
                 Some(Suspicion::Confirmed { bytes_per_step, steps }) => {
                     let mut growers = growers(&self.suspects, &looking::everything(py, false)?, steps);
-                    growers.retain(|grower| grower.holder.device == managed.device && 10 * grower.bytes_per_step > bytes_per_step);
+                    growers.retain(|grower| {
+                        grower.holder.device == managed.device && 10 * grower.bytes_per_step > bytes_per_step
+                    });
                     return Ok(Some(growth_warning(managed.device, bytes_per_step, now.bytes, &growers)));
                 }
             }

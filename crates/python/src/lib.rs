@@ -39,17 +39,23 @@ mod _native {
     use crate::{
         custom_functions::UnhookedApply,
         failure::complete_diagnosis,
-fitting::{BatchSearch, suspend_relief, suspend_spilling},
-install::{Settings, install, install_to_watch, is_installed, load_autograd_shim, load_inspector, manages, serves},
-leaks::{GrowthWatch, LeakSearch}, looking::{NoCollection, holders, why}, meters::{Meter, adopt_cpu_tensors},
-results::{Shown, parse_size, size_text}, steps::mark_step, watch::set_origins,
+        fitting::{BatchSearch, suspend_relief, suspend_spilling},
+        install::{
+            Settings, install, install_to_watch, is_installed, load_autograd_shim, load_inspector, manages, serves,
+        },
+        leaks::{GrowthWatch, LeakSearch},
+        looking::{NoCollection, holders, why},
+        meters::{Meter, adopt_cpu_tensors},
         moving::{
             foreign_bytes, has_captured, instances, is_managed, is_strained, others_are_waiting, park, rebalance,
             resume,
         },
         pressure::{ReviewedBackward, end_pass, end_step, prepare_for_exit},
         reporting::{SummaryWriter, summary_json, summary_text},
+        results::{Shown, parse_size, size_text},
         saved::{Saved, pack, unpack},
+        steps::mark_step,
+        watch::set_origins,
     };
 
     #[pymodule_export]

@@ -47,7 +47,8 @@ pub fn fill_gaps_for(py: Python<'_>, asker: Asker, moment: &mut Moment) -> PyRes
     let _pause = CollectorPause::new(py);
     let gaps: FxHashSet<_> = moment.unexplained().map(Block::identity).collect();
     let blocks: Vec<_> = live_blocks(py)?.into_iter().filter(|block| gaps.contains(&block.identity())).collect();
-    if blocks.is_empty() {
+    // What the failing operation itself held is gone by now.
+    if !moment.is_worth_a_walk(&blocks) {
         return Ok(Vec::new());
     }
     let found = self::moment(py, Plan { reach: Reach::Everything, asker, blocks, takes_others: false })?.holders;
@@ -91,8 +92,9 @@ pub fn holders(py: Python<'_>) -> PyResult<Shown> {
 pub fn why(tensor: &Bound<'_, PyAny>) -> PyResult<Shown> {
     let (py, _pause) = (tensor.py(), CollectorPause::new(tensor.py()));
     let storages = Torch::new(py)?.storages(tensor);
-let addresses: Vec<_> = storages.iter().map(|storage| (Device::at(storage.device), storage.address)).collect();
-    let plan = Plan { reach: Reach::Everything, asker: Asker::this_thread(), blocks: live_blocks(py)?, takes_others: true };
+    let addresses: Vec<_> = storages.iter().map(|storage| (Device::at(storage.device), storage.address)).collect();
+    let plan =
+        Plan { reach: Reach::Everything, asker: Asker::this_thread(), blocks: live_blocks(py)?, takes_others: true };
     let explain = |routes: &Routes, names: &mut dyn elbowroom_holders::Names| {
         let lies_in = |block: &Block, &(device, address)| {
             device == block.device && (block.address..block.address + block.bytes).contains(&address)

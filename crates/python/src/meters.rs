@@ -12,7 +12,12 @@ use elbowroom_core::{Address, Device};
 use elbowroom_holders::Moment;
 use pyo3::prelude::*;
 
-use crate::{devices, frames, helper, hooks, looking, moving, results::Shown, walk::{Asker, Torch}, watch};
+use crate::{
+    devices, frames, helper, hooks, looking, moving,
+    results::Shown,
+    walk::{Asker, Torch},
+    watch,
+};
 
 /// Past the limit, the holders are looked at again whenever the peak has risen by this part of itself.
 const NEXT_LOOK: i64 = 16;
@@ -57,7 +62,8 @@ static HAS_ADOPTED: AtomicBool = AtomicBool::new(false);
 
 /// Taken before the allocators' locks.
 pub fn meters() -> MutexGuard<'static, Meters> {
-    static METERS: Mutex<Meters> = Mutex::new(Meters { dials: Vec::new(), opened: 0, adopted: BTreeMap::new(), adopted_bytes: 0 });
+    static METERS: Mutex<Meters> =
+        Mutex::new(Meters { dials: Vec::new(), opened: 0, adopted: BTreeMap::new(), adopted_bytes: 0 });
     METERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -104,7 +110,8 @@ pub fn sample(may_look: bool) {
 
 impl Excess {
     fn look(&mut self, py: Python<'_>, asker: Asker) {
-        let is_new = |block: &elbowroom_holders::Block| block.serial > self.serials.get(&block.device).copied().unwrap_or(0);
+        let is_new =
+            |block: &elbowroom_holders::Block| block.serial > self.serials.get(&block.device).copied().unwrap_or(0);
         self.moment = looking::glance(py, asker, is_new).ok().or(self.moment.take());
         self.frame = self.frame.take().or_else(|| frames::running(self.code.as_ref()?.bind(py)).map(Bound::unbind));
     }
@@ -175,7 +182,10 @@ impl Meter {
         let meters = meters();
         let dials = self.stopped.iter().chain(meters.dials.iter().filter(|dial| dial.id == self.id));
         let readings = dials.flat_map(|dial| {
-            dial.devices.iter().map(|(device, reading)| (device.to_string(), *reading)).chain([(String::new(), dial.total)])
+            dial.devices
+                .iter()
+                .map(|(device, reading)| (device.to_string(), *reading))
+                .chain([(String::new(), dial.total)])
         });
         readings.map(|(name, reading)| (name, (reading.net, reading.peak))).collect()
     }

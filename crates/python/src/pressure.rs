@@ -89,7 +89,8 @@ pub fn slow_the_timer() {
 fn warn(after_backward: bool, may_look: bool) {
     let due = |warnings: &mut SpillWarnings| {
         let allocator = devices::get(warnings.device())?.allocator.lock();
-        let (counters, limits, is_spilling) = (*allocator.counters(), allocator.limits(), allocator.is_under_pressure());
+        let (counters, limits, is_spilling) =
+            (*allocator.counters(), allocator.limits(), allocator.is_under_pressure());
         drop(allocator);
         is_spilling.then(|| warnings.due(Instant::now(), &counters, limits, after_backward)).flatten()
     };
@@ -150,7 +151,8 @@ fn review(py: Python<'_>, after_backward: bool) -> PyResult<()> {
         Err(error) => error.write_unraisable(py, Some(review.bind(py))),
         Ok(_) => {}
     }
-    warn(after_backward, true);
+    // Between steps the activations are gone, and a diagnosis would blame the model.
+    warn(after_backward, false);
     Ok(())
 }
 
@@ -209,8 +211,8 @@ impl ReviewedBackward {
         HAS_RUN_BACKWARD.store(true, Ordering::Relaxed);
         let result = self.run.call(arguments.py(), arguments, options)?;
         if self.current_task.bind(arguments.py()).call0()?.eq(-1)? {
- steps::mark_step();
-}
+            steps::mark_step();
+        }
         if IS_ACTIVE.load(Ordering::Acquire) {
             review(arguments.py(), true)?;
         } else {

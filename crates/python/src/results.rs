@@ -42,7 +42,9 @@ impl Shown {
                 Part::Table(rows) if rows.is_empty() || rows.iter().any(|row| row.len() != rows[0].len()) => {
                     return Err(PyValueError::new_err("a table needs a header, and rows of its length"));
                 }
-                Part::Table(rows) => page.table(&rows[0].iter().map(String::as_str).collect::<Vec<_>>(), rows[1..].to_vec()),
+                Part::Table(rows) => {
+                    page.table(&rows[0].iter().map(String::as_str).collect::<Vec<_>>(), rows[1..].to_vec())
+                }
             };
         }
         Ok(Self { json, ..Self::of(&page) })

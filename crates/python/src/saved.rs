@@ -98,8 +98,8 @@ pub struct Saved {
 
 impl Saved {
     pub fn tensor<'py>(&self, py: Python<'py>) -> Bound<'py, PyAny> {
- self.tensor.bind(py).clone()
-}
+        self.tensor.bind(py).clone()
+    }
 }
 
 impl Drop for Saved {

@@ -27,7 +27,11 @@ pub fn learn_directories(py: Python<'_>) -> PyResult<()> {
             let file = py.import(module)?.getattr("__file__")?.str()?.to_string_lossy().into_owned();
             Ok(file[..file.rfind('/').map_or(file.len(), |at| at + 1)].to_owned())
         };
-        let found = Directories { elbowroom: directory("elbowroom")?, torch: directory("torch")?, python: directory("functools")? };
+        let found = Directories {
+            elbowroom: directory("elbowroom")?,
+            torch: directory("torch")?,
+            python: directory("functools")?,
+        };
         DIRECTORIES.get_or_init(|| found);
     }
     Ok(())
@@ -35,8 +39,9 @@ pub fn learn_directories(py: Python<'_>) -> PyResult<()> {
 
 pub fn source_of(file: &str) -> Source {
     let Some(directories) = DIRECTORIES.get() else { return Source::Platform };
-    let is_generated = ["<frozen ", "<eval_with_key>", "<shim>", "<decorator-gen"].iter().any(|start| file.starts_with(start))
-        || file.contains("/torchinductor_");
+    let is_generated =
+        ["<frozen ", "<eval_with_key>", "<shim>", "<decorator-gen"].iter().any(|start| file.starts_with(start))
+            || file.contains("/torchinductor_");
     let is_launcher = file.rsplit('/').nth(1) == Some("bin") && !file.ends_with(".py");
     match file {
         _ if file.starts_with(&directories.elbowroom) => Source::Elbowroom,

@@ -30,7 +30,8 @@ impl Explanation {
         let (mut rows, mut verdicts, mut remedies) = (Vec::new(), Vec::<String>::new(), Vec::new());
         if is_absurd {
             verdicts.push("This one request is larger than the whole limit, so freeing memory cannot help.".into());
-            remedies.push("checking the shapes at the failing line, for a wrong size or an unintended broadcast".into());
+            remedies
+                .push("checking the shapes at the failing line, for a wrong size or an unintended broadcast".into());
         }
         if let Some(crowd) = crowd.filter(|_| !is_absurd) {
             let named = crowd.processes.iter().take(3);
@@ -77,7 +78,8 @@ impl Explanation {
         }
         remedies.dedup();
         let width = rows.iter().map(|row| Bytes(row.0).to_string().len()).max().unwrap_or(0);
-        let mut text: String = rows.iter().map(|(bytes, text)| format!("  {:>width$}  {text}\n", Bytes(*bytes))).collect();
+        let mut text: String =
+            rows.iter().map(|(bytes, text)| format!("  {:>width$}  {text}\n", Bytes(*bytes))).collect();
         if !verdicts.is_empty() {
             text += &(verdicts.join(" ") + "\n");
         }

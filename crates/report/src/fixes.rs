@@ -21,7 +21,7 @@ pub(crate) fn fix(holder: &Holder) -> String {
             format!("{name} = None after use, or torch.autograd.grad in place of backward(create_graph=True)")
         }
         Cause::Graph => format!("storing .detach() or .item() in {name}, or torch.no_grad() where no backward follows"),
-        Cause::Closure => format!("dropping the function that captured it, or del {name}"),
+        Cause::Closure => format!("dropping {name}, whose closure captured it"),
         Cause::Thread => "stopping and joining the thread, and emptying its queue".into(),
         Cause::Generator => format!("{name}.close(), or running that generator to its end"),
         Cause::Cache => format!("{name}.cache_clear(), and no lru_cache on methods or tensors"),
@@ -41,7 +41,9 @@ pub(crate) fn fix(holder: &Holder) -> String {
             }
         }
         Cause::Autocast => "entering autocast once per step, or torch.clear_autocast_cache()".into(),
-        Cause::Workspace => "fewer streams and threads, as each has a workspace; CUBLAS_WORKSPACE_CONFIG sets its size".into(),
+        Cause::Workspace => {
+            "fewer streams and threads, as each has a workspace; CUBLAS_WORKSPACE_CONFIG sets its size".into()
+        }
         Cause::Native => "letting the loop or the library that holds it finish, as no variable does".into(),
         Cause::Unexplained if holder.origin().is_some() => "looking at its origin, as only native code holds it".into(),
         Cause::Unexplained => "--origins, to see the line that made what only native code holds".into(),

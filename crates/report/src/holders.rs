@@ -54,17 +54,17 @@ fn add_table(page: &mut Page, holders: &[&Holder], most: usize) {
             Bytes(holder.bytes).to_string(),
             if is_known { Bytes(holder.frees).to_string() } else { String::new() },
             holder.kind.name().into(),
-            path_text(holder),
             origin_text(holder.origin()),
-            holder.shared_with.clone().unwrap_or_default(),
+            path_text(holder)
+                + &holder.shared_with.as_ref().map_or(String::new(), |path| format!(", also held by {path}")),
         ]
     };
     let mut rows: Vec<_> = holders.iter().take(most).map(row).collect();
     if let Some(rest) = holders.get(most..).filter(|rest| !rest.is_empty()) {
         let more = format!("{} more", rest.len());
-        rows.push([&Bytes(total(rest)).to_string(), "", "", &more, "", ""].map(String::from).to_vec());
+        rows.push([&Bytes(total(rest)).to_string(), "", "", "", &more].map(String::from).to_vec());
     }
-    page.table(&["Live", "Frees", "Kind", "Holder", "Origin", "Also held by"], rows);
+    page.table(&["Live", "Frees", "Kind", "Origin", "Holder"], rows);
 }
 
 fn add_fixes<'a>(page: &mut Page, holders: impl Iterator<Item = &'a Holder>) {
@@ -111,9 +111,9 @@ pub fn peak_page(holders: &[Holder]) -> Page {
     let mut page = Page::default();
     let row = |holder: &Holder| {
         let (size, device) = (Bytes(holder.bytes).to_string(), holder.device.to_string());
-        vec![size, device, holder.kind.name().into(), path_text(holder), origin_text(holder.origin())]
+        vec![size, device, holder.kind.name().into(), origin_text(holder.origin()), path_text(holder)]
     };
-    page.table(&["Live", "Device", "Kind", "Holder", "Origin"], holders.iter().take(FEW_ROWS + 3).map(row).collect());
+    page.table(&["Live", "Device", "Kind", "Origin", "Holder"], holders.iter().take(FEW_ROWS + 3).map(row).collect());
     page
 }
 
@@ -129,8 +129,8 @@ pub fn why_answer(blocks: &[Block], paths: &[String]) -> Answer {
         }
     };
     for path in paths {
- page.line(format!("  {path}"));
-}
+        page.line(format!("  {path}"));
+    }
     let device = blocks.first().map(|block| block.device);
     Answer { data: json!({ "paths": paths, "live_bytes": bytes, "device": device, "origin": origin }), page }
 }
@@ -138,9 +138,9 @@ pub fn why_answer(blocks: &[Block], paths: &[String]) -> Answer {
 fn add_growers(page: &mut Page, growers: &[Grower]) {
     let row = |Grower { holder, bytes_per_step, origin }: &Grower| {
         let sizes = [Bytes(*bytes_per_step).to_string(), Bytes(holder.bytes).to_string()];
-        [sizes.to_vec(), vec![holder.device.to_string(), path_text(holder), origin_text(*origin)]].concat()
+        [sizes.to_vec(), vec![holder.device.to_string(), origin_text(*origin), path_text(holder)]].concat()
     };
-    page.table(&["Per step", "Live", "Device", "Holder", "Origin"], growers.iter().take(FEW_ROWS).map(row).collect());
+    page.table(&["Per step", "Live", "Device", "Origin", "Holder"], growers.iter().take(FEW_ROWS).map(row).collect());
     let is_major = |grower: &&Grower| 10 * grower.bytes_per_step > growers[0].bytes_per_step;
     add_fixes(page, growers.iter().filter(is_major).map(|grower| &grower.holder));
 }

@@ -6,7 +6,12 @@ use elbowroom_holders::Diagnosis;
 use crate::{Crowd, Explanation};
 
 /// Starts with PyTorch's own words, which Accelerate and Lightning look for.
-pub fn out_of_memory(device: Device, shortfall: &Shortfall, diagnosis: Option<&Diagnosis>, crowd: Option<&Crowd>) -> String {
+pub fn out_of_memory(
+    device: Device,
+    shortfall: &Shortfall,
+    diagnosis: Option<&Diagnosis>,
+    crowd: Option<&Crowd>,
+) -> String {
     let opening = match device {
         Device::Cpu => "DefaultCPUAllocator: can't allocate memory.",
         Device::Cuda(_) => "CUDA out of memory.",
@@ -19,7 +24,9 @@ pub fn out_of_memory(device: Device, shortfall: &Shortfall, diagnosis: Option<&D
     let [requested, live, spilled, available, limit] = [requested, live, spilled, available, bound.bytes()].map(Bytes);
     let (source, remedy) = match bound {
         Bound::Budget(_) => (format!("The budget is {limit}."), Some("a larger budget")),
-        Bound::Cap(_) => (format!("set_per_process_memory_fraction sets a limit of {limit}."), Some("a larger fraction")),
+        Bound::Cap(_) => {
+            (format!("set_per_process_memory_fraction sets a limit of {limit}."), Some("a larger fraction"))
+        }
         Bound::Capacity(_) if device == Device::Cpu => ("That is the machine's limit.".into(), None),
         Bound::Capacity(_) => (format!("{available} is free."), None),
     };
@@ -57,7 +64,9 @@ mod tests {
             "CUDA out of memory. Tried to allocate 1.00 GiB on cuda:1; 7.00 GiB of 8.00 GiB is in live tensors. The \
              budget is 8.00 GiB.\nTry: a smaller batch; dropping tensors that are no longer needed; a larger budget."
         );
-        assert!(out_of_memory(Device::Cpu, &FULL, None, None).starts_with("DefaultCPUAllocator: can't allocate memory"));
+        assert!(
+            out_of_memory(Device::Cpu, &FULL, None, None).starts_with("DefaultCPUAllocator: can't allocate memory")
+        );
         let shortfall = Shortfall { bound: Bound::Capacity(8 * GIB), spill_limit: Some(2 * GIB), ..FULL };
         let message = out_of_memory(Device::Cuda(0), &shortfall, None, None);
         assert!(message.contains("256.0 MiB is free") && message.contains("spill limit is 2.00 GiB"), "{message}");
@@ -69,7 +78,8 @@ mod tests {
         let shortfall = Shortfall { bound: Bound::Capacity(8 * GIB), live: GIB, ..FULL };
         let message = out_of_memory(Device::Cuda(0), &shortfall, None, Some(&crowd));
         assert!(message.contains("6.00 GiB  another process, pid 4242") && message.contains("stopping pid 4242"));
-        let message = out_of_memory(Device::Cuda(0), &Shortfall { requested: 900 * GIB, ..shortfall }, None, Some(&crowd));
+        let message =
+            out_of_memory(Device::Cuda(0), &Shortfall { requested: 900 * GIB, ..shortfall }, None, Some(&crowd));
         assert!(message.contains("This one request") && !message.contains("4242"), "{message}");
     }
 }

@@ -41,7 +41,8 @@ impl Page {
                 Part::Table { header, rows } => (header, rows),
             };
             let all = || [header].into_iter().chain(rows);
-            let width = |column: usize| all().map(|row| row[column].chars().count()).filter(|&n| n <= WIDEST_COLUMN).max();
+            let width =
+                |column: usize| all().map(|row| row[column].chars().count()).filter(|&n| n <= WIDEST_COLUMN).max();
             let columns: Vec<_> = (0..header.len()).map(|at| (width(at).unwrap_or(0), is_numeric(rows, at))).collect();
             for row in all() {
                 let cells = row.iter().zip(&columns).map(|(cell, &(width, is_numeric))| match is_numeric {
@@ -62,11 +63,16 @@ impl Page {
                 Part::Line(line) => drop(write!(html, "<p style=\"margin:.3em 0\">{}</p>", escape(line.trim()))),
                 Part::Table { header, rows } => {
                     html += "<table>";
-                    let sides: Vec<_> = (0..header.len()).map(|at| if is_numeric(rows, at) { "right" } else { "left" }).collect();
+                    let sides: Vec<_> =
+                        (0..header.len()).map(|at| if is_numeric(rows, at) { "right" } else { "left" }).collect();
                     for (tag, row) in [("th", header)].into_iter().chain(rows.iter().map(|row| ("td", row))) {
                         html += "<tr>";
                         for (cell, side) in row.iter().zip(&sides) {
-                            let _ = write!(html, "<{tag} style=\"text-align:{side};padding:.2em .6em\">{}</{tag}>", escape(cell));
+                            let _ = write!(
+                                html,
+                                "<{tag} style=\"text-align:{side};padding:.2em .6em\">{}</{tag}>",
+                                escape(cell)
+                            );
                         }
                         html += "</tr>";
                     }

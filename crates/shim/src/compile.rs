@@ -16,8 +16,18 @@ macro_rules! sources {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../cpp/", $name)))),*] };
 }
 
-pub const SOURCES: &[(&str, &str)] =
-    sources!["api.h", "errors.h", "forwarding.h", "pool_source.h", "statistics.h", "storages.h", "tensors.h", "autograd.cpp", "cpu.cpp", "cuda.cpp"];
+pub const SOURCES: &[(&str, &str)] = sources![
+    "api.h",
+    "errors.h",
+    "forwarding.h",
+    "pool_source.h",
+    "statistics.h",
+    "storages.h",
+    "tensors.h",
+    "autograd.cpp",
+    "cpu.cpp",
+    "cuda.cpp"
+];
 
 pub fn version_number(torch: &Torch) -> Result<u32, BuildError> {
     let mut parts = torch.version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse::<u16>().ok());
@@ -46,7 +56,11 @@ pub fn compile(kind: Kind, torch: &Torch, directory: &Path, output: &Path, log: 
         .arg(format!("-D_GLIBCXX_USE_CXX11_ABI={}", u8::from(torch.cxx11_abi)))
         .arg("-I")
         .arg(torch.root.join("include"))
-        .arg(directory.join(match kind { Kind::Cpu => "cpu.cpp", Kind::Cuda => "cuda.cpp", Kind::Autograd => "autograd.cpp" }))
+        .arg(directory.join(match kind {
+            Kind::Cpu => "cpu.cpp",
+            Kind::Cuda => "cuda.cpp",
+            Kind::Autograd => "autograd.cpp",
+        }))
         .arg("-o")
         .arg(output)
         .arg("-L")

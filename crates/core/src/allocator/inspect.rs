@@ -45,7 +45,8 @@ pub struct LiveBlock {
 
 impl Allocator {
     pub fn live_blocks(&self) -> impl Iterator<Item = LiveBlock> {
-        let describe = |(&address, &Block { requested, serial, origin, .. })| LiveBlock { address, requested, serial, origin };
+        let describe =
+            |(&address, &Block { requested, serial, origin, .. })| LiveBlock { address, requested, serial, origin };
         self.live.iter().map(describe)
     }
 

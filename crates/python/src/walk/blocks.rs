@@ -37,7 +37,9 @@ pub fn live_blocks(py: Python<'_>) -> PyResult<Vec<Block>> {
     let mut blocks: Vec<_> = own.into_iter().map(describe).collect();
     drop(origins);
     let cuda = py.import("torch.cuda")?;
-    if (has_foreign || !crate::hooks::is_registered(elbowroom_shim::Kind::Cuda)) && cuda.getattr("_initialized")?.is_truthy()? {
+    if (has_foreign || !crate::hooks::is_registered(elbowroom_shim::Kind::Cuda))
+        && cuda.getattr("_initialized")?.is_truthy()?
+    {
         for segment in cuda.call_method0("memory_snapshot")?.try_iter()? {
             add_stock_blocks(&segment?.cast_into()?, &mut blocks)?;
         }
@@ -76,10 +78,12 @@ impl Walker<'_> {
     }
 
     pub(super) fn block_under(&mut self, storage: StorageFacts) -> Option<Node> {
-        let StorageFacts { address, bytes, .. } = Some(storage).filter(|storage| storage.address != 0 && storage.bytes > 0)?;
+        let StorageFacts { address, bytes, .. } =
+            Some(storage).filter(|storage| storage.address != 0 && storage.bytes > 0)?;
         let (device, ends) = (Device::at(storage.device), &self.blocks.ends);
         let around = || {
-            let ((owner, _), end, node) = ends[ends.partition_point(|entry| entry.0 <= (device, address)).checked_sub(1)?];
+            let ((owner, _), end, node) =
+                ends[ends.partition_point(|entry| entry.0 <= (device, address)).checked_sub(1)?];
             (owner == device && address < end).then_some(node)
         };
         let known = self.blocks.nodes.get(&(device, address)).copied().or_else(around);

@@ -3,6 +3,7 @@
 mod blocks;
 mod names;
 mod natives;
+mod numbers;
 pub mod raw;
 mod roots;
 mod tensors;
@@ -10,7 +11,7 @@ mod types;
 
 use std::{collections::VecDeque, rc::Rc};
 
-use elbowroom_holders::{Block, Class, Names, Node, Routes, Scan, Step};
+use elbowroom_holders::{Block, Class, Names, Node, ROOT, Routes, Scan, Step};
 use pyo3::{
     ffi::{self, PyObject},
     prelude::*,
@@ -54,7 +55,7 @@ pub struct Walker<'py> {
     scan: Scan,
     /// By node. The root, blocks and native holders have Python's None.
     objects: Vec<Object<'py>>,
-    nodes: FxHashMap<*mut PyObject, Node>,
+    nodes: numbers::Numbers,
     types: Types<'py>,
     torch: Torch<'py>,
     blocks: blocks::Blocks,
@@ -81,7 +82,7 @@ pub fn walk<T>(py: Python<'_>, plan: Plan, use_routes: impl FnOnce(&Routes, &mut
         py,
         scan: Scan::default(),
         objects: Vec::new(),
-        nodes: FxHashMap::default(),
+        nodes: numbers::Numbers::default(),
         types: Types::new(py, &modules)?,
         torch: Torch::new(py)?,
         blocks: blocks::Blocks::new(plan.takes_others),
@@ -121,12 +122,17 @@ impl<'py> Walker<'py> {
     #[inline]
     fn node(&mut self, object: &Object<'py>) -> Option<Node> {
         let class = self.types.of(object)?.class;
-        let next = self.objects.len() as Node;
-        let node = *self.nodes.entry(object.as_ptr()).or_insert(next);
-        if node == next {
-            self.add(Some(object.clone()), class);
+        let slot = self.nodes.slot(object.as_ptr());
+        if *slot != ROOT {
+            return Some(*slot);
         }
-        Some(node)
+        *slot = self.objects.len() as Node;
+        Some(self.add(Some(object.clone()), class))
+    }
+
+    /// The node of an object that has one already. The pointer is not followed.
+    fn known(&self, object: *mut PyObject) -> Option<Node> {
+        self.nodes.get(object).filter(|&node| self.objects[node as usize].as_ptr() == object)
     }
 
     fn info(&mut self, node: Node) -> Option<Rc<TypeInfo<'py>>> {
@@ -135,7 +141,7 @@ impl<'py> Walker<'py> {
 
     fn expand_everything(&mut self) -> PyResult<()> {
         let tracked = self.py.import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
-        self.nodes.reserve(tracked.len());
+        self.objects.reserve(2 * tracked.len());
         for object in tracked {
             self.node(&object);
         }
@@ -176,7 +182,10 @@ impl<'py> Walker<'py> {
     /// Sets a node's edges, which it also leaves in `edges`. Returns how many references it looked at.
     fn expand(&mut self, node: Node, edges: &mut Vec<Node>) -> usize {
         edges.clear();
-        let Some(info) = self.info(node).filter(|info| info.class != Class::Frame || !self.own_frames.contains(&node)) else { return 0 };
+        let Some(info) = self.info(node).filter(|info| info.class != Class::Frame || !self.own_frames.contains(&node))
+        else {
+            return 0;
+        };
         let (object, mut referents) = (self.objects[node as usize].clone(), std::mem::take(&mut self.referents));
         // These come first, as they may make an object's dict.
         match info.class {

@@ -78,7 +78,8 @@ impl Names for Walker<'_> {
 
 impl<'py> Walker<'py> {
     fn unnamed_step(&mut self, source: &TypeInfo<'py>, target: &TypeInfo<'py>, node: Node) -> Step {
-        let is_plumbing = matches!(source.name.as_str(), "cell" | "traceback") || source.special == Some(Special::Saved);
+        let is_plumbing =
+            matches!(source.name.as_str(), "cell" | "traceback") || source.special == Some(Special::Saved);
         match target.class {
             _ if is_plumbing => Step::Silent,
             Class::Type => Step::Attribute("__class__".into()),
@@ -103,13 +104,23 @@ impl<'py> Walker<'py> {
             Class::Type => {
                 // Its dict cannot be asked for, but it is the only one that a class refers to.
                 let is_dict = |pointer: &*mut PyObject| {
-                    self.nodes.get(pointer).is_some_and(|&node| self.objects[node as usize].is_exact_instance_of::<pyo3::types::PyDict>())
+                    self.known(*pointer)
+                        .is_some_and(|node| self.objects[node as usize].is_exact_instance_of::<pyo3::types::PyDict>())
                 };
-                found.0.keys().copied().filter(is_dict).collect::<Vec<_>>().into_iter().for_each(|dict| found.offer(dict, || Step::Silent));
+                found
+                    .0
+                    .keys()
+                    .copied()
+                    .filter(is_dict)
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|dict| found.offer(dict, || Step::Silent));
             }
             Class::Function if info.name == "function" => {
                 let closure = object.getattr(intern!(self.py, "__closure__"));
-                closure.into_iter().for_each(|cells| found.offer(cells.as_ptr(), || Step::Arrow("closure".into(), Cause::Closure)));
+                closure
+                    .into_iter()
+                    .for_each(|cells| found.offer(cells.as_ptr(), || Step::Arrow("closure".into(), Cause::Closure)));
             }
             _ => {}
         }
@@ -126,7 +137,8 @@ impl<'py> Walker<'py> {
             _ => {}
         }
 
-        let is_closure = owner_class == Some(Class::Function) && owner.getattr_opt("__closure__").ok().flatten().is_some_and(|cells| cells.is(&object));
+        let is_closure = owner_class == Some(Class::Function)
+            && owner.getattr_opt("__closure__").ok().flatten().is_some_and(|cells| cells.is(&object));
         let captured = is_closure.then(|| owner.getattr("__code__")?.getattr("co_freevars")?.extract::<Vec<String>>());
         let captured = captured.and_then(Result::ok).unwrap_or_default();
         for (at, item) in self.sequence(&object).into_iter().enumerate() {
@@ -151,13 +163,21 @@ impl<'py> Walker<'py> {
         entries.iter().for_each(|(key, _)| found.offer(key.as_ptr(), || arrow("<key>")));
 
         for (name, field) in info.fields.iter().filter(|_| info.class != Class::Operation && info.name != "traceback") {
-            raw::read(field, &object).into_iter().for_each(|value| found.offer(value.as_ptr(), || Step::Attribute(name.clone())));
+            raw::read(field, &object).into_iter().for_each(|value| {
+                found.offer(value.as_ptr(), || {
+                    if name == "__dict__" { Step::Silent } else { Step::Attribute(name.clone()) }
+                })
+            });
         }
         // From 3.11 an instance refers to its attributes directly, until its dict is asked for.
-        if let Some(dict) = (!found.is_complete() && info.class != Class::Type).then(|| raw::attributes(&object)).flatten() {
+        if let Some(dict) =
+            (!found.is_complete() && info.class != Class::Type).then(|| raw::attributes(&object)).flatten()
+        {
             found.offer(dict.as_ptr(), || Step::Silent);
             for (key, value) in raw::entries(&dict) {
-                found.offer(value.as_ptr(), || raw::text(&key).map_or_else(|| Step::Key(self.key(&key)), Step::Attribute));
+                found.offer(value.as_ptr(), || {
+                    raw::text(&key).map_or_else(|| Step::Key(self.key(&key)), Step::Attribute)
+                });
             }
         }
     }
@@ -181,7 +201,8 @@ impl<'py> Walker<'py> {
                 || key.is_none()
         };
         // Any other key's repr is the user's code.
-        let is_plain = is_atom(key) || key.cast_exact::<PyTuple>().is_ok_and(|tuple| tuple.iter().all(|item| is_atom(&item)));
+        let is_plain =
+            is_atom(key) || key.cast_exact::<PyTuple>().is_ok_and(|tuple| tuple.iter().all(|item| is_atom(&item)));
         let Some(mut text) = is_plain.then(|| raw::text(key.repr().ok()?.as_any())).flatten() else {
             return Key::Other(format!("<{}>", self.types.name(&key.get_type())));
         };
@@ -201,7 +222,8 @@ fn member_step(name: String) -> Step {
 }
 
 fn function_name(frame: &Object<'_>) -> String {
-    let name = frame.getattr(intern!(frame.py(), "f_code")).and_then(|code| code.getattr(intern!(frame.py(), "co_name")));
+    let name =
+        frame.getattr(intern!(frame.py(), "f_code")).and_then(|code| code.getattr(intern!(frame.py(), "co_name")));
     name.ok().as_ref().and_then(raw::text).unwrap_or_default()
 }
 

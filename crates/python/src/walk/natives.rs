@@ -32,7 +32,8 @@ impl Walker<'_> {
         unheld.retain(|(device, _), _| *device != Device::Cpu);
         if !unheld.is_empty() {
             let sizes = inspector::workspace_sizes();
-            let workspaces: Vec<_> = unheld.into_iter().filter(|entry| sizes.contains(&entry.0.1)).flat_map(|entry| entry.1).collect();
+            let workspaces: Vec<_> =
+                unheld.into_iter().filter(|entry| sizes.contains(&entry.0.1)).flat_map(|entry| entry.1).collect();
             self.add_native_holder("cuBLAS workspaces", Cause::Workspace, &workspaces);
         }
     }

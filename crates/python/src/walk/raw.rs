@@ -54,7 +54,8 @@ impl Traversal {
     pub fn add_referents(self, object: &Object<'_>, referents: &mut Vec<*mut PyObject>) {
         unsafe extern "C" fn visit(referent: *mut PyObject, referents: *mut c_void) -> c_int {
             // SAFETY: it is the vector below.
-            unsafe { &mut *referents.cast::<Vec<*mut PyObject>>() }.extend(Some(referent).filter(|found| !found.is_null()));
+            unsafe { &mut *referents.cast::<Vec<*mut PyObject>>() }
+                .extend(Some(referent).filter(|found| !found.is_null()));
             0
         }
         // SAFETY: as the collector does it.
@@ -72,7 +73,10 @@ pub fn read<'py>(descriptor: &Object<'py>, object: &Object<'py>) -> Option<Objec
     let value = unsafe {
         let slot = ffi::PyType_GetSlot(descriptor.get_type_ptr(), ffi::Py_tp_descr_get);
         let get = std::mem::transmute::<*mut c_void, Option<ffi::descrgetfunc>>(slot)?;
-        Bound::from_owned_ptr_or_err(object.py(), get(descriptor.as_ptr(), object.as_ptr(), object.get_type_ptr().cast()))
+        Bound::from_owned_ptr_or_err(
+            object.py(),
+            get(descriptor.as_ptr(), object.as_ptr(), object.get_type_ptr().cast()),
+        )
     };
     value.ok().filter(|value| !value.is_none())
 }
@@ -80,7 +84,9 @@ pub fn read<'py>(descriptor: &Object<'py>, object: &Object<'py>) -> Option<Objec
 /// The dict of an instance's attributes. Python may have to make it, which nothing can notice.
 pub fn attributes<'py>(object: &Object<'py>) -> Option<Bound<'py, PyDict>> {
     // SAFETY: the object is alive.
-    let dict = unsafe { Bound::from_owned_ptr_or_err(object.py(), ffi::PyObject_GenericGetDict(object.as_ptr(), std::ptr::null_mut())) };
+    let dict = unsafe {
+        Bound::from_owned_ptr_or_err(object.py(), ffi::PyObject_GenericGetDict(object.as_ptr(), std::ptr::null_mut()))
+    };
     dict.ok()?.cast_into().ok()
 }
 

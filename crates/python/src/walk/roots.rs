@@ -72,9 +72,14 @@ impl<'py> Walker<'py> {
         let names = thread_names(modules);
         let mut other_backwards = 0;
         for (thread, innermost) in threads {
-            let outwards = |frame: &Object<'py>| frame.getattr(intern!(py, "f_back")).ok().filter(|frame| !frame.is_none());
+            let outwards =
+                |frame: &Object<'py>| frame.getattr(intern!(py, "f_back")).ok().filter(|frame| !frame.is_none());
             let objects: Vec<_> = std::iter::successors(Some(innermost), outwards).collect();
-            let name = names.iter().find(|name| name.0 == thread).map(|name| name.1.as_str()).filter(|&name| name != "MainThread");
+            let name = names
+                .iter()
+                .find(|name| name.0 == thread)
+                .map(|name| name.1.as_str())
+                .filter(|&name| name != "MainThread");
             let mut stack = Vec::new();
             for frame in objects.iter().rev() {
                 let depth = stack.iter().filter(|frame: &&Frame| frame.is_users).take(20).count() as u32;
@@ -109,17 +114,24 @@ impl<'py> Walker<'py> {
             return;
         }
         stacks.first.push(node);
-        let (private, public): (Vec<_>, Vec<_>) =
-            raw::entries(globals).into_iter().partition(|(key, _)| raw::text(key).is_none_or(|key| key.starts_with('_')));
+        let (private, public): (Vec<_>, Vec<_>) = raw::entries(globals)
+            .into_iter()
+            .partition(|(key, _)| raw::text(key).is_none_or(|key| key.starts_with('_')));
         for (entries, toll) in [(private, PRIVATE_NAME), (public, 0)] {
             for (_, value) in entries {
                 let edge = self.node(&value).map(|value| ((node, value), toll));
-self.scan.tolls.extend(edge);
+                self.scan.tolls.extend(edge);
             }
         }
     }
 
-    fn add_frame(&mut self, frame: &Object<'py>, thread: Option<&str>, depth: u32, stacks: &mut Stacks) -> PyResult<Option<Frame>> {
+    fn add_frame(
+        &mut self,
+        frame: &Object<'py>,
+        thread: Option<&str>,
+        depth: u32,
+        stacks: &mut Stacks,
+    ) -> PyResult<Option<Frame>> {
         let code = frame.getattr(intern!(self.py, "f_code"))?;
         let get = |name| code.getattr(name).map(|text| raw::text(&text).unwrap_or_default());
         let (source, function) = (source_of(&get(intern!(self.py, "co_filename"))?), get(intern!(self.py, "co_name"))?);
@@ -159,7 +171,8 @@ self.scan.tolls.extend(edge);
                 self.scan.at_work.extend(owner);
                 self.scan.inner_frames.extend(is_inside.then_some(frame.node));
                 if is_inside || (at >= innermost_users && innermost_users > 0) {
-                    let tensors = self.tensors_near(locals.iter().filter(|local| local.0 != "self").map(|local| local.1).collect());
+                    let tensors = self
+                        .tensors_near(locals.iter().filter(|local| local.0 != "self").map(|local| local.1).collect());
                     self.scan.at_work.extend(tensors);
                 }
             }
@@ -170,7 +183,7 @@ self.scan.tolls.extend(edge);
     fn locals(&mut self, frame: Node) -> Vec<(String, Node)> {
         let locals = interpreter::locals(&self.objects[frame as usize]).unwrap_or_default();
         let resolve = |(name, pointer)| {
-            let node = *self.nodes.get(&pointer)?;
+            let node = self.known(pointer)?;
             let is_cell = self.info(node).is_some_and(|info| info.name == "cell");
             Some((name, if is_cell { *self.scan.graph.edges(node).first()? } else { node }))
         };
@@ -191,8 +204,11 @@ self.scan.tolls.extend(edge);
 
 /// Numbered threads of one kind share a name, so that they are reported together.
 fn thread_names(modules: &Bound<'_, PyDict>) -> Vec<(u64, String)> {
-    let active = modules.get_item("threading").ok().flatten().and_then(|threading| raw::attribute(&threading, "_active"));
-    let name = |(id, thread): (Object<'_>, Object<'_>)| Some((id.extract().ok()?, raw::text(&raw::attribute(&thread, "_name")?)?));
+    let active =
+        modules.get_item("threading").ok().flatten().and_then(|threading| raw::attribute(&threading, "_active"));
+    let name = |(id, thread): (Object<'_>, Object<'_>)| {
+        Some((id.extract().ok()?, raw::text(&raw::attribute(&thread, "_name")?)?))
+    };
     let names: Vec<(u64, String)> = active.iter().flat_map(raw::entries).filter_map(name).collect();
     let starred = |name: &str| {
         let mut characters: Vec<_> = name.chars().map(|c| if c.is_ascii_digit() { '*' } else { c }).collect();

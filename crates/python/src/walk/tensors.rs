@@ -43,7 +43,7 @@ impl Drop for Torch<'_> {
 
 impl<'py> Torch<'py> {
     pub fn new(py: Python<'py>) -> PyResult<Self> {
-let inspector = inspector::get().ok_or_else(|| PyRuntimeError::new_err("no shim is loaded"))?;
+        let inspector = inspector::get().ok_or_else(|| PyRuntimeError::new_err("no shim is loaded"))?;
         let native = py.import("torch._C")?.into_any();
         let of_tensor = native.getattr("TensorBase")?.getattr("__dict__")?;
         let mut torch = Self {
@@ -85,14 +85,20 @@ let inspector = inspector::get().ok_or_else(|| PyRuntimeError::new_err("no shim 
     pub fn storages(&self, object: &Object<'py>) -> Vec<StorageFacts> {
         match self.facts(object) {
             Some((facts, _)) if facts.is_sparse => {
-                let part = |name: &&str| Some(self.facts(&self.of_tensor.get_item(name).ok()?.call1((object,)).ok()?)?.0.storage);
+                let part = |name: &&str| {
+                    Some(self.facts(&self.of_tensor.get_item(name).ok()?.call1((object,)).ok()?)?.0.storage)
+                };
                 SPARSE_PARTS.iter().find_map(|names| names.iter().map(part).collect()).unwrap_or_default()
             }
             Some((facts, _)) => vec![facts.storage],
             None => {
                 let pointer = raw::read(&self.storage_pointer, object).and_then(|pointer| pointer.extract().ok());
                 // SAFETY: the Python object keeps its storage alive.
-                pointer.filter(|&pointer| pointer != 0).map(|pointer| unsafe { self.inspector.storage(pointer) }).into_iter().collect()
+                pointer
+                    .filter(|&pointer| pointer != 0)
+                    .map(|pointer| unsafe { self.inspector.storage(pointer) })
+                    .into_iter()
+                    .collect()
             }
         }
     }
@@ -100,7 +106,10 @@ let inspector = inspector::get().ok_or_else(|| PyRuntimeError::new_err("no shim 
     /// The names and values of a TorchScript module's parameters, buffers and submodules.
     pub fn script_members(&self, module: &Object<'py>) -> Vec<(String, Object<'py>)> {
         let members = |table| self.native.call_method1(table, (module,))?.call_method0("items")?.extract::<Vec<_>>();
-        ["ParameterDict", "BufferDict", "ModuleDict"].into_iter().flat_map(|table| members(table).unwrap_or_default()).collect()
+        ["ParameterDict", "BufferDict", "ModuleDict"]
+            .into_iter()
+            .flat_map(|table| members(table).unwrap_or_default())
+            .collect()
     }
 }
 
@@ -115,7 +124,13 @@ pub fn array_referents<'py>(array: &Object<'py>) -> Option<(Option<Object<'py>>,
 
 impl<'py> Walker<'py> {
     /// Returns whether the object is of a type that has any.
-    pub(super) fn add_native_edges(&mut self, node: Node, object: &Object<'py>, info: &TypeInfo<'py>, edges: &mut Vec<Node>) -> bool {
+    pub(super) fn add_native_edges(
+        &mut self,
+        node: Node,
+        object: &Object<'py>,
+        info: &TypeInfo<'py>,
+        edges: &mut Vec<Node>,
+    ) -> bool {
         let referents = match (info.class, info.special) {
             (Class::Tensor, _) => self.tensor_referents(node, object, info, edges),
             (Class::Storage, _) => {
@@ -123,7 +138,9 @@ impl<'py> Walker<'py> {
                 Vec::new()
             }
             (Class::Operation, _) => self.operation_referents(node, object, info),
-            (_, Some(Special::Saved)) => object.cast::<Saved>().iter().map(|saved| saved.get().tensor(self.py)).collect(),
+            (_, Some(Special::Saved)) => {
+                object.cast::<Saved>().iter().map(|saved| saved.get().tensor(self.py)).collect()
+            }
             (_, Some(Special::Array)) => {
                 array_referents(object).map_or(Vec::new(), |(base, items)| base.into_iter().chain(items).collect())
             }
@@ -139,12 +156,19 @@ impl<'py> Walker<'py> {
         true
     }
 
-    fn tensor_referents(&mut self, node: Node, tensor: &Object<'py>, info: &TypeInfo<'py>, edges: &mut Vec<Node>) -> Vec<Object<'py>> {
+    fn tensor_referents(
+        &mut self,
+        node: Node,
+        tensor: &Object<'py>,
+        info: &TypeInfo<'py>,
+        edges: &mut Vec<Node>,
+    ) -> Vec<Object<'py>> {
         let Some((facts, shape)) = self.torch.facts(tensor) else { return Vec::new() };
         let (py, torch) = (self.py, &self.torch);
         let base = torch.get(tensor, intern!(py, "_base"));
         // Asking a view for its node after a change in place would make a new one, and so reorder the backward pass.
-        let may_be_stale = || torch.get(tensor, intern!(py, "_version")).is_none_or(|version| version.ne(0).unwrap_or(true));
+        let may_be_stale =
+            || torch.get(tensor, intern!(py, "_version")).is_none_or(|version| version.ne(0).unwrap_or(true));
         let has_node = facts.requires_grad && !(base.is_some() && may_be_stale());
         let operation = has_node.then(|| torch.get(tensor, intern!(py, "grad_fn"))).flatten();
         let gradient = torch.gradient(tensor);
@@ -163,7 +187,7 @@ impl<'py> Walker<'py> {
         edges.extend(storages.into_iter().filter_map(|storage| self.block_under(storage)));
         if let Some(gradient) = &gradient {
             self.adopt(node, gradient, Kind::Gradients);
-            self.gradients.extend(self.nodes.get(&gradient.as_ptr()).map(|&gradient| (node, gradient)));
+            self.gradients.extend(self.known(gradient.as_ptr()).map(|gradient| (node, gradient)));
         }
         self.shared.extend(facts.is_shared.then_some(node));
         self.cast_sources.extend(facts.may_be_cast.then_some(node));
@@ -175,7 +199,9 @@ impl<'py> Walker<'py> {
         self.scan.additions.extend((info.name == "AddBackward0").then_some(node));
         for (name, field) in &info.fields {
             let is_saved = name.starts_with("_raw_saved_");
-            let Some(value) = (self.may_read_saved || !is_saved).then(|| raw::read(field, operation)).flatten() else { continue };
+            let Some(value) = (self.may_read_saved || !is_saved).then(|| raw::read(field, operation)).flatten() else {
+                continue;
+            };
             let values = value.cast::<PyTuple>().map_or_else(|_| vec![value.clone()], |tuple| tuple.iter().collect());
             match name.as_str() {
                 "next_functions" => referents.extend(values.iter().filter_map(|edge| edge.get_item(0).ok())),
@@ -183,11 +209,14 @@ impl<'py> Walker<'py> {
                 // `data` is what the pack hook returned. The `_saved_*` attributes would unpack it.
                 _ => {
                     for saved in values {
-                        let Some(data) = saved.getattr(intern!(py, "data")).ok().filter(|data| !data.is_none()) else { continue };
+                        let Some(data) = saved.getattr(intern!(py, "data")).ok().filter(|data| !data.is_none()) else {
+                            continue;
+                        };
                         if !name.starts_with("_raw_saved_result") {
                             self.note_saved_input(node, operation, &data);
                         }
-                        referents.extend([Some(data), saved.getattr(intern!(py, "unpack_hook")).ok()].into_iter().flatten());
+                        referents
+                            .extend([Some(data), saved.getattr(intern!(py, "unpack_hook")).ok()].into_iter().flatten());
                     }
                 }
             }
@@ -213,13 +242,14 @@ impl<'py> Walker<'py> {
             tensor.kind = tensor.kind.max(kind);
             for storage in self.torch.storages(member) {
                 let block = self.block_under(storage);
-self.scan.homes.extend(block.map(|block| (block, node)));
+                self.scan.homes.extend(block.map(|block| (block, node)));
             }
         }
     }
 
     pub(super) fn note_model(&mut self, model: &Object<'py>) {
-        for table in ["_parameters", "_buffers", "_modules"].into_iter().filter_map(|name| raw::attribute(model, name)) {
+        for table in ["_parameters", "_buffers", "_modules"].into_iter().filter_map(|name| raw::attribute(model, name))
+        {
             let Some(home) = self.node(&table).filter(|&home| self.scan.class(home) == Class::Plain) else { continue };
             self.scan.classes[home as usize] = Class::Members;
             self.members.insert(home);
@@ -243,7 +273,9 @@ self.scan.homes.extend(block.map(|block| (block, node)));
             }
         }
         let groups = groups.iter().flat_map(|groups| groups.cast::<PyList>()).flatten();
-        let lists = groups.flat_map(|group| raw::entries(&group)).filter(|(key, _)| raw::text(key).as_deref() == Some("params"));
+        let lists = groups
+            .flat_map(|group| raw::entries(&group))
+            .filter(|(key, _)| raw::text(key).as_deref() == Some("params"));
         let parameters: Vec<_> = lists.flat_map(|(_, list)| list.cast_into::<PyList>()).flatten().collect();
         let parameters = parameters.iter().filter_map(|parameter| self.node(parameter)).collect();
         self.scan.optimizers.push((node, parameters));

@@ -37,7 +37,8 @@ pub struct TypeInfo<'py> {
 }
 
 pub struct Types<'py> {
-    known: FxHashMap<*mut ffi::PyTypeObject, Option<Rc<TypeInfo<'py>>>>,
+    known: FxHashMap<*mut ffi::PyTypeObject, usize>,
+    infos: Vec<Option<Rc<TypeInfo<'py>>>>,
     bases: Vec<(Object<'py>, Class)>,
     specials: Vec<(Object<'py>, Special)>,
     parameter: Object<'py>,
@@ -74,6 +75,7 @@ impl<'py> Types<'py> {
         ];
         Ok(Self {
             known: FxHashMap::default(),
+            infos: Vec::new(),
             bases: bases.into_iter().filter_map(|(module, name, class)| Some((find(module, name)?, class))).collect(),
             specials: specials.into_iter().filter_map(|(class, special)| Some((class?, special))).collect(),
             parameter: py.import("torch.nn")?.getattr("Parameter")?,
@@ -87,12 +89,12 @@ impl<'py> Types<'py> {
     /// `None` for a type whose objects refer to nothing.
     #[inline]
     pub fn of(&mut self, object: &Object<'py>) -> Option<&Rc<TypeInfo<'py>>> {
-        let key = object.get_type_ptr();
-        if !self.known.contains_key(&key) {
-            let info = self.learn(object.get_type());
-            self.known.insert(key, info.map(Rc::new));
-        }
-        self.known[&key].as_ref()
+        let at = self.known.get(&object.get_type_ptr()).copied().unwrap_or_else(|| {
+            self.infos.push(self.learn(object.get_type()).map(Rc::new));
+            self.known.insert(object.get_type_ptr(), self.infos.len() - 1);
+            self.infos.len() - 1
+        });
+        self.infos[at].as_ref()
     }
 
     pub fn name(&self, class: &Object<'py>) -> String {
@@ -101,7 +103,8 @@ impl<'py> Types<'py> {
 
     /// A class's own attributes.
     pub fn members(&self, class: &Object<'py>) -> Vec<(String, Object<'py>)> {
-        let items = self.read("__dict__", class).and_then(|members| members.call_method0("items").ok()?.try_iter().ok());
+        let items =
+            self.read("__dict__", class).and_then(|members| members.call_method0("items").ok()?.try_iter().ok());
         items.into_iter().flatten().filter_map(|item| item.ok()?.extract().ok()).collect()
     }
 
@@ -116,17 +119,27 @@ impl<'py> Types<'py> {
         if traversal.is_none() && special.is_none() {
             return None;
         }
-        let lineage: Vec<Object<'py>> = self.read("__mro__", &class).and_then(|mro| mro.extract().ok()).unwrap_or_default();
+        let lineage: Vec<Object<'py>> =
+            self.read("__mro__", &class).and_then(|mro| mro.extract().ok()).unwrap_or_default();
         let is_property = |descriptor: &Object<'py>| descriptor.get_type().is(&self.property);
         let mut fields: Vec<_> = lineage.iter().flat_map(|class| self.members(class)).collect();
         let is_operation = fields.iter().any(|(name, field)| name == "next_functions" && is_property(field));
         fields.retain(|(name, field)| match is_operation {
-            true => is_property(field) && (name.starts_with("_raw_saved_") || name == "next_functions" || name == "variable"),
-            false => field.get_type().is(&self.member) || (is_property(field) && PLAIN_PROPERTIES.contains(&name.as_str())),
+            true => {
+                is_property(field)
+                    && (name.starts_with("_raw_saved_") || name == "next_functions" || name == "variable")
+            }
+            false => {
+                field.get_type().is(&self.member) || (is_property(field) && PLAIN_PROPERTIES.contains(&name.as_str()))
+            }
         });
         // SAFETY: the type is alive.
         let is_native = unsafe { ffi::PyType_GetFlags(class.as_type_ptr()) } & ffi::Py_TPFLAGS_HEAPTYPE == 0
-            || self.read("__module__", &class).as_ref().and_then(raw::text).is_some_and(|name| name.ends_with("collections"));
+            || self
+                .read("__module__", &class)
+                .as_ref()
+                .and_then(raw::text)
+                .is_some_and(|name| name.ends_with("collections"));
         let other = if is_native { Class::Plain } else { Class::Instance };
         let base = self.bases.iter().find(|(base, _)| raw::is_subclass(&class, base)).map_or(other, |base| base.1);
         Some(TypeInfo {
