@@ -1,6 +1,6 @@
 """A GPU memory manager that slips under unmodified PyTorch.
 
-Importing it changes nothing: call `install`, use `elbowroom run`, or set `ELBOWROOM=1`.
+Importing it changes nothing: call `install`, use `elbowroom run` or `%load_ext elbowroom`, or set `ELBOWROOM=1`.
 """
 
 from elbowroom._fitting import fit_batch, no_spill
@@ -9,5 +9,51 @@ from elbowroom._install import install, stats
 from elbowroom._leaks import leaks
 from elbowroom._measuring import measure
 from elbowroom._parking import park, resume
+from elbowroom._recovering import recover
 
-__all__ = ["fit_batch", "holders", "install", "leaks", "measure", "no_spill", "park", "resume", "stats", "why"]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from elbowroom._destroying import destroy
+    from elbowroom._purging import purge
+    from elbowroom._reclaiming import reclaim
+
+__all__ = [
+    "destroy",
+    "fit_batch",
+    "holders",
+    "install",
+    "leaks",
+    "measure",
+    "no_spill",
+    "park",
+    "purge",
+    "reclaim",
+    "recover",
+    "resume",
+    "stats",
+    "why",
+]
+
+# Their modules import torch or a framework.
+_ON_FIRST_USE = {
+    "destroy": "_destroying",
+    "purge": "_purging",
+    "reclaim": "_reclaiming",
+    "load_ipython_extension": "_notebook",
+    "unload_ipython_extension": "_notebook",
+}
+_CALLBACK_MODULES = ("fastai", "lightning", "transformers")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name in _CALLBACK_MODULES:
+            return import_module(f"elbowroom.{name}")
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'elbowroom' has no attribute {name!r}")
+        return getattr(import_module(f"elbowroom.{_ON_FIRST_USE[name]}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -7,12 +7,11 @@ import gc
 
 from elbowroom import _native
 from elbowroom._install import install
+from elbowroom._recovering import is_out_of_memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
-
-_OUT_OF_MEMORY = ("CUDA out of memory.", "DefaultCPUAllocator: can't allocate memory")
 
 
 @contextlib.contextmanager
@@ -48,10 +47,9 @@ def fit_batch(step: Callable[[int], object], *, largest: int = 2**24) -> int:
                 step(batch)
                 search.end_trial(batch, True)
             except RuntimeError as error:
-                # TorchScript passes the error on as a plain RuntimeError.
-                if not any(words in str(error) for words in _OUT_OF_MEMORY):
+                if not is_out_of_memory(error):
                     raise
-                failure = str(error)
+                failure = str(error.args[0])
                 search.end_trial(batch, False)
             finally:
                 for parameter in parameters:

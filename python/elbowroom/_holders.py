@@ -18,6 +18,7 @@ class Origin(str):
     """The text `file.py:LINE`, with the parts as attributes. `file` is the whole path."""
 
     file: str
+    name: str
     line: int
     function: str
     backward: bool
@@ -26,7 +27,7 @@ class Origin(str):
     def _of(fields: dict[str, Any] | None) -> Origin | None:
         if fields is None:
             return None
-        origin = Origin(f"{fields['file'].rpartition('/')[2]}:{fields['line']}")
+        origin = Origin(f"{fields['name']}:{fields['line']}")
         vars(origin).update(fields)
         return origin
 

@@ -76,8 +76,13 @@ def install_to_watch() -> None:
     """Goes under both CPU and GPU tensors. A device that the user has not asked for gets no budget and never spills."""
     _native.install_to_watch(TorchBuild())
     _follow_torch()
-    with _native.NoCollection():
-        _native.adopt_cpu_tensors()
+    adopt_cpu_tensors()
+
+
+@functools.cache
+def adopt_cpu_tensors() -> None:
+    """Has the frees of CPU tensors from before the install measured too."""
+    _native.adopt_cpu_tensors()
 
 
 @contextlib.contextmanager

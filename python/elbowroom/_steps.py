@@ -22,6 +22,11 @@ def warn_of_growth() -> None:
     _watch = _native.GrowthWatch()
 
 
+def leave_warning_to_a_callback() -> None:
+    global _watch
+    _watch = None
+
+
 def _after_step(*_: object) -> None:
     global _watch
     if torch.compiler.is_compiling():

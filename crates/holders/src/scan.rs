@@ -43,6 +43,8 @@ pub enum Class {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct Origin {
     pub file: String,
+    /// The file's name without its directory, or the name of a notebook's cell.
+    pub name: String,
     pub line: u32,
     pub function: String,
     /// The backward pass made it, on behalf of this forward line.
@@ -51,7 +53,7 @@ pub struct Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file.rsplit('/').next().unwrap_or_default(), self.line)
+        write!(f, "{}:{}", self.name, self.line)
     }
 }
 

@@ -113,7 +113,9 @@ impl Trails {
                 true => routes.steps(names, if node == ROOT { ROOT } else { routes.parent(node) }, node, &children),
                 false => vec![Step::Silent; children.len()],
             };
-            group_entries(&mut steps, |at| 2 * weights[children[at] as usize] > weights[node as usize]);
+            // A user looks for the cell's number.
+            let many = if trail.place.cause == Cause::Output { MANY_NAMES } else { MANY_ENTRIES };
+            group_entries(&mut steps, many, |at| 2 * weights[children[at] as usize] > weights[node as usize]);
             for (child, step) in children.into_iter().zip(steps) {
                 let next = trails.follow(routes, trail, (node, child), step);
                 if routes.scan.class(child) == Class::Block {
@@ -172,12 +174,12 @@ impl Trails {
 }
 
 /// Stars the keys of a large container, except for an entry that holds most of it.
-fn group_entries(steps: &mut [Step], stands_out: impl Fn(usize) -> bool) {
+fn group_entries(steps: &mut [Step], many: usize, stands_out: impl Fn(usize) -> bool) {
     let is_text = |step: &Step| matches!(step, Step::Key(Key::Text(_)));
     let texts = steps.iter().filter(|step| is_text(step)).count();
     let others = steps.iter().filter(|step| matches!(step, Step::Key(_))).count() - texts;
     for (at, step) in steps.iter_mut().enumerate() {
-        let is_many = if is_text(step) { texts >= MANY_NAMES } else { others >= MANY_ENTRIES };
+        let is_many = if is_text(step) { texts >= MANY_NAMES } else { others >= many };
         if matches!(step, Step::Key(_)) && is_many && !stands_out(at) {
             *step = Step::Key(Key::Any);
         }

@@ -7,7 +7,6 @@ use crate::{Sample, growth_per_step};
 const WINDOW: usize = 32;
 /// Each level sees steps in groups of this many of the last level's, so that slow growth shows above the noise.
 const GROUP: usize = 8;
-/// Growth over a window must be this much, and a hundredth of the live bytes, to be worth a word.
 const LEAST_GROWTH: u64 = 4 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +28,10 @@ pub struct Vigil {
 }
 
 impl Vigil {
+    pub fn is_worth_a_word(grown: u64, live: u64) -> bool {
+        grown >= LEAST_GROWTH.max(live / 100)
+    }
+
     pub fn note(&mut self, mut sample: Sample) -> Option<Suspicion> {
         self.steps += 1;
         let mut news = None;
@@ -60,7 +63,7 @@ impl Vigil {
             return None;
         }
         let (growth, stride) = (growth_per_step(samples, || 0), (GROUP as u64).pow(level as u32));
-        let is_growing = growth * WINDOW as u64 >= LEAST_GROWTH.max(samples[WINDOW - 1].bytes / 100);
+        let is_growing = Self::is_worth_a_word(growth * WINDOW as u64, samples[WINDOW - 1].bytes);
         match (self.suspect.take(), is_growing) {
             (Some(_), true) => {
                 Some(Suspicion::Confirmed { bytes_per_step: growth / stride, steps: GROUP as u64 * stride })

@@ -2,7 +2,10 @@
 
 use pyo3::{intern, prelude::*, types::PyDict};
 
-use crate::walk::raw::CollectorPause;
+use crate::{
+    interpreter,
+    walk::raw::{self, CollectorPause},
+};
 
 /// The end of a file's path, and a function in it.
 type Site = (&'static str, &'static str);
@@ -48,27 +51,44 @@ pub fn current_frames(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     Ok(py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_current_frames"))?.cast_into()?)
 }
 
+fn all_frames(py: Python<'_>) -> PyResult<impl Iterator<Item = Bound<'_, PyAny>>> {
+    fn outwards<'py>(frame: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+        frame.getattr(intern!(frame.py(), "f_back")).ok().filter(|frame| !frame.is_none())
+    }
+    Ok(current_frames(py)?.values().into_iter().flat_map(|innermost| std::iter::successors(Some(innermost), outwards)))
+}
+
 /// The frame in which some thread is running `code`.
 pub fn running<'py>(code: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
-    let outwards = |frame: &Bound<'py, PyAny>| frame.getattr("f_back").ok().filter(|frame| !frame.is_none());
-    let stacks = current_frames(code.py()).ok()?.values().into_iter();
-    let mut frames = stacks.flat_map(|innermost| std::iter::successors(Some(innermost), outwards));
-    frames.find(|frame| frame.getattr("f_code").is_ok_and(|own| own.is(code)))
+    all_frames(code.py()).ok()?.find(|frame| frame.getattr("f_code").is_ok_and(|own| own.is(code)))
+}
+
+/// The instances of a class whose methods some thread is running.
+#[pyfunction]
+pub fn running_instances<'py>(class: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let (py, _pause) = (class.py(), CollectorPause::new(class.py()));
+    let (cell, mut found) = (py.import("types")?.getattr("CellType")?, Vec::<Bound<'py, PyAny>>::new());
+    for frame in all_frames(py)? {
+        let Some((_, owner)) = interpreter::locals(&frame)?.into_iter().find(|local| local.0 == "self") else {
+            continue;
+        };
+        // SAFETY: the frame refers to it.
+        let owner = unsafe { Bound::from_borrowed_ptr(py, owner) };
+        let owner = if owner.get_type().is(&cell) { owner.getattr("cell_contents").unwrap_or(owner) } else { owner };
+        if raw::is_subclass(&owner.get_type(), class) && !found.iter().any(|known| known.is(&owner)) {
+            found.push(owner);
+        }
+    }
+    Ok(found)
+}
+
+#[pyfunction]
+pub fn is_running(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(running_instances(&object.get_type())?.iter().any(|found| found.is(object)))
 }
 
 pub fn is_searching_for_a_batch_size(py: Python<'_>) -> bool {
-    let search = || -> PyResult<bool> {
-        for mut frame in current_frames(py)?.values() {
-            while !frame.is_none() {
-                if is_at(&frame, SEARCHES)? {
-                    return Ok(true);
-                }
-                frame = frame.getattr(intern!(py, "f_back"))?;
-            }
-        }
-        Ok(false)
-    };
-    search().unwrap_or(false)
+    all_frames(py).is_ok_and(|mut frames| frames.any(|frame| is_at(&frame, SEARCHES).unwrap_or(false)))
 }
 
 /// Whether no other Python thread can touch a tensor for as long as the caller keeps the GIL.

@@ -209,3 +209,14 @@ pub fn locals(frame: &Bound<'_, PyAny>) -> PyResult<Vec<(String, *mut PyObject)>
     };
     Ok(names.into_iter().enumerate().map(|(at, name)| (name, slot(at))).filter(|local| !local.1.is_null()).collect())
 }
+
+/// Whether a frame object's call has returned or raised. `clear` would close a suspended generator.
+pub fn is_finished(frame: &Bound<'_, PyAny>) -> bool {
+    const STATE_IN_3_10: usize = 108;
+    if layout().is_some_and(|layout| layout.from_object.is_none()) {
+        // SAFETY: it is a frame of 3.10, whose states above zero are the finished ones.
+        return unsafe { read::<i8>(frame.as_ptr() as usize, STATE_IN_3_10) } > 0;
+    }
+    // SAFETY: the object is alive. The collector is told of a frame when its thread or generator has let it go.
+    unsafe { ffi::PyObject_GC_IsTracked(frame.as_ptr()) != 0 }
+}

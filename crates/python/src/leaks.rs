@@ -9,6 +9,8 @@ use pyo3::prelude::*;
 
 use crate::{devices, looking, results::Shown};
 
+const SHORT_RUN: std::ops::Range<usize> = 8..4096;
+
 fn sample(managed: &devices::Managed) -> Sample {
     let all = *managed.allocator.lock().counters().all();
     Sample { bytes: all.live.current, blocks: all.blocks.current }
@@ -72,6 +74,8 @@ impl LeakSearch {
 pub struct GrowthWatch {
     vigils: BTreeMap<Device, Vigil>,
     suspects: Vec<Holder>,
+    /// Each device's first steps, with the serial number of its newest block at each.
+    beginnings: BTreeMap<Device, Vec<(Sample, u64)>>,
 }
 
 #[pymethods]
@@ -85,6 +89,8 @@ impl GrowthWatch {
     fn note_step(&mut self, py: Python<'_>) -> PyResult<Option<String>> {
         for managed in devices::all() {
             let now = sample(managed);
+            let beginning = self.beginnings.entry(managed.device).or_default();
+            beginning.extend((beginning.len() < SHORT_RUN.end).then(|| (now, managed.allocator.lock().serial())));
             match self.vigils.entry(managed.device).or_default().note(now) {
                 None => {}
                 Some(Suspicion::Raised) => self.suspects = looking::everything(py, false)?,
@@ -95,6 +101,24 @@ impl GrowthWatch {
                     });
                     return Ok(Some(growth_warning(managed.device, bytes_per_step, now.bytes, &growers)));
                 }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The warning for a run that ended too soon for `note_step` to be sure.
+    fn finish(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        for (&device, steps) in self.beginnings.iter().filter(|entry| SHORT_RUN.contains(&entry.1.len())) {
+            let samples: Vec<_> = steps.iter().map(|step| step.0).collect();
+            let (growth, live) = (growth_per_step(&samples, || 0), samples[samples.len() - 1].bytes);
+            if Vigil::is_worth_a_word(growth * samples.len() as u64, live) {
+                let mut now = looking::everything(py, false)?;
+                now.retain(|holder| holder.device == device);
+                let (mut halfway, middle) = (now.clone(), steps.len() / 2);
+                halfway.iter_mut().for_each(|holder| holder.blocks.retain(|block| block.serial <= steps[middle - 1].1));
+                let mut growers = growers(&halfway, &now, (steps.len() - middle) as u64);
+                growers.retain(|grower| 4 * grower.bytes_per_step > growth);
+                return Ok(Some(growth_warning(device, growth, live, &growers)));
             }
         }
         Ok(None)

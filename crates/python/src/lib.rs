@@ -18,9 +18,11 @@ mod meters;
 mod moving;
 mod origins;
 mod pressure;
+mod recovery;
 mod relief;
 mod reporting;
 mod results;
+mod room;
 mod saved;
 mod sources;
 mod steps;
@@ -40,19 +42,23 @@ mod _native {
         custom_functions::UnhookedApply,
         failure::complete_diagnosis,
         fitting::{BatchSearch, suspend_relief, suspend_spilling},
+        frames::{is_running, running_instances},
         install::{
             Settings, install, install_to_watch, is_installed, load_autograd_shim, load_inspector, manages, serves,
         },
         leaks::{GrowthWatch, LeakSearch},
-        looking::{NoCollection, holders, why},
+        looking::{NoCollection, holders, holders_of, unheld, why},
         meters::{Meter, adopt_cpu_tensors},
         moving::{
             foreign_bytes, has_captured, instances, is_managed, is_strained, others_are_waiting, park, rebalance,
             resume,
         },
+        origins::name_file,
         pressure::{ReviewedBackward, end_pass, end_step, prepare_for_exit},
+        recovery::{locals_of, related_errors, release_frames, release_tracebacks, release_when_needed},
         reporting::{SummaryWriter, summary_json, summary_text},
-        results::{Shown, parse_size, size_text},
+        results::{Shown, parse_size, plot_cells, size_text},
+        room::{Room, context_bytes, release_idle_pages, rooms},
         saved::{Saved, pack, unpack},
         steps::mark_step,
         watch::set_origins,

@@ -88,6 +88,31 @@ pub fn holders(py: Python<'_>) -> PyResult<Shown> {
     Ok(holders_answer(&everything(py, true)?).into())
 }
 
+/// The holders of the storages at these addresses, as far as they are still live.
+#[pyfunction]
+pub fn holders_of(py: Python<'_>, addresses: Vec<u64>) -> PyResult<Shown> {
+    let addresses = FxHashSet::from_iter(addresses);
+    let mut holders = everything(py, true)?;
+    holders.retain_mut(|holder| {
+        holder.blocks.retain(|block| addresses.contains(&block.address));
+        holder.blocks.iter_mut().for_each(|block| block.is_counted = true);
+        holder.bytes = holder.blocks.iter().map(|block| block.bytes).sum();
+        holder.frees = holder.frees.min(holder.bytes);
+        !holder.blocks.is_empty()
+    });
+    holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+    Ok(holders_answer(&holders).into())
+}
+
+#[pyfunction]
+pub fn unheld<'py>(
+    py: Python<'py>,
+    tensors: Vec<Bound<'py, PyAny>>,
+    containers: Vec<Bound<'py, PyAny>>,
+) -> PyResult<Vec<bool>> {
+    crate::walk::unheld(py, &tensors, &containers)
+}
+
 #[pyfunction]
 pub fn why(tensor: &Bound<'_, PyAny>) -> PyResult<Shown> {
     let (py, _pause) = (tensor.py(), CollectorPause::new(tensor.py()));

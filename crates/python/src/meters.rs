@@ -13,9 +13,9 @@ use elbowroom_holders::Moment;
 use pyo3::prelude::*;
 
 use crate::{
-    devices, frames, helper, hooks, looking, moving,
+    devices, frames, helper, hooks, looking,
     results::Shown,
-    walk::{Asker, Torch},
+    walk::{self, Asker},
     watch,
 };
 
@@ -122,19 +122,14 @@ impl Excess {
 pub fn adopt_cpu_tensors(py: Python<'_>) -> PyResult<()> {
     devices::open(Device::Cpu).map_err(|fault| pyo3::exceptions::PyRuntimeError::new_err(fault.to_string()))?;
     HAS_ADOPTED.store(true, Ordering::Relaxed);
-    let base = py.import("torch._C")?.getattr("TensorBase")?;
-    let torch = Torch::new(py)?;
-    for tensor in moving::instances(base.cast()?)? {
-        for pointer in torch.gradient(&tensor).iter().chain([&tensor]).filter_map(|tensor| torch.pointer(tensor)) {
-            // SAFETY: the Python object keeps its tensor alive.
-            if let Some(storage) = unsafe { hooks::adopt(pointer) } {
-                let mut meters = meters();
-                meters.adopted_bytes += storage.bytes;
-                meters.adopted.insert(storage.address, storage.bytes);
-            }
+    walk::for_each_tensor(py, |tensor| {
+        // SAFETY: the tensor is alive.
+        if let Some(storage) = unsafe { hooks::adopt(tensor) } {
+            let mut meters = meters();
+            meters.adopted_bytes += storage.bytes;
+            meters.adopted.insert(storage.address, storage.bytes);
         }
-    }
-    Ok(())
+    })
 }
 
 pub fn freed_elsewhere(address: Address) {

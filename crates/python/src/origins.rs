@@ -28,6 +28,8 @@ pub struct Table {
     origins: Vec<&'static Origin>,
     numbers: FxHashMap<&'static Origin, u32>,
     sites: FxHashMap<[i64; 4], u32>,
+    /// By file, where that would tell the user nothing.
+    names: FxHashMap<String, String>,
     sources: FxHashMap<i64, Source>,
     /// For each thread, runs of autograd nodes that one line made: one past the last sequence number, and the origin.
     runs: FxHashMap<u64, VecDeque<(u64, u32)>>,
@@ -53,6 +55,15 @@ pub fn prepare(py: Python<'_>) -> PyResult<()> {
     let hash = pyo3::intern!(py, "_engine_run_backward").hash()?;
     BACKWARD.get_or_init(|| hash as i64);
     Ok(())
+}
+
+#[pyfunction]
+pub fn name_file(file: String, name: String) {
+    let mut table = table();
+    // A cell that is run again has the same file, and a new number.
+    if table.names.insert(file, name).is_some() {
+        table.sites.clear();
+    }
 }
 
 /// The origin of what this thread is allocating, or 0.
@@ -87,7 +98,10 @@ impl Table {
 
     fn number(&mut self, frame: &Running) -> u32 {
         *self.sites.entry(frame.site_key()).or_insert_with(|| {
-            let origin = Origin { file: frame.file(), line: frame.line(), function: frame.function(), backward: false };
+            let file = frame.file();
+            let name =
+                self.names.get(&file).map_or(file.rsplit('/').next().unwrap_or_default(), String::as_str).to_owned();
+            let origin = Origin { file, name, line: frame.line(), function: frame.function(), backward: false };
             self.numbers.get(&origin).copied().unwrap_or_else(|| {
                 let number = self.origins.len() as u32 + 1;
                 let pair = Box::leak(Box::new([origin.clone(), Origin { backward: true, ..origin }]));

@@ -6,7 +6,7 @@ use elbowroom_core::{Device, Relief};
 use elbowroom_holders::Moment;
 use pyo3::prelude::*;
 
-use crate::{devices, failure, frames, helper, hooks, pressure};
+use crate::{devices, failure, frames, helper, hooks, pressure, recovery};
 
 /// The sizes of a CUDA and a CPU generator's state. `get_state` allocates them under both the GIL and the generator's
 /// lock, so lending the GIL then could deadlock beyond the reach of any deadline.
@@ -50,8 +50,12 @@ impl Relief for ProcessRelief {
     fn collect(&self) -> bool {
         self.moment.take();
         let may_collect = devices::policy().may_relieve(self.device);
-        // Through `gc`, since the C function does nothing while the collector is disabled.
-        may_collect && self.ask(|py| py.import("gc").and_then(|gc| gc.call_method0("collect")).is_ok()).is_some()
+        let collect = |py: Python<'_>| {
+            recovery::release_for_room(py);
+            // Through `gc`, since the C function does nothing while the collector is disabled.
+            py.import("gc").and_then(|gc| gc.call_method0("collect")).is_ok()
+        };
+        may_collect && self.ask(collect).is_some()
     }
 
     fn may_have_garbage(&self, bytes: u64) -> bool {

@@ -1,7 +1,7 @@
 //! Results on their way to Python.
 
 use elbowroom_core::{Bytes, Size};
-use elbowroom_report::{Answer, Page};
+use elbowroom_report::{Answer, Cell, Page, cells_svg, cells_text};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 /// Three strings, so that returning one gives the collector no cause to run.
@@ -56,6 +56,13 @@ impl Shown {
 pub fn size_text(bytes: i64, signed: bool) -> String {
     let sign = if bytes < 0 { "-" } else { &"+"[..usize::from(signed)] };
     format!("{sign}{}", Bytes(bytes.unsigned_abs()))
+}
+
+/// Each cell is its number, its live bytes at the end, and its peak.
+#[pyfunction]
+pub fn plot_cells(device: &str, cells: Vec<(u64, u64, u64)>) -> Shown {
+    let cells: Vec<_> = cells.into_iter().map(|(number, live, peak)| Cell { number, live, peak }).collect();
+    Shown { json: "{}".into(), text: cells_text(device, &cells), html: cells_svg(device, &cells) }
 }
 
 /// A size that may be zero, and that belongs to no one device.

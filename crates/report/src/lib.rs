@@ -1,6 +1,7 @@
 //! Turns the allocator's figures into text and JSON.
 #![forbid(unsafe_code)]
 
+mod cells;
 mod diagnosis;
 mod fixes;
 mod holders;
@@ -10,6 +11,7 @@ mod replay;
 mod spilling;
 mod summary;
 
+pub use cells::{Cell, cells_svg, cells_text};
 pub use diagnosis::{Crowd, Explanation};
 pub use holders::{Answer, growth_warning, holders_answer, leaks_answer, peak_page, why_answer};
 pub use out_of_memory::out_of_memory;

@@ -196,6 +196,11 @@ impl Allocator {
         }
     }
 
+    /// Has the next request that does not fit wait for a collection, however little earlier ones freed.
+    pub fn expect_garbage(&mut self) {
+        self.backoff = Backoff::default();
+    }
+
     pub fn begin_capture(&mut self) {
         (self.captures, self.has_captured) = (self.captures + 1, true);
     }

@@ -76,6 +76,41 @@ pub struct Walker<'py> {
 /// Walks, and hands the result to `use_routes` while the objects can still be named.
 pub fn walk<T>(py: Python<'_>, plan: Plan, use_routes: impl FnOnce(&Routes, &mut dyn Names) -> T) -> PyResult<T> {
     let _pause = CollectorPause::new(py);
+    let mut walker = scanned(py, plan)?;
+    let routes = Routes::new(std::mem::take(&mut walker.scan));
+    Ok(use_routes(&routes, &mut walker))
+}
+
+/// The whole heap, with no blocks to account for.
+fn objects_only(py: Python<'_>) -> PyResult<Walker<'_>> {
+    scanned(py, Plan { reach: Reach::Everything, asker: Asker::this_thread(), blocks: Vec::new(), takes_others: false })
+}
+
+/// Calls `visit` with the `TensorImpl` of every tensor that can be found, which is alive during the call.
+pub fn for_each_tensor(py: Python<'_>, visit: impl FnMut(u64)) -> PyResult<()> {
+    let _pause = CollectorPause::new(py);
+    let walker = objects_only(py)?;
+    walker.scan.tensors.keys().filter_map(|&node| walker.torch.pointer(&walker.objects[node as usize])).for_each(visit);
+    Ok(())
+}
+
+/// For each tensor, whether nothing refers to it but `containers` and the node that stores its gradient.
+pub fn unheld<'py>(py: Python<'py>, tensors: &[Object<'py>], containers: &[Object<'py>]) -> PyResult<Vec<bool>> {
+    let _pause = CollectorPause::new(py);
+    let mut walker = objects_only(py)?;
+    let excused: FxHashSet<_> = containers.iter().filter_map(|container| walker.known(container.as_ptr())).collect();
+    let mut is_held = vec![false; walker.objects.len()];
+    for node in walker.scan.graph.nodes().filter(|node| !excused.contains(node)) {
+        if !(walker.scan.class(node) == Class::Operation
+            && walker.info(node).is_some_and(|info| info.name == "AccumulateGrad"))
+        {
+            walker.scan.graph.edges(node).iter().for_each(|&next| is_held[next as usize] = true);
+        }
+    }
+    Ok(tensors.iter().map(|tensor| walker.known(tensor.as_ptr()).is_some_and(|node| !is_held[node as usize])).collect())
+}
+
+fn scanned(py: Python<'_>, plan: Plan) -> PyResult<Walker<'_>> {
     sources::learn_directories(py)?;
     let modules = py.import("sys")?.getattr("modules")?.cast_into::<PyDict>()?;
     let mut walker = Walker {
@@ -108,8 +143,7 @@ pub fn walk<T>(py: Python<'_>, plan: Plan, use_routes: impl FnOnce(&Routes, &mut
     if plan.reach == Reach::Everything {
         walker.count_references();
     }
-    let routes = Routes::new(std::mem::take(&mut walker.scan));
-    Ok(use_routes(&routes, &mut walker))
+    Ok(walker)
 }
 
 impl<'py> Walker<'py> {

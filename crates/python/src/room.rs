@@ -1,0 +1,52 @@
+//! How much of each device is in use, and giving idle pages back.
+
+use std::collections::BTreeMap;
+
+use elbowroom_core::{Device, Tier};
+use pyo3::prelude::*;
+
+use crate::{devices, meters};
+
+#[pyclass(frozen, get_all)]
+pub struct Room {
+    /// With the CPU's older tensors, if they have been adopted.
+    live_bytes: u64,
+    reserved_bytes: u64,
+    spilled_bytes: u64,
+    /// What could still be allocated without spilling.
+    free_bytes: u64,
+}
+
+#[pyfunction]
+pub fn rooms() -> BTreeMap<String, Room> {
+    let live: Vec<_> = meters::meters().live().collect();
+    let room = |(device, live_bytes): (Device, u64)| {
+        let mut allocator = devices::get(device)?.allocator.lock();
+        let (reserved_bytes, spilled_bytes) =
+            (allocator.counters().reserved.current, allocator.counters().spilled.current);
+        let free_bytes = allocator.device_room().unwrap_or(0) + allocator.cached();
+        Some((device.to_string(), Room { live_bytes, reserved_bytes, spilled_bytes, free_bytes }))
+    };
+    live.into_iter().filter_map(room).collect()
+}
+
+/// What this process has of a GPU outside the allocator: the CUDA context, and libraries' own memory.
+#[pyfunction]
+pub fn context_bytes(index: i32) -> Option<u64> {
+    let mut allocator = devices::get(Device::Cuda(index))?.allocator.lock();
+    let (capacity, reserved) = (allocator.geometry().capacity, allocator.counters().reserved.current);
+    let used = capacity.saturating_sub(allocator.backend().available(Tier::Device).ok()?);
+    drop(allocator);
+    let others: u64 = elbowroom_backend::other_processes(index, reserved).iter().map(|process| process.bytes).sum();
+    used.checked_sub(reserved + others)
+}
+
+#[pyfunction]
+pub fn release_idle_pages(py: Python<'_>) -> PyResult<()> {
+    py.detach(|| {
+        devices::all().try_for_each(|managed| {
+            let emptied = managed.allocator.lock().empty_cache();
+            emptied.map_err(|fault| devices::python_error(managed, &fault))
+        })
+    })
+}

@@ -1,0 +1,48 @@
+"""What each framework's trainer keeps of its last batch."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from elbowroom._native import is_running
+from elbowroom._parts import Framework, loaded_class
+
+
+def drop_batch(trainer: Any, framework: Framework) -> None:
+    """A trainer that is running still needs its batch."""
+    if is_running(trainer):
+        return
+    if framework == "fastai":
+        drop_fastai_batch(trainer)
+    elif framework == "lightning":
+        _drop_lightning_batch(trainer)
+    elif framework == "transformers":
+        _forget_half_a_step(getattr(vars(trainer).get("accelerator"), "scaler", None))
+
+
+def drop_fastai_batch(learner: Any) -> None:
+    state = vars(learner)
+    # Its autocast is entered before a batch and left after the loss, with no `finally` between.
+    for callback in state.get("cbs", ()):
+        if isinstance(callback, loaded_class("fastai.callback.fp16", "MixedPrecision")):
+            autocast: Any = vars(callback).get("autocast")
+            if hasattr(autocast, "prev") and torch.is_autocast_enabled("cuda") and not autocast.prev:
+                autocast.__exit__(None, None, None)
+    state.update(xb=(None,), yb=(None,), pred=None, loss=None, loss_grad=None)
+
+
+def _drop_lightning_batch(trainer: Any) -> None:
+    _forget_half_a_step(getattr(trainer.precision_plugin, "scaler", None))
+    validation = trainer.fit_loop.epoch_loop.val_loop
+    for loop in (trainer.fit_loop, validation, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        with contextlib.suppress(AttributeError):  # Not every loop has each of these.
+            loop._data_fetcher.batches = []
+        with contextlib.suppress(AttributeError):
+            loop._results.batch = None
+    trainer.predict_loop._predictions = []
+
+
+def _forget_half_a_step(scaler: Any) -> None:
+    """A gradient scaler refuses to unscale twice with no update between."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()

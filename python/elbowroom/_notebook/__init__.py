@@ -1,0 +1,44 @@
+"""`%load_ext elbowroom`."""
+
+import contextlib
+import sys
+from typing import Any
+
+from elbowroom import _native
+from elbowroom._install import adopt_cpu_tensors, install, noting_origins
+from elbowroom._notebook.cells import Cells
+from elbowroom._notebook.magic import Magic
+from elbowroom._notebook.rescue import after_cell, rescue
+
+_loaded: dict[int, contextlib.ExitStack] = {}
+
+
+def load_ipython_extension(shell: Any) -> None:
+    settings = _native.Settings.from_environment()
+    install()
+    if _native.serves("cpu"):
+        adopt_cpu_tensors()
+    cells = Cells(shell, is_quiet=settings is not None and settings.quiet)
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(noting_origins())
+        # The rescue comes first, so that a cell's line shows what is left after it.
+        for event, callback in [
+            ("pre_run_cell", cells.before),
+            ("post_run_cell", after_cell),
+            ("post_run_cell", cells.after),
+        ]:
+            shell.events.register(event, callback)
+            undo.callback(shell.events.unregister, event, callback)
+        shell.register_magic_function(Magic(shell, cells).run, "line_cell", "elbowroom")
+        for table in shell.magics_manager.magics.values():
+            undo.callback(table.pop, "elbowroom", None)
+        undo.callback(cells.close)
+        undo.callback(_native.release_when_needed, None)
+        # Most people load the extension only after the error.
+        rescue(getattr(sys, "last_value", None))
+        _loaded[id(shell)] = undo.pop_all()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """The allocator stays, since tensors live in it."""
+    _loaded.pop(id(shell), contextlib.ExitStack()).close()

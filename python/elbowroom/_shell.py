@@ -1,0 +1,40 @@
+"""What `destroy` leaves of an object."""
+
+from typing import Any, NoReturn
+
+
+class DestroyedError(RuntimeError, AttributeError):
+    """Also an AttributeError, so that tools which probe every object with `hasattr` carry on."""
+
+
+class Destroyed:
+    _destroyed: str
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise DestroyedError(
+            f"this {self._destroyed} was destroyed by elbowroom.destroy() or export(destroy=True), and its memory is "
+            "gone. Make a new one, or load it from a checkpoint."
+        )
+
+    __getattr__ = __setattr__ = __call__ = __getitem__ = __iter__ = __len__ = __reduce_ex__ = _refuse
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<destroyed {self._destroyed}>"
+
+
+def hollow_out(obj: Any) -> None:
+    kind, attributes = type(obj), vars(obj)
+    try:
+        object.__setattr__(obj, "__class__", Destroyed)
+    except TypeError:  # It has slots or a native base, so only a subclass has the same layout.
+        members = {name: member for name, member in vars(Destroyed).items() if callable(member)}
+        object.__setattr__(obj, "__class__", type(kind)(kind.__name__, (kind,), members | {"__slots__": ()}))
+    attributes.clear()
+    attributes["_destroyed"] = kind.__name__
+
+
+def is_destroyed(obj: object) -> bool:
+    return "_destroyed" in getattr(obj, "__dict__", ()) and "_refuse" in vars(type(obj))

@@ -1,0 +1,50 @@
+"""The callback for fastai."""
+
+from fastai.callback.core import Callback, CancelEpochException, CancelFitException
+from fastai.learner import Recorder
+
+from elbowroom._batches import drop_fastai_batch
+from elbowroom._epochs import COLUMN, Epochs, Guard
+from elbowroom._recovering import needs_no_debugging
+
+__all__ = ["MemoryCallback"]
+
+
+class MemoryCallback(Callback):  # type: ignore[misc]
+    """Adds each epoch's peak to the table, frees a failed or interrupted step, and warns of a leak."""
+
+    # After the recorder has made its columns, and before the progress bar and the CSV logger read them.
+    order = Recorder.order + 1
+    remove_on_fetch = True
+
+    def __init__(self) -> None:
+        self._epochs = Epochs()
+
+    def before_fit(self) -> None:
+        self._epochs.begin_fit()
+        Guard(self.learn, "_do_epoch", self._fail)
+        if (recorder := vars(self.learn).get("recorder")) is not None:
+            recorder.metric_names.insert(len(recorder.metric_names) - recorder.add_time, COLUMN)
+
+    def before_epoch(self) -> None:
+        self._epochs.begin_epoch()
+
+    def after_batch(self) -> None:
+        if self.training:
+            self._epochs.end_step()
+
+    def after_validate(self) -> None:
+        # Predicting validates too, outside any fit.
+        if "_do_epoch" in vars(self.learn) and (recorder := vars(self.learn).get("recorder")) is not None:
+            recorder.log.append(self._epochs.peak_mib())
+
+    def after_fit(self) -> None:
+        Guard.remove(self.learn, "_do_epoch")
+        self._epochs.end_fit()
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, CancelEpochException | CancelFitException):
+            Guard.remove(self.learn, "_do_epoch")
+            self._epochs.fail(error)
+            if needs_no_debugging(error):
+                drop_fastai_batch(self.learn)

@@ -1,0 +1,42 @@
+"""The callback for Lightning, under either of its package names."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+from elbowroom._epochs import COLUMN, Epochs
+
+__all__ = ["MemoryCallback"]
+
+
+def _base() -> Any:
+    """A trainer takes only its own package's callbacks, so the one that the program has imported wins."""
+    is_old = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
+    is_old = is_old or importlib.util.find_spec("lightning") is None
+    return importlib.import_module("pytorch_lightning" if is_old else "lightning.pytorch").Callback
+
+
+class MemoryCallback(_base()):  # type: ignore[misc]
+    """Logs each epoch's peak, frees a failed or interrupted step, and warns of a leak."""
+
+    def __init__(self) -> None:
+        self._epochs = Epochs()
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._epochs.begin_fit()
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self._epochs.begin_epoch()
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._epochs.end_step()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        module.log(COLUMN, self._epochs.peak_mib(), reduce_fx="max", sync_dist=True)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._epochs.end_fit()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._epochs.fail(exception)

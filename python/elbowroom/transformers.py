@@ -1,0 +1,49 @@
+"""The callback for Transformers' Trainer."""
+
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from elbowroom import _native
+from elbowroom._epochs import COLUMN, Epochs, Guard
+
+__all__ = ["MemoryCallback"]
+
+_GUARDED = ("training_step", "prediction_step")
+
+
+class MemoryCallback(TrainerCallback):  # type: ignore[misc]
+    """Logs each epoch's peak, frees a failed or interrupted step, and warns of a leak."""
+
+    def __init__(self) -> None:
+        self._epochs = Epochs()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._epochs.begin_fit()
+        for trainer in _trainers(state):
+            for name in _GUARDED:
+                Guard(trainer, name, self._epochs.fail)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._epochs.begin_epoch()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._epochs.end_step()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Logging would otherwise count as the trainer's own, which it is about to do.
+        should_log = control.should_log
+        for trainer in _trainers(state):
+            trainer.log({COLUMN: self._epochs.peak_mib()})
+        control.should_log = should_log
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        for trainer in _trainers(state):
+            for name in _GUARDED:
+                Guard.remove(trainer, name)
+        self._epochs.end_fit()
+
+
+def _trainers(state: Any) -> list[Any]:
+    """A callback is not told its trainer, and must not keep it alive."""
+    return [found for found in _native.running_instances(Trainer) if vars(found).get("state") is state]
