@@ -86,6 +86,26 @@ PROGRAMS = {
         total = total + model(torch.randn(128, 1024, device=device)).sum()""",
         [r"total.grad_fn → \d+ saved tensors, growing", r"\.detach\(\)"],
     ),
+    "two models in turn": (
+        """
+    teacher, student = net().requires_grad_(False), net()
+    for rows in (8, 4000):
+        batch = torch.randn(rows, 1024, device=device)
+        target = teacher(batch)[:, 0].clone()
+        student(batch)""",
+        ["nothing old is held"],
+    ),
+    "a model being replaced": (
+        "model = nn.Linear(4096, 4096, device=device); model = nn.Linear(4096, 4096, device=device)",
+        [r"→ model, parameters, not used", "Something old"],
+    ),
+    "one tensor that grows": (
+        """
+    gathered = block(1)
+    while True:
+        gathered = torch.cat([gathered, block(2)])""",
+        ["gathered, growing"],
+    ),
     "absurd": ("model = net(); torch.ones(10**6, 10**6, device=device)", ["This one request is larger"]),
     "beyond a glance": (
         "import json; json.stash = block(70); net()(torch.randn(1500, 1024, device=device))",
@@ -142,6 +162,17 @@ assert "Tried to allocate 40.0 MiB" in str(fail()) and holds(block(1, 5), 5)
 assert str(torch.OutOfMemoryError("made by hand")) == "made by hand"
 """
     shell.run(source, "--budget=64MiB", "--spill=off")
+
+
+def test_the_errors_own_traceback_is_not_blamed(shell, device):
+    source = """
+def step():
+    too_long_for_a_glance = [block(40), *range(30_000)]
+    block(40)
+step()
+"""
+    errors = shell.run(source, "--budget=64MiB", "--spill=off", code=1).stderr
+    assert "step() → too_long_for_a_glance[0]" in errors and "earlier error" not in errors
 
 
 IGNORED_SIZE = {

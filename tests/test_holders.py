@@ -314,6 +314,25 @@ finally:
     shell.run(source, "--origins")
 
 
+def test_looking_is_safe_while_another_thread_clears_gradients(shell):
+    source = """
+stop, weights = threading.Event(), [nn.Parameter(torch.ones(4)) for _ in range(8)]
+def clear():
+    while not stop.is_set():
+        for weight in weights:
+            weight.grad = torch.ones(4)
+            weight.grad = None
+thread = threading.Thread(target=clear)
+thread.start()
+elbowroom.install(budget="8MiB", spill="off")
+for _ in range(150):
+    with pytest.raises(torch.OutOfMemoryError, match="This one request"):
+        block(64)
+stop.set()
+"""
+    shell.python(source)
+
+
 @pytest.mark.parametrize("how", ["flag", "install", "off"])
 def test_origins_are_the_users_lines_forward_and_backward(shell, device, how):
     source = """

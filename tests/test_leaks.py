@@ -79,6 +79,17 @@ assert gc.isenabled() and elbowroom.why(block(1)).origin is None
     assert shell.python(source).stdout == ""
 
 
+def test_tensors_that_no_allocator_counts_can_leak_too(shell):
+    source = """
+import collections, numpy
+kept, recent = [], collections.deque(maxlen=2)
+found = elbowroom.leaks(lambda: kept.append(torch.from_numpy(numpy.ones(MiB, "uint8"))), steps=8)
+assert found.bytes_per_step == MiB and found.holders[0].path == "kept[*]"
+assert not elbowroom.leaks(lambda: recent.append(torch.ones(MiB).share_memory_()), steps=8).leaking
+"""
+    shell.python(source)
+
+
 def test_measure_is_exact_nests_and_decorates(shell, device):
     source = """
 import asyncio, json

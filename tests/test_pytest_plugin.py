@@ -6,7 +6,7 @@ import sys
 import pytest
 
 SUITE = """
-import gc, os, unittest, pytest, torch
+import gc, logging, os, unittest, pytest, torch
 MiB = 2**20
 def block(mib):
     return torch.empty(mib * MiB, dtype=torch.uint8, device=os.environ["TEST_DEVICE"])
@@ -55,6 +55,19 @@ class TestOldStyle(unittest.TestCase):
     def test_over(self):
         block(6)
 
+@pytest.mark.memory(limit="5MiB")
+class TestAsync(unittest.IsolatedAsyncioTestCase):
+    async def test_over(self):
+        block(6)
+
+@pytest.mark.memory(check_leaks=True, steps=8)
+def test_what_pytest_keeps(monkeypatch):
+    held = block(1)
+    logging.getLogger().warning("%.0s", held[:1])
+    monkeypatch.setattr(os, "held", held, raising=False)
+    with pytest.raises(KeyError) as caught:
+        {}[0]
+
 def test_unmarked():
     block(70)
 """
@@ -67,7 +80,9 @@ def test_the_marker_and_the_table(shell, device, workers):
     output = shell.run(f"sys.exit(pytest.main({arguments}))", "--budget=256MiB", code=1).stdout
     outcomes = {name: outcome for outcome, name in re.findall(r"^(PASSED|FAILED) test_suite.py::(\S+)", output, re.M)}
     passed = {name for name, outcome in outcomes.items() if outcome == "PASSED"}
-    assert passed == {"test_within", "test_no_relief", "test_unmarked"} and len(outcomes) == 8, output
+    assert (
+        passed == {"test_within", "test_no_relief", "test_unmarked", "test_what_pytest_keeps"} and len(outcomes) == 10
+    ), output
     for pattern in [
         r"peaked at 34.0 MiB, over the limit of 10.0 MiB",
         r"30.0 MiB .* test_suite.py:5 +test_over\(\) → large\n +4.0 MiB .* test_over\(\) → small",
@@ -85,7 +100,7 @@ def test_the_marker_installs_what_it_needs(shell, device):
     output = shell.python(
         "sys.exit(pytest.main(['-k', 'test_over or within', '-p', 'no:cacheprovider']))", code=1
     ).stdout
-    assert "2 failed, 1 passed" in output and "peaked at 34.0 MiB" in output and "hungriest" not in output
+    assert "3 failed, 1 passed" in output and "peaked at 34.0 MiB" in output and "hungriest" not in output
 
 
 def test_a_suite_that_uses_neither_is_untouched(shell):

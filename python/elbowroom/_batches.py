@@ -1,6 +1,5 @@
 """What each framework's trainer keeps of its last batch."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -34,12 +33,19 @@ def drop_fastai_batch(learner: Any) -> None:
 
 def _drop_lightning_batch(trainer: Any) -> None:
     _forget_half_a_step(getattr(trainer.precision_plugin, "scaler", None))
-    validation = trainer.fit_loop.epoch_loop.val_loop
-    for loop in (trainer.fit_loop, validation, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-        with contextlib.suppress(AttributeError):  # Not every loop has each of these.
-            loop._data_fetcher.batches = []
-        with contextlib.suppress(AttributeError):
-            loop._results.batch = None
+    epochs = trainer.fit_loop.epoch_loop
+    for loop in (
+        trainer.fit_loop,
+        epochs,
+        epochs.val_loop,
+        trainer.validate_loop,
+        trainer.test_loop,
+        trainer.predict_loop,
+    ):
+        if (fetcher := vars(loop).get("_data_fetcher")) is not None:
+            fetcher.batches = []
+        if (results := vars(loop).get("_results")) is not None:
+            results.batch = None
     trainer.predict_loop._predictions = []
 
 

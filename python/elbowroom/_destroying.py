@@ -41,7 +41,7 @@ def destroy(obj: object) -> Freed:
         if vars(spared).get("_trainer") is obj:
             vars(spared)["_trainer"] = None
     del spared
-    _empty_orphans([found for reference in parameters if (found := reference()) is not None])
+    _empty_orphans([found for found in map(weakref.ref.__call__, parameters) if found is not None])
     return Freed(report(before - live_bytes(), Holders(_native.holders_of(blocks)), notes))
 
 
@@ -52,11 +52,26 @@ def _take_apart(obj: object) -> tuple[list[int], Any, list[weakref.ref[nn.Parame
     blocks = blocks_of([modules[:1], [optimizer.state for optimizer in parts.optimizers]])
     _native.release_tracebacks([obj, *modules, *parts.optimizers])
     if parts.framework == "module" and (parent := _parent_of(obj)):
-        return blocks, weakref.ref(obj), [], [f"It is part of a live {parent}, and was left intact. Destroy that instead."]
+        return (
+            blocks,
+            weakref.ref(obj),
+            [],
+            [f"It is part of a live {parent}, and was left intact. Destroy that instead."],
+        )
     parameters = [weakref.ref(found) for module in modules[:1] for found in nn.Module.parameters(module)]
+    if parts.framework == "module":
+        _empty_tables(modules[0])
     for shell in {id(found): found for found in (obj, *(parts.optimizers if parts.model is None else ()))}.values():
         hollow_out(shell)
     return blocks, weakref.ref(modules[0]) if modules else lambda: None, parameters, []
+
+
+def _empty_tables(module: nn.Module) -> None:
+    """A wrapper such as `torch.compile` copies these dicts' references. A shallow copy of the model needs them."""
+    others = [vars(other) for other in _native.instances(nn.Module) if other is not module]
+    for name in ("_parameters", "_buffers", "_modules"):
+        if isinstance(table := vars(module).get(name), dict) and all(other.get(name) is not table for other in others):
+            table.clear()
 
 
 def _parent_of(module: object) -> str | None:

@@ -41,7 +41,9 @@ class Epochs:
         """The most that was live in this epoch, on the fullest GPU, or on the CPU if no GPU was used."""
         readings = self._meter.read() if self._meter else {}
         peaks = {name: self._start.get(name, 0) + peak for name, (_, peak) in readings.items() if name}
-        return round((max((peaks[name] for name in peaks if name != "cpu"), default=0) or peaks.get("cpu", 0)) / 2**20, 1)
+        return round(
+            (max((peaks[name] for name in peaks if name != "cpu"), default=0) or peaks.get("cpu", 0)) / 2**20, 1
+        )
 
     def end_fit(self) -> None:
         if self._meter is not None:

@@ -142,7 +142,7 @@ def _follow_torch() -> None:
 def _with_whole_diagnosis(error: RuntimeError) -> str:
     text = RuntimeError.__str__(error)
     try:
-        return _native.complete_diagnosis(text) or text
+        return _native.complete_diagnosis(error, text) or text
     except KeyboardInterrupt:
         raise
     except BaseException:  # Even a panic must not hide the error.

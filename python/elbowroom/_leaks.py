@@ -72,6 +72,9 @@ def leaks(step: Callable[[], object], steps: int = STEPS, tolerance: int | str =
     search = Search(steps, tolerance)
     with search.watching() as turns:
         for _ in turns:
-            step()
+            if inspect.iscoroutine(value := step()):
+                value.close()
+                raise TypeError("step returned a coroutine, and so did no work. Pass lambda: asyncio.run(step()).")
+            del value
             search.note_step()
     return search.result

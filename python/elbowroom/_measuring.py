@@ -60,6 +60,8 @@ class Measurement(Record):
             with one_call():
                 return (yield from function(*args, **kwargs))
 
+        if inspect.isasyncgenfunction(function):
+            raise TypeError("measure cannot decorate an async generator. Put `with measure():` around its loop.")
         plain = generate if inspect.isgeneratorfunction(function) else call
         wrapper: Any = functools.wraps(function)(wait if inspect.iscoroutinefunction(function) else plain)
         wrapper.measurement = self

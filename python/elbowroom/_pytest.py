@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import inspect
+import logging
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -39,6 +41,7 @@ class _Check:
             raise ValueError(f"it takes no {min(unknown)}")
         limit = settings.get("limit")
         self._item = item
+        self._undo_lengths: dict[int, int] = {}
         self._limit = None if limit is None else _native.parse_size("limit", str(limit))
         steps, tolerance = settings.get("steps", STEPS), settings.get("tolerance", TOLERANCE)
         self._search = Search(steps, tolerance) if settings.get("check_leaks") else None
@@ -87,7 +90,23 @@ class _Check:
         with self.measuring(code) if turn == 0 else contextlib.nullcontext():
             yield
         if self._search:
+            self._forget_what_pytest_keeps(code)
             self._search.note_step()
+
+    def _forget_what_pytest_keeps(self, code: object) -> None:
+        """Its own records of a turn are no leak of the test's."""
+        for handler in logging.root.handlers:
+            if type(handler).__module__ == "_pytest.logging" and hasattr(handler, "records"):
+                handler.records.clear()
+        # The first turn's entries are enough to undo every turn's.
+        for patch in getattr(self._item, "funcargs", {}).values():
+            for undo in (patch._setattr, patch._setitem) if isinstance(patch, pytest.MonkeyPatch) else ():
+                del undo[self._undo_lengths.setdefault(id(undo), len(undo)) :]
+        # `pytest.raises(...) as caught` ties the test's frame into a cycle. Nothing has been collected, so it is young.
+        if "raises" in getattr(code, "co_names", ()):
+            for caught in gc.get_objects(0):
+                if type(caught) is pytest.ExceptionInfo and caught._excinfo is not None:
+                    _native.release_frames(caught.value)
 
     @contextlib.contextmanager
     def measuring(self, code: object = None) -> Iterator[None]:
@@ -114,15 +133,21 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     body = item.obj
     try:
         check = _Check(item)
-        item.obj = body if check.is_empty and not is_listed else check.wrap(body)
+        wrapper = body if check.is_empty and not is_listed else check.wrap(body)
     except ValueError as error:
         message = f"The memory marker is wrong: {error}. Use it as in @pytest.mark.{_USAGE}"
-        item.obj = lambda *_, **__: pytest.fail(message, pytrace=False)
-    wrapper = item.obj
+
+        def wrapper(*_: Any, **__: Any) -> None:
+            pytest.fail(message, pytrace=False)
+
+    item.obj = wrapper
+    # unittest runs an async method by its name, whatever pytest has been given.
+    is_by_name = item.instance is not None and inspect.iscoroutinefunction(body)
+    own = vars(item.instance) if is_by_name else {}
+    own[item.name] = wrapper
     yield
-    # unittest's items drop their method when they are done.
-    if getattr(item, "_obj", None) is not None and wrapper is not body:
-        item.obj = body
+    own.pop(item.name, None)
+    item.obj = body
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -137,6 +162,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if not config.getoption("elbowroom"):
         return
     reports = [report for group in terminalreporter.stats.values() for report in group if hasattr(report, "elbowroom")]
+    reports = list({report.nodeid: report for report in reports}.values())  # Subtests repeat their test's.
     reports.sort(key=lambda report: (-report.elbowroom[1], report.nodeid))
     rows = [
         [_native.size_text(report.elbowroom[1]), _native.size_text(report.elbowroom[0], True), report.nodeid]

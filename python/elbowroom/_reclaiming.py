@@ -37,7 +37,10 @@ def reclaim() -> Reclaimed:
     freed = [max(before - after, 0) for before, after in zip(levels, levels[1:], strict=False)]  # noqa: RUF007
     returned = max(reserved - reserved_bytes(), 0)
     names = ["stored tracebacks", "garbage", "library caches and workspaces", "idle pages, given back"]
-    table = [["Size", "From"], *([_native.size_text(size), name] for size, name in zip([*freed, returned], names, strict=True))]
+    table = [
+        ["Size", "From"],
+        *([_native.size_text(size), name] for size, name in zip([*freed, returned], names, strict=True)),
+    ]
     figures = dict(zip(["tracebacks_bytes", "garbage_bytes", "caches_bytes"], freed, strict=True))
     return Reclaimed(report(sum(freed), holders(), notes, table, returned_bytes=returned, **figures))
 

@@ -5,6 +5,7 @@ from fastai.learner import Recorder
 
 from elbowroom._batches import drop_fastai_batch
 from elbowroom._epochs import COLUMN, Epochs, Guard
+from elbowroom._native import is_running
 from elbowroom._recovering import needs_no_debugging
 
 __all__ = ["MemoryCallback"]
@@ -34,8 +35,9 @@ class MemoryCallback(Callback):  # type: ignore[misc]
             self._epochs.end_step()
 
     def after_validate(self) -> None:
-        # Predicting validates too, outside any fit.
-        if "_do_epoch" in vars(self.learn) and (recorder := vars(self.learn).get("recorder")) is not None:
+        # Predicting validates too, outside any epoch.
+        guard, recorder = map(vars(self.learn).get, ("_do_epoch", "recorder"))
+        if guard is not None and is_running(guard) and recorder is not None:
             recorder.log.append(self._epochs.peak_mib())
 
     def after_fit(self) -> None:

@@ -122,7 +122,9 @@ impl Attribution<'_> {
             }
         }
         if searches {
-            holder.shared_with = shared.and_then(|member| why::around(routes, names, member.node, member.place.cut));
+            holder.shared_with = shared
+                .and_then(|member| why::around(routes, names, member.node, member.place.cut))
+                .filter(|other| *other != holder.path);
             if holder.cause == Cause::Cycle {
                 let nodes = shortest_loop(routes, trail.root);
                 let start = Step::Arrow(names.describe(trail.root), Cause::Cycle);

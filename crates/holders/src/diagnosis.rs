@@ -19,6 +19,7 @@ const MANY_ENTRIES: usize = 5;
 pub struct Moment {
     pub holders: Vec<Holder>,
     pub input: Vec<Shape>,
+    pub is_building: bool,
     /// For each device, the serial numbers at which recent steps ended, and last the newest block's.
     pub steps: Vec<(Device, Vec<u64>)>,
 }
@@ -96,7 +97,8 @@ impl Moment {
         self.holders.sort_by_key(|holder| Reverse(holder.bytes));
     }
 
-    pub fn diagnosis(&self) -> Diagnosis {
+    /// `requested` is the size of the allocation that did not fit.
+    pub fn diagnosis(&self, requested: u64) -> Diagnosis {
         let (mut rows, mut activations) = (Vec::new(), Vec::<Block>::new());
         let has_step =
             !self.input.is_empty() || self.holders.iter().any(|h| h.at_work > 0 && h.kind == Kind::Parameters);
@@ -110,6 +112,20 @@ impl Moment {
                 }));
             };
             match self.verdict(holder) {
+                Verdict::Step if self.is_building && holder.cause == Cause::Unexplained => {
+                    let path = "the model being built".into();
+                    let (bytes, origin) = (holder.bytes, holder.origin());
+                    rows.push(Row {
+                        verdict: Verdict::Model,
+                        bytes,
+                        origin,
+                        holder: Some(Holder { path, ..holder.clone() }),
+                    });
+                }
+                // It is about to be replaced by a slightly larger copy, as `torch.cat([all, new])` does.
+                Verdict::Held | Verdict::Step if self.is_outgrown(holder, requested) => {
+                    add(Verdict::Growing, holder.bytes)
+                }
                 Verdict::Step if has_step && holder.cause == Cause::Unexplained => {
                     let (new, old): (Vec<Block>, _) = holder.blocks.iter().partition(|block| self.is_new(block));
                     activations.extend(new);
@@ -165,7 +181,15 @@ impl Moment {
         let models =
             self.holders.iter().filter(|other| other.kind == Kind::Parameters && other.cause < Cause::Traceback);
         let models: Vec<_> = models.filter(|model| model.at_work > 0 || 100 * model.bytes > holder.bytes).collect();
-        matches!(models[..], [model] if model.at_work == 0 && model.entries == 1)
+        !self.is_building && matches!(models[..], [model] if model.at_work == 0 && model.entries == 1)
+    }
+
+    fn is_outgrown(&self, holder: &Holder, requested: u64) -> bool {
+        let is_recent =
+            |block: &Block| self.marks(block.device).iter().filter(|&&mark| mark >= block.serial).count() <= MANY_STEPS;
+        let is_named = holder.cause != Cause::Unexplained && !holder.is_inner && holder.kind == Kind::Other;
+        is_named
+            && matches!(&holder.blocks[..], [block] if is_recent(block) && (block.bytes + 1..block.bytes + block.bytes / 4).contains(&requested))
     }
 
     fn is_growing(&self, holder: &Holder) -> bool {

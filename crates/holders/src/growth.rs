@@ -16,7 +16,7 @@ pub fn growers(before: &[Holder], after: &[Holder], steps: u64) -> Vec<Grower> {
     // Not by kind: last step's input is this step's "other".
     let mut groups = FxHashMap::<_, [Vec<&Holder>; 2]>::default();
     for (side, holders) in [before, after].into_iter().enumerate() {
-        for holder in holders.iter().filter(|holder| holder.is_counted()) {
+        for holder in holders {
             groups.entry((&holder.pattern, holder.device)).or_default()[side].push(holder);
         }
     }

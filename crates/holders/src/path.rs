@@ -38,6 +38,9 @@ pub trait Names {
 
     /// What to call an object that no variable leads to.
     fn describe(&mut self, node: Node) -> String;
+
+    /// Whether this is a table of hooks, as autograd keeps for a tensor or a node.
+    fn is_hook_table(&mut self, node: Node) -> bool;
 }
 
 impl Step {
@@ -56,6 +59,16 @@ impl Step {
         match self {
             Self::Key(Key::Text(text)) if !text.contains(|c: char| c.is_ascii_digit()) => self.clone(),
             Self::Key(_) => Self::Key(Key::Any),
+            _ => self.clone(),
+        }
+    }
+
+    /// With the number at the end of a name starred, as in `feature_*`.
+    pub(crate) fn starred(&self) -> Self {
+        let star = |name: &str| format!("{}*", name.trim_end_matches(|c: char| c.is_ascii_digit()));
+        match self {
+            Self::Attribute(name) if name.ends_with(|c: char| c.is_ascii_digit()) => Self::Attribute(star(name)),
+            Self::Global(name) if name.ends_with(|c: char| c.is_ascii_digit()) => Self::Global(star(name)),
             _ => self.clone(),
         }
     }

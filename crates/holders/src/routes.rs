@@ -85,6 +85,10 @@ impl Routes {
         &self.scan.blocks
     }
 
+    pub fn is_building(&self) -> bool {
+        self.scan.is_building
+    }
+
     pub(crate) fn parent(&self, node: Node) -> Node {
         self.parents[node as usize]
     }
@@ -106,6 +110,9 @@ impl Routes {
         for (step, &node) in steps.iter_mut().zip(to).filter(|_| from == ROOT) {
             match self.strays.get(&node) {
                 Some(Stray::Cycle) => *step = Step::Arrow(format!("cycle → {}", names.describe(node)), Cause::Cycle),
+                Some(Stray::Held) if names.is_hook_table(node) => {
+                    *step = Step::Arrow("<autograd hooks>".into(), Cause::Hook)
+                }
                 Some(Stray::Held) => *step = Step::Arrow(names.describe(node), Cause::Native),
                 None => {}
             }

@@ -112,6 +112,10 @@ pub struct Scan {
     pub inner_frames: Vec<Node>,
     /// The models, optimizers and tensors that the running code is working on.
     pub at_work: Vec<Node>,
+    /// Models and optimizers that are not running, but that the running loop uses.
+    pub mentioned: Vec<Node>,
+    /// A model is being made, or moved to a device.
+    pub is_building: bool,
     /// The tensors passed to the outermost running model.
     pub arguments: Vec<Node>,
     /// Tensors that need no gradient and that an operation saved from its inputs: its sequence number, it, and the tensor.

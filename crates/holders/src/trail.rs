@@ -178,7 +178,14 @@ fn group_entries(steps: &mut [Step], many: usize, stands_out: impl Fn(usize) -> 
     let is_text = |step: &Step| matches!(step, Step::Key(Key::Text(_)));
     let texts = steps.iter().filter(|step| is_text(step)).count();
     let others = steps.iter().filter(|step| matches!(step, Step::Key(_))).count() - texts;
+    let numbered =
+        |step: &Step| Some(step.starred()).filter(|starred| starred != step && step.cause() != Cause::Output);
+    let mut families = FxHashMap::<Step, usize>::default();
+    steps.iter().filter_map(numbered).for_each(|family| *families.entry(family).or_default() += 1);
     for (at, step) in steps.iter_mut().enumerate() {
+        if let Some(family) = numbered(step).filter(|family| families[family] >= MANY_NAMES) {
+            *step = family;
+        }
         let is_many = if is_text(step) { texts >= MANY_NAMES } else { others >= many };
         if matches!(step, Step::Key(_)) && is_many && !stands_out(at) {
             *step = Step::Key(Key::Any);

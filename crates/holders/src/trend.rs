@@ -17,6 +17,9 @@ pub struct Sample {
 /// `kept_per_step` gives the bytes per step that the middle of the run left behind. It is asked only when ever more
 /// blocks are live but their total is too noisy to show it.
 pub fn growth_per_step(samples: &[Sample], kept_per_step: impl FnOnce() -> u64) -> u64 {
+    if samples.is_empty() {
+        return 0;
+    }
     // The first quarter is warm-up.
     let samples = &samples[samples.len() / 4..];
     let bytes: Vec<_> = samples.iter().map(|sample| sample.bytes as i64).collect();
@@ -77,8 +80,8 @@ fn slope(series: &[i64]) -> Option<f64> {
 
 /// The slope of a series that ends as a line plus a repeating pattern.
 fn exact_rate(series: &[i64]) -> Option<f64> {
-    let end = &series[series.len() / 3..];
-    (1..=LONGEST_PERIOD.min(end.len() / 2)).find_map(|period| {
+    (1..=LONGEST_PERIOD.min(series.len() / 2)).find_map(|period| {
+        let end = &series[(series.len() / 3).min(series.len() - 2 * period)..];
         let rise = end[period] - end[0];
         let is_exact = rise > 0 && (period..end.len()).all(|at| end[at] - end[at - period] == rise);
         is_exact.then(|| rise as f64 / period as f64)

@@ -25,6 +25,7 @@ pub(crate) fn at_work(routes: &Routes, trails: &Trails, step_start: impl Fn(&Blo
         let newest = graphs.max_by_key(|(_, block, _)| block.serial).map(|(_, _, trail)| trail.end);
         spread(&mut marks, newest.into_iter().collect());
     }
+    spread(&mut marks, scan.mentioned.clone());
     let members = with_trails().filter(|(node, _, trail)| trail.is_member && marks[*node as usize]);
     let models = members.filter_map(|(_, _, trail)| Some(trail.model?.0)).collect();
     spread(&mut marks, models);

@@ -9,7 +9,7 @@ use std::{
     time::Instant,
 };
 
-use elbowroom_core::{Bound, Device, GIB, Shortfall, Tier};
+use elbowroom_core::{Bound as Limit, Device, GIB, Shortfall, Tier};
 use elbowroom_holders::{Block, Holder, Moment};
 use elbowroom_report::{Crowd, Explanation, out_of_memory};
 use pyo3::prelude::*;
@@ -53,9 +53,14 @@ pub fn glance_at(device: Device) -> Option<Moment> {
 }
 
 pub fn message(device: Device, shortfall: &Shortfall, moment: Option<Moment>) -> String {
-    let is_the_card = matches!(shortfall.bound, Bound::Capacity(_));
+    let is_the_card = matches!(shortfall.bound, Limit::Capacity(_));
     let crowd = is_the_card.then(|| crowd(device)).flatten();
-    let message = out_of_memory(device, shortfall, moment.as_ref().map(Moment::diagnosis).as_ref(), crowd.as_ref());
+    let message = out_of_memory(
+        device,
+        shortfall,
+        moment.as_ref().map(|moment| moment.diagnosis(shortfall.requested)).as_ref(),
+        crowd.as_ref(),
+    );
     if let Some(moment) = moment.filter(|moment| moment.has_gaps() && !shortfall.is_absurd()) {
         let recent = &mut failures().recent;
         recent.truncate(MOST_FAILURES - 1);
@@ -73,7 +78,7 @@ pub fn message(device: Device, shortfall: &Shortfall, moment: Option<Moment>) ->
 
 /// The text of an out-of-memory error, with the gaps in its diagnosis filled.
 #[pyfunction]
-pub fn complete_diagnosis(py: Python<'_>, text: &str) -> Option<String> {
+pub fn complete_diagnosis(error: &Bound<'_, PyAny>, text: &str) -> Option<String> {
     let (mut failure, found, next_walk) = {
         let mut failures = failures();
         let at = failures.recent.iter().position(|failure| text.contains(&failure.message))?;
@@ -85,7 +90,11 @@ pub fn complete_diagnosis(py: Python<'_>, text: &str) -> Option<String> {
         failure.moment.fill_gaps(found.into_iter().filter(still_stands).collect());
         let start = Instant::now();
         if failure.moment.has_gaps() && next_walk.is_none_or(|next| start >= next) {
-            let found = looking::fill_gaps(py, &mut failure.moment).unwrap_or_default();
+            let first = error.getattr("__traceback__").ok();
+            let entries = std::iter::successors(first, |entry| entry.getattr("tb_next").ok());
+            let unwound = entries.flat_map(|entry| entry.getattr("tb_frame")).map(Bound::unbind).collect();
+            let found =
+                looking::fill_gaps(error.py(), Asker::this_thread(), unwound, &mut failure.moment).unwrap_or_default();
             let mut failures = failures();
             failures.next_walk = failure.moment.has_gaps().then(|| Instant::now() + PAUSE * start.elapsed());
             failures.found = found;
@@ -95,7 +104,7 @@ pub fn complete_diagnosis(py: Python<'_>, text: &str) -> Option<String> {
     let Failure { device, shortfall, crowd, moment, .. } = &failure;
     let completed = text.replacen(
         &failure.message,
-        &out_of_memory(*device, shortfall, Some(&moment.diagnosis()), crowd.as_ref()),
+        &out_of_memory(*device, shortfall, Some(&moment.diagnosis(shortfall.requested)), crowd.as_ref()),
         1,
     );
     failures().recent.push_front(failure);
@@ -108,9 +117,9 @@ pub fn explain_spilling(device: Device) -> Explanation {
     let look = move |py: Python<'_>| {
         let mut moment = looking::glance(py, asker, |block| block.device == device).ok()?;
         if moment.has_gaps() {
-            looking::fill_gaps_for(py, asker, &mut moment).ok();
+            looking::fill_gaps(py, asker, Vec::new(), &mut moment).ok();
         }
-        Some(moment.diagnosis())
+        Some(moment.diagnosis(0))
     };
     let is_the_card = devices::get(device).is_some_and(|managed| {
         let mut allocator = managed.allocator.lock();

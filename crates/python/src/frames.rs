@@ -51,7 +51,7 @@ pub fn current_frames(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     Ok(py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_current_frames"))?.cast_into()?)
 }
 
-fn all_frames(py: Python<'_>) -> PyResult<impl Iterator<Item = Bound<'_, PyAny>>> {
+pub fn all_frames(py: Python<'_>) -> PyResult<impl Iterator<Item = Bound<'_, PyAny>>> {
     fn outwards<'py>(frame: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
         frame.getattr(intern!(frame.py(), "f_back")).ok().filter(|frame| !frame.is_none())
     }

@@ -9,6 +9,12 @@ use pyo3::prelude::*;
 
 use crate::{devices, looking, results::Shown};
 
+fn outside(holders: &[Holder]) -> Sample {
+    let blocks = || holders.iter().flat_map(|holder| &holder.blocks).filter(|block| !block.is_counted);
+    Sample { bytes: blocks().map(|block| block.bytes).sum(), blocks: blocks().count() as u64 }
+}
+
+const MOST_WALKS: usize = 40;
 const SHORT_RUN: std::ops::Range<usize> = 8..4096;
 
 fn sample(managed: &devices::Managed) -> Sample {
@@ -24,13 +30,15 @@ pub struct LeakSearch {
     /// After each step.
     serials: Vec<BTreeMap<Device, u64>>,
     halfway: Vec<Holder>,
+    /// From halfway, if a container then had tensors that no allocator counts, such as a DataLoader worker's batches.
+    outside: Vec<Sample>,
 }
 
 #[pymethods]
 impl LeakSearch {
     #[new]
     fn new(steps: usize, tolerance: u64) -> Self {
-        Self { steps, tolerance, samples: Vec::new(), serials: Vec::new(), halfway: Vec::new() }
+        Self { steps, tolerance, samples: Vec::new(), serials: Vec::new(), halfway: Vec::new(), outside: Vec::new() }
     }
 
     fn note_step(&mut self, py: Python<'_>) -> PyResult<()> {
@@ -38,14 +46,19 @@ impl LeakSearch {
         self.samples.push(Sample { bytes, blocks: devices::all().map(|managed| sample(managed).blocks).sum() });
         self.serials.push(devices::all().map(|managed| (managed.device, managed.allocator.lock().serial())).collect());
         if self.samples.len() == self.steps / 2 {
-            self.halfway = looking::everything(py, false)?;
+            self.halfway = looking::everything(py, true)?;
+            if self.halfway.iter().any(|holder| !holder.is_counted() && holder.blocks.len() > 1) {
+                self.outside.push(outside(&self.halfway));
+            }
+        } else if !self.outside.is_empty() && self.outside.len() < MOST_WALKS {
+            self.outside.push(outside(&looking::everything(py, true)?));
         }
         Ok(())
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<Shown> {
-        let growth = growth_per_step(&self.samples, || self.kept_per_step());
-        let now = if growth > self.tolerance { looking::everything(py, false)? } else { Vec::new() };
+        let growth = growth_per_step(&self.samples, || self.kept_per_step()) + growth_per_step(&self.outside, || 0);
+        let now = if growth > self.tolerance { looking::everything(py, true)? } else { Vec::new() };
         let growers = growers(&self.halfway, &now, (self.steps - self.steps / 2) as u64);
         let series: Vec<_> = self.samples.iter().map(|sample| sample.bytes).collect();
         Ok(leaks_answer(&series, growth, self.tolerance, &growers).into())

@@ -4,12 +4,18 @@ use elbowroom_core::Device;
 use elbowroom_holders::{Block, Holder, Moment, Routes, attribute, step_input};
 use elbowroom_report::{holders_answer, why_answer};
 use pyo3::prelude::*;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
+    frames,
     results::Shown,
+    sources::{self, Source, source_of},
     steps,
-    walk::{Asker, Plan, Reach, Torch, live_blocks, raw::CollectorPause, walk},
+    walk::{
+        Asker, Plan, Reach, Torch, live_blocks,
+        raw::{self, CollectorPause},
+        walk,
+    },
 };
 
 const MOST_PATHS: usize = 5;
@@ -20,30 +26,42 @@ fn moment(py: Python<'_>, plan: Plan) -> PyResult<Moment> {
         let marks = steps.iter().find(|steps| steps.0 == block.device);
         marks.and_then(|steps| steps.1.iter().rev().nth(1).copied()).unwrap_or(0)
     };
-    let (holders, input) = walk(py, plan, |routes, names| (attribute(routes, names, start), step_input(routes)))?;
-    Ok(Moment { holders, input, steps })
+    let (holders, input, is_building) =
+        walk(py, plan, |routes, names| (attribute(routes, names, start), step_input(routes), routes.is_building()))?;
+    Ok(Moment { holders, input, is_building, steps })
 }
 
 /// The holders of every live block, and with `takes_others` of the storages that no allocator here counts.
 pub fn everything(py: Python<'_>, takes_others: bool) -> PyResult<Vec<Holder>> {
     let _pause = CollectorPause::new(py);
-    let plan = Plan { reach: Reach::Everything, asker: Asker::this_thread(), blocks: live_blocks(py)?, takes_others };
+    let plan = Plan { takes_others, ..Plan::new(Reach::Everything, live_blocks(py)?) };
     Ok(moment(py, plan)?.holders)
 }
 
 /// The holders that are quick to find, of the blocks that are `wanted`.
 pub fn glance(py: Python<'_>, asker: Asker, wanted: impl Fn(&Block) -> bool) -> PyResult<Moment> {
     let _pause = CollectorPause::new(py);
+    let mentions = mentions(py).unwrap_or_default();
     let blocks = live_blocks(py)?.into_iter().filter(wanted).collect();
-    moment(py, Plan { reach: Reach::Glance, asker, blocks, takes_others: false })
+    moment(py, Plan { asker, mentions, ..Plan::new(Reach::Glance, blocks) })
+}
+
+/// This runs Python code, so it comes before anything that must hold still.
+fn mentions(py: Python<'_>) -> PyResult<FxHashMap<usize, Vec<String>>> {
+    sources::learn_directories(py)?;
+    let (names_in_use, mut mentions) =
+        (py.import("elbowroom._mentions")?.getattr("names_in_use")?, FxHashMap::default());
+    for frame in frames::all_frames(py)?.collect::<Vec<_>>() {
+        let code = frame.getattr("f_code")?;
+        if source_of(&code.getattr("co_filename")?.str()?.to_string_lossy()) == Source::User {
+            mentions.insert(code.as_ptr() as usize, names_in_use.call1((&code, frame.getattr("f_lasti")?))?.extract()?);
+        }
+    }
+    Ok(mentions)
 }
 
 /// Walks everything, for the holders of what a glance did not reach and is still live. Returns them too.
-pub fn fill_gaps(py: Python<'_>, moment: &mut Moment) -> PyResult<Vec<Holder>> {
-    fill_gaps_for(py, Asker::this_thread(), moment)
-}
-
-pub fn fill_gaps_for(py: Python<'_>, asker: Asker, moment: &mut Moment) -> PyResult<Vec<Holder>> {
+pub fn fill_gaps(py: Python<'_>, asker: Asker, unwound: Vec<Py<PyAny>>, moment: &mut Moment) -> PyResult<Vec<Holder>> {
     let _pause = CollectorPause::new(py);
     let gaps: FxHashSet<_> = moment.unexplained().map(Block::identity).collect();
     let blocks: Vec<_> = live_blocks(py)?.into_iter().filter(|block| gaps.contains(&block.identity())).collect();
@@ -51,7 +69,7 @@ pub fn fill_gaps_for(py: Python<'_>, asker: Asker, moment: &mut Moment) -> PyRes
     if !moment.is_worth_a_walk(&blocks) {
         return Ok(Vec::new());
     }
-    let found = self::moment(py, Plan { reach: Reach::Everything, asker, blocks, takes_others: false })?.holders;
+    let found = self::moment(py, Plan { asker, unwound, ..Plan::new(Reach::Everything, blocks) })?.holders;
     moment.fill_gaps(found.clone());
     Ok(found)
 }
@@ -116,17 +134,24 @@ pub fn unheld<'py>(
 #[pyfunction]
 pub fn why(tensor: &Bound<'_, PyAny>) -> PyResult<Shown> {
     let (py, _pause) = (tensor.py(), CollectorPause::new(tensor.py()));
-    let storages = Torch::new(py)?.storages(tensor);
+    let torch = Torch::new(py)?;
+    let mut storages = torch.storages(tensor);
+    // A wrapper's memory is that of the tensors in its attributes.
+    if storages.iter().all(|storage| storage.address == 0) {
+        let inner = raw::attributes(tensor).into_iter().flat_map(|dict| raw::entries(&dict));
+        storages = inner.flat_map(|(_, value)| torch.storages(&value)).collect();
+    }
+    drop(torch);
     let addresses: Vec<_> = storages.iter().map(|storage| (Device::at(storage.device), storage.address)).collect();
-    let plan =
-        Plan { reach: Reach::Everything, asker: Asker::this_thread(), blocks: live_blocks(py)?, takes_others: true };
+    let plan = Plan { takes_others: true, ..Plan::new(Reach::Everything, live_blocks(py)?) };
     let explain = |routes: &Routes, names: &mut dyn elbowroom_holders::Names| {
         let lies_in = |block: &Block, &(device, address)| {
             device == block.device && (block.address..block.address + block.bytes).contains(&address)
         };
         let is_under = |(_, block): &(_, Block)| addresses.iter().any(|address| lies_in(block, address));
         let (nodes, blocks): (Vec<_>, Vec<_>) = routes.blocks().iter().copied().filter(is_under).unzip();
-        let paths = nodes.last().map(|&node| elbowroom_holders::why(routes, names, node, MOST_PATHS));
+        let largest = nodes.iter().zip(&blocks).max_by_key(|entry| entry.1.bytes);
+        let paths = largest.map(|(&node, _)| elbowroom_holders::why(routes, names, node, MOST_PATHS));
         why_answer(&blocks, &paths.unwrap_or_default())
     };
     Ok(walk(py, plan, explain)?.into())

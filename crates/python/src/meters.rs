@@ -189,8 +189,7 @@ impl Meter {
     fn holders(&mut self, py: Python<'_>) -> Option<Shown> {
         let Excess { moment, frame, .. } = std::mem::take(&mut *self.stopped.as_ref()?.excess.try_lock().ok()?);
         let mut moment = moment?;
-        looking::fill_gaps(py, &mut moment).ok();
-        drop(frame);
+        looking::fill_gaps(py, Asker::this_thread(), frame.into_iter().collect(), &mut moment).ok();
         Some(Shown::of(&elbowroom_report::peak_page(&moment.holders)))
     }
 }

@@ -1,7 +1,7 @@
 //! Why memory is full, in the words that the out-of-memory error and the spill warning share.
 
 use elbowroom_core::Bytes;
-use elbowroom_holders::{Cause, Diagnosis, Kind, Row, Verdict};
+use elbowroom_holders::{Cause, Diagnosis, Holder, Kind, Row, Verdict};
 
 use crate::{fixes::fix, holders::path_text};
 
@@ -63,7 +63,11 @@ impl Explanation {
                     _ => format!("{bytes} is held outside this step."),
                 });
                 let holders = diagnosis.rows.iter().filter(|row| row.verdict == culprit).flat_map(|row| &row.holder);
-                let mut fixes = holders.filter(|holder| holder.kind != Kind::Gradients).map(fix);
+                let remedy = |holder: &Holder| match (culprit, holder.cause) {
+                    (Verdict::Growing, Cause::Variable) => format!("keeping what {} gathers on the CPU", holder.handle),
+                    _ => fix(holder),
+                };
+                let mut fixes = holders.filter(|holder| holder.kind != Kind::Gradients).map(remedy);
                 remedies.extend(fixes.next().into_iter().chain(fixes.next().filter(|_| culprit == Verdict::Old)));
             }
             if verdicts.is_empty() {

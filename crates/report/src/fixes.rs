@@ -23,7 +23,7 @@ pub(crate) fn fix(holder: &Holder) -> String {
         Cause::Graph => format!("storing .detach() or .item() in {name}, or torch.no_grad() where no backward follows"),
         Cause::Closure => format!("dropping {name}, whose closure captured it"),
         Cause::Thread => "stopping and joining the thread, and emptying its queue".into(),
-        Cause::Generator => format!("{name}.close(), or running that generator to its end"),
+        Cause::Generator => format!("closing the generator or coroutine in {name}, or running it to its end"),
         Cause::Cache => format!("{name}.cache_clear(), and no lru_cache on methods or tensors"),
         Cause::Output => "%reset -f out, and a semicolon at the end of such cells".into(),
         Cause::Hook => "calling remove() on the handle that registering the hook returned".into(),

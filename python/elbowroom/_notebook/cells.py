@@ -35,7 +35,7 @@ class Cells:
         if self._starts:
             self._starts.append(None)
             return
-        number = _number(self._shell, info)
+        number = self._shell.displayhook.prompt_count
         code = getattr(info, "transformed_cell", None) or self._shell.transform_cell(info.raw_cell)
         _native.name_file(self._shell.compile.get_code_name(info.raw_cell, code, number), f"In[{number}]")
         follow_stock_allocator()
@@ -54,7 +54,9 @@ class Cells:
             is_new_gpu = name not in start.live and name != "cpu"
             if max(abs(net), rise) >= _NOTABLE or is_new_gpu:
                 spilled = f", {size_text(room.spilled_bytes)} spilled" if room.spilled_bytes else ""
-                parts.append(f"{name} {size_text(net, True)}, peak {size_text(peak)}, {size_text(room.free_bytes)} free{spilled}")
+                parts.append(
+                    f"{name} {size_text(net, True)}, peak {size_text(peak)}, {size_text(room.free_bytes)} free{spilled}"
+                )
             if is_new_gpu and (context := _native.context_bytes(int(name.partition(":")[2]))):
                 parts.append(f"CUDA context {size_text(context)}, once")
         if parts and not self.is_quiet:
@@ -63,12 +65,6 @@ class Cells:
 
     def close(self) -> None:
         self._starts.clear()
-
-
-def _number(shell: Any, info: Any) -> int:
-    """Some versions of IPython count a cell before it runs, and some after."""
-    is_counted = info.store_history and getattr(shell.displayhook, "prompt_count", None) != shell.execution_count
-    return int(shell.execution_count) - bool(is_counted)
 
 
 def _resident_bytes() -> int:

@@ -69,7 +69,9 @@ class Magic:
                     del variables[name]
                 gc.collect()
         if missing:
-            raise UsageError(f"the cell made no variable {min(missing)}, so nothing was freed. Check the names to keep.")
+            raise UsageError(
+                f"the cell made no variable {min(missing)}, so nothing was freed. Check the names to keep."
+            )
 
     def _execute(self, cell: str) -> None:
         """Shows the last expression without storing it in Out."""

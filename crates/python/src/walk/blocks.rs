@@ -62,8 +62,8 @@ fn add_stock_blocks(segment: &Bound<'_, PyDict>, blocks: &mut Vec<Block>) -> PyR
 }
 
 impl Walker<'_> {
-    pub(super) fn add_blocks(&mut self, blocks: Vec<Block>) {
-        for block in blocks {
+    pub(super) fn add_blocks(&mut self, blocks: &[Block]) {
+        for &block in blocks {
             let node = self.add_block(block);
             self.blocks.ends.push(((block.device, block.address), block.address + block.bytes, node));
         }

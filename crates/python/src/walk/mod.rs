@@ -8,6 +8,7 @@ pub mod raw;
 mod roots;
 mod tensors;
 mod types;
+mod work;
 
 use std::{collections::VecDeque, rc::Rc};
 
@@ -27,9 +28,9 @@ use types::{TypeInfo, Types};
 
 use crate::sources;
 
-/// A glance follows this many references at most: near tensors, models and graphs, and elsewhere.
+/// A glance follows this many references at most: near tensors, models and graphs, and elsewhere in each stage.
 const NEAR_BUDGET: usize = 600_000;
-const FAR_BUDGET: usize = 60_000;
+const FAR_BUDGET: usize = 30_000;
 /// How many references away from a tensor, a model or a graph still counts as near.
 const NEAR: u8 = 3;
 /// A glance leaves longer containers unopened.
@@ -48,6 +49,17 @@ pub struct Plan {
     pub blocks: Vec<Block>,
     /// Whether to add the storages that the walk meets and that `blocks` lacks.
     pub takes_others: bool,
+    /// Frames that count as the asker's running ones though an error has since ended them, outermost first.
+    pub unwound: Vec<Py<PyAny>>,
+    /// By the address of a running code object, the names that it uses at every step.
+    pub mentions: FxHashMap<usize, Vec<String>>,
+}
+
+impl Plan {
+    pub fn new(reach: Reach, blocks: Vec<Block>) -> Self {
+        let (unwound, mentions) = Default::default();
+        Self { reach, asker: Asker::this_thread(), blocks, takes_others: false, unwound, mentions }
+    }
 }
 
 pub struct Walker<'py> {
@@ -70,6 +82,7 @@ pub struct Walker<'py> {
     /// Tensors whose Python object torch itself keeps a reference to.
     shared: Vec<Node>,
     may_read_saved: bool,
+    may_read_gradients: bool,
     referents: Vec<*mut PyObject>,
 }
 
@@ -83,7 +96,7 @@ pub fn walk<T>(py: Python<'_>, plan: Plan, use_routes: impl FnOnce(&Routes, &mut
 
 /// The whole heap, with no blocks to account for.
 fn objects_only(py: Python<'_>) -> PyResult<Walker<'_>> {
-    scanned(py, Plan { reach: Reach::Everything, asker: Asker::this_thread(), blocks: Vec::new(), takes_others: false })
+    scanned(py, Plan::new(Reach::Everything, Vec::new()))
 }
 
 /// Calls `visit` with the `TensorImpl` of every tensor that can be found, which is alive during the call.
@@ -129,16 +142,17 @@ fn scanned(py: Python<'_>, plan: Plan) -> PyResult<Walker<'_>> {
         cast_sources: Vec::new(),
         shared: Vec::new(),
         may_read_saved: true,
+        may_read_gradients: true,
         referents: Vec::new(),
     };
     walker.add(None, Class::Plain);
-    walker.add_blocks(plan.blocks);
-    let stacks = walker.add_roots(&modules, plan.asker)?;
+    walker.add_blocks(&plan.blocks);
+    let stacks = walker.add_roots(&modules, &plan)?;
     match plan.reach {
-        Reach::Glance => walker.glance(&stacks.first, &stacks.later),
+        Reach::Glance => walker.glance(&stacks.stages),
         Reach::Everything => walker.expand_everything()?,
     }
-    walker.note_work(&stacks);
+    walker.note_work(&stacks, &plan.mentions);
     walker.add_native_holders();
     if plan.reach == Reach::Everything {
         walker.count_references();
@@ -187,10 +201,11 @@ impl<'py> Walker<'py> {
         Ok(())
     }
 
-    fn glance(&mut self, first: &[Node], later: &[Node]) {
+    fn glance(&mut self, stages: &[Vec<Node>]) {
         let (mut is_queued, mut edges) = (FxHashSet::default(), Vec::new());
         let (mut queues, mut budgets) = ([VecDeque::new(), VecDeque::new()], [NEAR_BUDGET, FAR_BUDGET]);
-        for seeds in [first, later] {
+        for seeds in stages {
+            (queues[1], budgets[1]) = (VecDeque::new(), FAR_BUDGET);
             queues[0].extend(seeds.iter().filter(|&&seed| is_queued.insert(seed)).map(|&seed| (seed, 1u8)));
             while let Some(at) = (0..2).find(|&at| budgets[at] > 0 && !queues[at].is_empty()) {
                 let (node, nearness) = queues[at].pop_front().expect("just seen");

@@ -64,12 +64,21 @@ impl Names for Walker<'_> {
         to.iter().map(step).collect()
     }
 
+    fn is_hook_table(&mut self, node: Node) -> bool {
+        let entries = raw::entries(&self.objects[node as usize]);
+        !entries.is_empty()
+            && entries.iter().all(|(key, hook)| key.is_exact_instance_of::<PyInt>() && hook.is_callable())
+    }
+
     fn describe(&mut self, node: Node) -> String {
         let (object, Some(info)) = (self.objects[node as usize].clone(), self.info(node)) else { return String::new() };
         let name = match info.class {
             Class::Frame => return format!("{}()", function_name(&object)),
             Class::Type => return self.types.name(&object),
             Class::Function if info.name == "function" => object.getattr("__name__").ok().as_ref().and_then(raw::text),
+            _ if info.name == "method" => {
+                object.getattr("__self__").ok().map(|owner| format!("of {}", self.types.name(&owner.get_type())))
+            }
             _ => None,
         };
         format!("<{}{}>", info.name, name.map_or(String::new(), |name| format!(" {name}")))

@@ -1,4 +1,4 @@
-//! Where a walk starts: every module's globals and every thread's frames. Also what those frames are working on.
+//! Where a walk starts: every module's globals and every thread's frames.
 
 use elbowroom_core::Device;
 use elbowroom_holders::{Cause, Class, Node, ROOT, Step};
@@ -9,7 +9,7 @@ use pyo3::{
 };
 
 use super::{
-    Walker,
+    Plan, Walker,
     raw::{self, Object},
 };
 use crate::{
@@ -46,24 +46,24 @@ impl Asker {
     }
 }
 
-struct Frame {
-    node: Node,
-    function: String,
-    is_users: bool,
+pub struct Frame {
+    pub node: Node,
+    pub code: usize,
+    pub function: String,
+    pub is_users: bool,
 }
 
 #[derive(Default)]
 pub struct Stacks {
     /// The asker's first, and each from the outermost frame in.
-    threads: Vec<Vec<Frame>>,
-    /// Where a glance starts, and where it goes on if it has time.
-    pub first: Vec<Node>,
-    pub later: Vec<Node>,
+    pub threads: Vec<Vec<Frame>>,
+    /// Where a glance starts: the frames from the user's first one in, the user's globals, and then the rest.
+    pub stages: [Vec<Node>; 3],
 }
 
 impl<'py> Walker<'py> {
-    pub(super) fn add_roots(&mut self, modules: &Bound<'py, PyDict>, asker: Asker) -> PyResult<Stacks> {
-        let (py, mut stacks) = (self.py, Stacks::default());
+    pub(super) fn add_roots(&mut self, modules: &Bound<'py, PyDict>, plan: &Plan) -> PyResult<Stacks> {
+        let (py, asker, mut stacks) = (self.py, plan.asker, Stacks::default());
         for (_, module) in raw::entries(modules) {
             module.cast::<PyModule>().into_iter().for_each(|module| self.add_namespace(&module.dict(), &mut stacks));
         }
@@ -71,10 +71,16 @@ impl<'py> Walker<'py> {
         threads.sort_by_key(|thread| thread.0 != asker.thread);
         let names = thread_names(modules);
         let mut other_backwards = 0;
+        let mut may_be_clearing = false;
         for (thread, innermost) in threads {
             let outwards =
                 |frame: &Object<'py>| frame.getattr(intern!(py, "f_back")).ok().filter(|frame| !frame.is_none());
-            let objects: Vec<_> = std::iter::successors(Some(innermost), outwards).collect();
+            let mut objects: Vec<_> = std::iter::successors(Some(innermost), outwards).collect();
+            may_be_clearing |= thread != asker.thread && objects.iter().take(2).any(sets_gradients);
+            if thread == asker.thread {
+                let unwound = plan.unwound.iter().rev().map(|frame| frame.bind(py).clone());
+                objects = unwound.filter(|frame| interpreter::is_finished(frame)).chain(objects).collect();
+            }
             let name = names
                 .iter()
                 .find(|name| name.0 == thread)
@@ -87,11 +93,16 @@ impl<'py> Walker<'py> {
             }
             let is_in_backward = stack.iter().any(|frame| frame.function == "_engine_run_backward");
             other_backwards += u32::from(is_in_backward && thread != asker.thread);
+            let last_users = stack.iter().rposition(|frame| frame.is_users).unwrap_or(0);
+            for (at, frame) in stack.iter().enumerate().rev() {
+                stacks.stages[if frame.is_users || at > last_users { 0 } else { 2 }].push(frame.node);
+            }
             stacks.threads.push(stack);
         }
         // A backward pass frees saved tensors without the GIL. Only one that waits for the asker holds still.
         let has_one_engine = devices::all().filter(|managed| managed.device != Device::Cpu).count() <= 1;
         self.may_read_saved = other_backwards <= u32::from(asker.is_engine && has_one_engine);
+        self.may_read_gradients = self.may_read_saved && !may_be_clearing;
         let roots: Vec<_> = self.scan.graph.nodes().filter(|node| self.entrances.contains_key(node)).collect();
         self.scan.graph.set_edges(ROOT, &roots);
         Ok(stacks)
@@ -113,11 +124,14 @@ impl<'py> Walker<'py> {
         if toll > SYS {
             return;
         }
-        stacks.first.push(node);
+        stacks.stages[1 + usize::from(toll == SYS)].push(node);
         let (private, public): (Vec<_>, Vec<_>) = raw::entries(globals)
             .into_iter()
             .partition(|(key, _)| raw::text(key).is_none_or(|key| key.starts_with('_')));
-        for (entries, toll) in [(private, PRIVATE_NAME), (public, 0)] {
+        let (special, private): (Vec<_>, Vec<_>) = private
+            .into_iter()
+            .partition(|(key, _)| raw::text(key).is_none_or(|key| key.len() > 4 && key.ends_with("__")));
+        for (entries, toll) in [(special, LIBRARY_MODULE), (private, PRIVATE_NAME), (public, 0)] {
             for (_, value) in entries {
                 let edge = self.node(&value).map(|value| ((node, value), toll));
                 self.scan.tolls.extend(edge);
@@ -148,58 +162,22 @@ impl<'py> Walker<'py> {
         };
         self.entrances.insert(node, step);
         self.scan.tolls.insert((ROOT, node), if is_users { USER_FRAME + depth } else { LIBRARY_FRAME });
-        if is_users { &mut stacks.first } else { &mut stacks.later }.push(node);
-        Ok(Some(Frame { node, function, is_users }))
-    }
 
-    /// Tells the scan which models are running, and on what.
-    pub(super) fn note_work(&mut self, stacks: &Stacks) {
-        for stack in &stacks.threads {
-            let is_in_backward = stack.iter().any(|frame| frame.function == "_engine_run_backward");
-            let innermost_users = stack.iter().rposition(|frame| frame.is_users).map_or(0, |at| at + 1);
-            let mut is_inside = false;
-            for (at, frame) in stack.iter().enumerate() {
-                let locals = self.locals(frame.node);
-                let owner = locals.iter().find(|local| local.0 == "self").map(|local| local.1);
-                let owner = owner.filter(|&owner| matches!(self.scan.class(owner), Class::Model | Class::Optimizer));
-                let is_call = owner.is_some() && matches!(frame.function.as_str(), "_wrapped_call_impl" | "forward");
-                if is_call && !is_in_backward && self.scan.arguments.is_empty() {
-                    let passed = locals.iter().filter(|local| local.0 != "self").map(|local| local.1);
-                    self.scan.arguments = self.tensors_near(passed.collect());
-                }
-                is_inside |= is_call || owner.is_some_and(|owner| self.scan.class(owner) == Class::Optimizer);
-                self.scan.at_work.extend(owner);
-                self.scan.inner_frames.extend(is_inside.then_some(frame.node));
-                if is_inside || (at >= innermost_users && innermost_users > 0) {
-                    let tensors = self
-                        .tensors_near(locals.iter().filter(|local| local.0 != "self").map(|local| local.1).collect());
-                    self.scan.at_work.extend(tensors);
-                }
-            }
-        }
+        Ok(Some(Frame { node, code: code.as_ptr() as usize, function, is_users }))
     }
+}
 
-    /// A frame's variables, seen through their cells.
-    fn locals(&mut self, frame: Node) -> Vec<(String, Node)> {
-        let locals = interpreter::locals(&self.objects[frame as usize]).unwrap_or_default();
-        let resolve = |(name, pointer)| {
-            let node = self.known(pointer)?;
-            let is_cell = self.info(node).is_some_and(|info| info.name == "cell");
-            Some((name, if is_cell { *self.scan.graph.edges(node).first()? } else { node }))
-        };
-        locals.into_iter().filter_map(resolve).collect()
-    }
-
-    /// The tensors among `nodes`, or in the few small containers that a batch comes in.
-    fn tensors_near(&self, mut nodes: Vec<Node>) -> Vec<Node> {
-        let mut tensors = Vec::new();
-        for _ in 0..5 {
-            tensors.extend(nodes.iter().filter(|node| self.scan.tensors.contains_key(node)));
-            nodes.retain(|&node| matches!(self.scan.class(node), Class::Plain | Class::Instance));
-            nodes = nodes.iter().flat_map(|&node| self.scan.graph.edges(node)).copied().take(64).collect();
-        }
-        tensors
-    }
+/// `tensor.grad = None` gives up the GIL while the tensor still points to the gradient that it has freed.
+fn sets_gradients(frame: &Object<'_>) -> bool {
+    let names = frame.getattr("f_code").and_then(|code| code.getattr("co_names")?.extract::<Vec<String>>());
+    let is_backward = || {
+        frame
+            .getattr("f_code")
+            .and_then(|code| code.getattr("co_name")?.extract::<String>())
+            .is_ok_and(|name| name.ends_with("backward"))
+    };
+    names.is_ok_and(|names| names.iter().any(|name| ["grad", "_grad", "setattr", "delattr"].contains(&name.as_str())))
+        && !is_backward()
 }
 
 /// Numbered threads of one kind share a name, so that they are reported together.

@@ -71,10 +71,6 @@ impl<'py> Torch<'py> {
         raw::read(&self.tensor_pointer, tensor)?.extract().ok().filter(|&pointer| pointer != 0)
     }
 
-    pub fn gradient(&self, tensor: &Object<'py>) -> Option<Object<'py>> {
-        self.facts(tensor)?.0.has_grad.then(|| self.get(tensor, intern!(tensor.py(), "_grad"))).flatten()
-    }
-
     fn facts(&self, tensor: &Object<'py>) -> Option<(TensorFacts, Vec<i64>)> {
         let pointer = self.pointer(tensor)?;
         // SAFETY: the Python object keeps its tensor alive.
@@ -171,7 +167,8 @@ impl<'py> Walker<'py> {
             || torch.get(tensor, intern!(py, "_version")).is_none_or(|version| version.ne(0).unwrap_or(true));
         let has_node = facts.requires_grad && !(base.is_some() && may_be_stale());
         let operation = has_node.then(|| torch.get(tensor, intern!(py, "grad_fn"))).flatten();
-        let gradient = torch.gradient(tensor);
+        let gradient =
+            (facts.has_grad && self.may_read_gradients).then(|| torch.get(tensor, intern!(py, "_grad"))).flatten();
         let storages = if facts.is_sparse { torch.storages(tensor) } else { vec![facts.storage] };
 
         let elements = shape.iter().fold(1u64, |count, &size| count.saturating_mul(size as u64));

@@ -13,8 +13,18 @@ use rustc_hash::FxHashMap;
 use super::raw::{self, Object, Traversal};
 
 /// Native properties that only return a reference. Any other might compute something.
-const PLAIN_PROPERTIES: [&str; 8] =
-    ["__traceback__", "__context__", "__cause__", "args", "__defaults__", "__kwdefaults__", "__self__", "__bases__"];
+const PLAIN_PROPERTIES: [&str; 10] = [
+    "__traceback__",
+    "__context__",
+    "__cause__",
+    "args",
+    "__defaults__",
+    "__kwdefaults__",
+    "__self__",
+    "__bases__",
+    "_backward_hooks",
+    "_post_accumulate_grad_hooks",
+];
 
 /// An object whose references the collector does not see.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,0 +1,34 @@
+"""The extension in a real Jupyter kernel."""
+
+import sys
+
+import pytest
+from conftest import ROOT
+
+pytest.importorskip("nbclient")
+
+
+def test_the_example_notebook_runs(shell, device):
+    source = f"""
+import nbclient, nbformat
+notebook = nbclient.execute(nbformat.read({str(ROOT / "examples/notebook.ipynb")!r}, 4), timeout=200)
+outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+errors = [output for output in outputs if output.output_type == "error"]
+assert [error.ename for error in errors] == ["OutOfMemoryError", "KeyboardInterrupt"], errors
+assert "(input 8×3×400×400)" in errors[0].evalue and "nothing old is held" in errors[0].evalue, errors[0].evalue
+pages = "".join(output.get("data", {{}}).get("text/html", "") for output in outputs)
+assert "<svg" in pages and ">Out[5]" in pages, pages
+"""
+    shell.call(sys.executable, shell.write(source))
+
+
+def test_rounds_of_failures_and_real_interrupts_leave_nothing(shell, device):
+    source = f"""
+import sys
+sys.path.append({str(ROOT / "bench")!r})
+from notebook import ENDLESS, TOO_BIG, rounds
+run = rounds(3, has_extension=True)
+assert run["errors"] == ["OutOfMemoryError", "KeyboardInterrupt"] * 3 and run["retry"] is None, run
+assert run["last"] == run["first"] and max(run[TOO_BIG] + run[ENDLESS]) < run["first"] + 2**16, run
+"""
+    shell.call(sys.executable, shell.write(source))
