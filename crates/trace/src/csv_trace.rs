@@ -37,6 +37,9 @@ pub enum TraceError {
     NoHeader,
     #[error("line {line}: {problem}")]
     BadRow { line: u64, problem: String },
+    /// A whole sentence, with the cause and the remedy.
+    #[error("{0}")]
+    Refused(String),
 }
 
 struct Columns {
