@@ -1,0 +1,84 @@
+"""Walks the nested containers that a checkpoint is made of."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from elbowroom._checkpoints.stand_ins import Items, Unread
+
+Route = tuple[Any, ...]
+
+
+def _children(value: object) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list | tuple) else []
+
+
+def mappings_in(root: object, depth: int = 4) -> Iterator[tuple[Route, Mapping[Any, Any]]]:
+    """Each mapping once, with the keys that lead to it, nearest first."""
+    queue: deque[tuple[Route, object]] = deque([((), root)])
+    seen = set()
+    while queue:
+        route, value = queue.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Mapping):
+            yield route, value
+        if len(route) < depth:
+            queue.extend(
+                ((*route, key), child) for key, child in _children(value) if isinstance(child, dict | list | tuple)
+            )
+
+
+def leaves(value: object) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor) or not isinstance(value, Mapping | list | tuple):
+        yield value
+    else:
+        for _, child in _children(value):
+            yield from leaves(child)
+
+
+def tensors(value: object) -> Iterator[torch.Tensor]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor))
+
+
+def unreadable(value: object) -> list[str]:
+    """The faults of a part of the file that is needed, and so may hold no stand-in and no tensor without data."""
+    faults = set()
+    for leaf in leaves(value):
+        kind = leaf if isinstance(leaf, type) else type(leaf)
+        if issubclass(kind, Unread):
+            faults.add(
+                f"needs {kind.name}, which is not plain data; if you trust the file, allow it with "
+                "torch.serialization.add_safe_globals"
+            )
+        elif isinstance(leaf, torch.Tensor) and leaf.is_meta:
+            faults.add("was saved from the meta device, without data")
+    return sorted(faults)
+
+
+def mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy in plain containers, with each tensor changed."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        copy = value.copy()
+        for key, child in value.items():
+            copy[key] = mapped(child, change)
+        return copy
+    if type(value) in (list, Items):
+        return [mapped(child, change) for child in value]
+    return tuple(mapped(child, change) for child in value) if type(value) is tuple else value
+
+
+def owned(value: Any) -> Any:
+    """A copy that shares no memory with the mapped file, which may be overwritten at any time."""
+    return mapped(value, lambda tensor: tensor.detach().clone())
+
+
+def route_text(route: Route) -> str:
+    return "".join(f"[{key!r}]" for key in route) or "the top level"
