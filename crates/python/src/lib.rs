@@ -24,6 +24,7 @@ mod results;
 mod saved;
 mod sources;
 mod steps;
+mod tokens;
 mod walk;
 mod watch;
 
@@ -55,6 +56,7 @@ mod _native {
         results::{Shown, parse_size, size_text},
         saved::{Saved, pack, unpack},
         steps::mark_step,
+        tokens::{TokenEpoch, TokenIndex},
         watch::set_origins,
     };
 
