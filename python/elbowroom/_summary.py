@@ -1,0 +1,112 @@
+"""`summary`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from elbowroom._summary_lending import tensors_of
+from elbowroom._summary_optimizer import Given, optimizer_bytes
+from elbowroom._summary_pass import Pass, Step, rehearse
+from elbowroom._summary_rehearsal import Rehearsal
+from elbowroom._summary_result import Summary, report
+from elbowroom._summary_scaling import MORE, batch_size, extrapolate
+
+
+def summary(
+    model: nn.Module,
+    /,
+    *inputs: Any,
+    loss: Callable[..., torch.Tensor] | None = None,
+    target: Any = None,
+    optimizer: Given | None = torch.optim.Adam,
+    **keywords: Any,
+) -> Summary:
+    """Each layer's output shape, parameters and memory kept for backward, and the peak of a training step.
+
+    The step is `loss(model(*inputs, **keywords), target)`, backward, and the optimizer's update. It runs on fake
+    tensors, so the batch need not fit, and nothing changes. Without `target`, `loss` takes the output alone. Without
+    `loss`, it is the model's own or a cross-entropy. `optimizer` is one, a function from parameters to one, or None.
+    """
+    _check(model, loss, target, optimizer)
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        model = model.module
+    batch = inputs, keywords, () if target is None else (target,)
+    devices = [tensor.device for tensor in (*model.parameters(), *tensors_of(batch)) if not tensor.is_meta]
+    step = Step(model, batch, loss, devices[0] if devices else torch.device("cpu"))
+    default = step.device if torch.get_default_device().type == "meta" else contextlib.nullcontext()
+    with default, torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        method, rehearsed = _predict(step)
+        state = temporary = 0
+        if optimizer is not None and rehearsed.trained:
+            try:
+                state, temporary = optimizer_bytes(step, optimizer, rehearsed.trained)
+            except Exception as error:
+                raise ValueError(
+                    f"summary could not step the optimizer on fake tensors: {_first_line(error)}. Pass one with "
+                    "similar state, such as optimizer=torch.optim.SGD, or optimizer=None to leave it out."
+                ) from error
+    return report(model, rehearsed, method, state, temporary)
+
+
+def _predict(step: Step) -> tuple[str, Pass]:
+    """By the cheapest method that the model allows. A fault in the model or the inputs is raised as it is."""
+    try:
+        return "simulated", rehearse(step, is_dry=True)
+    except Exception as error:
+        obstacle, first_failure = _first_line(error), _failure(error)
+    if any(tensor.is_meta for tensor in (*step.model.parameters(), *tensors_of(step.batch))):
+        raise ValueError(
+            f"summary could not run the model on fake tensors ({obstacle}), and meta tensors have no values to run it "
+            "on. Pass a real model and real inputs."
+        )
+    if batch_size(step) > MORE:
+        try:
+            return "extrapolated", extrapolate(step)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            is_fault = _failure(error) == first_failure
+        if is_fault:
+            # Raises it with the true shapes. The whole batch might exhaust memory before it got that far.
+            return "simulated", rehearse(step, is_dry=True)
+    return "measured", rehearse(step, is_dry=False)
+
+
+def _check(model: object, loss: object, target: object, optimizer: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"summary takes an nn.Module, not a {type(model).__name__}. For a learner, pass its .model.")
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("the model has lazy layers, which summary would have to initialise. Call it once first.")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function of the model's output, not a {type(loss).__name__}.")
+    if loss is None and target is not None:
+        raise TypeError("target is for the loss. Pass loss= too, such as torch.nn.functional.cross_entropy.")
+    if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer) or callable(optimizer)):
+        raise TypeError(
+            f"optimizer must be a torch optimizer, a function from parameters to an optimizer, or None, not a "
+            f"{type(optimizer).__name__}. Try optimizer=torch.optim.AdamW."
+        )
+    if isinstance(optimizer, torch.optim.Optimizer):
+        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if stepped.isdisjoint(map(id, model.parameters())):
+            raise ValueError("the optimizer's parameters are not the model's. Pass its own optimizer, or a class.")
+
+
+def _failure(error: Exception) -> tuple[object, ...]:
+    """Its type and the lines that led to the operator, which are the same on fake tensors and on real ones."""
+    lines = [(frame.f_globals.get("__name__", ""), line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    callers = itertools.takewhile(lambda place: place[0] != Rehearsal.__module__, lines)
+    return type(error), *(place for place in callers if not place[0].startswith("elbowroom."))
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")

@@ -1,0 +1,67 @@
+"""What an optimizer keeps and what its step needs, from a copy that steps on fake gradients."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from elbowroom._summary_lending import with_tensors
+from elbowroom._summary_pass import Step
+from elbowroom._summary_rehearsal import Rehearsal
+from elbowroom._tensors import tensors_in
+
+Given = Optimizer | Callable[[list[Any]], Any]
+
+
+def optimizer_bytes(step: Step, given: Given, trained: dict[int, bool]) -> tuple[int, int]:
+    """Its state, and the most that a later step takes on top of that."""
+    rehearsal = Rehearsal(is_dry=True)
+    ledger = rehearsal.ledger
+    while isinstance(inner := getattr(given, "optimizer", None), Optimizer):
+        given = inner
+    parameters = [parameter for parameter in step.model.parameters() if parameter.requires_grad]
+    if isinstance(given, Optimizer):
+        parameters = [parameter for group in given.param_groups for parameter in group["params"]]
+    doubles = {id(parameter): rehearsal.stand_in(parameter, step.device) for parameter in parameters}
+    # Step counters keep their values, which optimizers read.
+    unknown = [*doubles.values(), *(tensor for tensor in tensors_in(given) if tensor.dim())]
+    ledger.find(unknown)
+    rehearsal.forget_values(unknown)
+    with rehearsal.running(), torch.autocast(step.device.type, enabled=False):
+        for key in trained.keys() & doubles.keys():
+            doubles[key].grad = _gradient(doubles[key], is_sparse=trained[key])
+        gradient_bytes = ledger.new_bytes
+        optimizer = _copy(given, doubles) if isinstance(given, Optimizer) else given(list(doubles.values()))
+        # Past the global step hooks, which would count these as steps of the program.
+        method: Any = type(optimizer).step
+        update = method.__wrapped__ if getattr(method, "hooked", False) else method
+        update(optimizer)
+        kept = ledger.new_bytes
+        ledger.heights.clear()
+        update(optimizer)
+    return kept - gradient_bytes, max([kept, *ledger.heights.values()]) - kept
+
+
+def _gradient(parameter: torch.Tensor, is_sparse: bool) -> torch.Tensor:
+    if not is_sparse:
+        return torch.empty_like(parameter)
+    no_rows = torch.empty(1, 0, dtype=torch.long, device=parameter.device)
+    values = torch.empty(0, *parameter.shape[1:], dtype=parameter.dtype, device=parameter.device)
+    return torch.sparse_coo_tensor(no_rows, values, parameter.shape, check_invariants=False)
+
+
+def _copy(optimizer: Optimizer, doubles: dict[int, torch.Tensor]) -> Optimizer:
+    """With its settings and state, but not its hooks, nor the `step` that a scheduler puts on it."""
+
+    def copied(value: Any) -> Any:
+        return with_tensors(value, lambda tensor: doubles[id(tensor)] if id(tensor) in doubles else tensor.clone())
+
+    own = {name: value for name, value in vars(optimizer).items() if name != "step" and not name.endswith("_hooks")}
+    state = {copied(parameter): copied(values) for parameter, values in own.pop("state").items()}
+    twin = object.__new__(type(optimizer))
+    Optimizer.__setstate__(twin, copied(own) | {"state": collections.defaultdict(dict, state)})
+    return twin

@@ -1,0 +1,73 @@
+"""Estimates what kernels allocate inside themselves, where no dispatch mode can see it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+_aten = torch.ops.aten
+
+# Their results include a reserve for backward, whose size only the real kernel knows.
+UNSIZED = ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn")
+# Their one number sits in a storage as large as their input, and they reduce from a second such.
+_WIDE_LOSSES = (_aten.mse_loss.default, _aten.smooth_l1_loss.default)
+
+
+def widen(func: Any, args: Any, fake: Any) -> None:
+    """Gives a fake result the storage that the real one has."""
+    if func in _WIDE_LOSSES:
+        fake.untyped_storage().resize_(max(args[0].numel(), args[1].numel(), fake.numel()) * fake.element_size())
+
+
+def workspace(func: Any, args: Any, result: Any) -> int:
+    """The most bytes that the operator holds at once, beyond its arguments and results."""
+    if func is _aten.convolution.default:
+        source, weight, _, *geometry = args
+        return _convolution(source, weight, result, geometry, wanted=None)
+    if func is _aten.convolution_backward.default:
+        output, source, weight, _, *geometry, wanted = args
+        return _convolution(source, weight, output, geometry, wanted)
+    # oneDNN's LSTM has scratch for its four gates, and in backward for the state's gradient too.
+    if func is _aten.mkldnn_rnn_layer.default:
+        return int(4 * result[0].nbytes + args[1].nbytes + args[2].nbytes)
+    if func is _aten.mkldnn_rnn_layer_backward.default:
+        return int(5 * args[7].nbytes + 2 * (args[1].nbytes + args[2].nbytes))
+    if func in _WIDE_LOSSES and not result.dim():
+        return int(result.untyped_storage().nbytes())
+    return 0
+
+
+def _convolution(
+    source: torch.Tensor, weight: torch.Tensor, output: torch.Tensor, geometry: list[Any], wanted: list[bool] | None
+) -> int:
+    """`wanted` says which gradients backward computes: of the source, the weight and the bias. Forward has None."""
+    stride, _, _, is_transposed, _, groups = geometry
+    is_last = _is_channels_last(source) or _is_channels_last(weight)
+    if source.is_cuda:
+        # cuDNN's tensor-core kernels take channels last, so it transposes all three. Depthwise kernels need nothing.
+        is_depthwise = 1 < groups == source.shape[1]
+        return 0 if is_last or is_depthwise else source.nbytes + weight.nbytes + output.nbytes
+    if not source.is_cpu or not source.numel():
+        return 0
+    is_strided = max(stride) > 1
+    backend = torch._C._select_conv_backend(source, weight, None, *geometry).name
+    if backend.startswith("Mkldnn"):
+        # oneDNN copies into blocked layouts of its own, unless channels are last.
+        if is_last:
+            return weight.nbytes * (1 if wanted is None else 2)
+        if wanted is None:
+            return max(source.nbytes + weight.nbytes, output.nbytes)
+        for_source = max(output.nbytes + weight.nbytes, source.nbytes * (2 if is_strided else 1))
+        return max(for_source * wanted[0], (source.nbytes + output.nbytes) * wanted[1])
+    # The plain kernels unfold the source into a column for each place of the window.
+    window = math.prod(weight.shape[2:])
+    if window == 1 and not is_strided:
+        return source.nbytes if wanted and wanted[0] else 0
+    wide, narrow = (output, source) if is_transposed else (source, output)
+    return wide.shape[1] // int(groups) * window * narrow.nbytes // narrow.shape[1]
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.dim() > 3 and tensor.stride(1) == 1 and tensor.stride(-1) > 1

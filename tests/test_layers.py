@@ -1,0 +1,272 @@
+"""`summary`."""
+
+import textwrap
+
+import pytest
+
+TOOLS = """
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+torch.set_default_device(device) if device != "cpu" else None
+class Net(nn.Module):
+    def __init__(self, run, **layers):
+        super().__init__()
+        self.run = run
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+    def forward(self, *inputs, **keywords):
+        return self.run(self, *inputs, **keywords)
+def mlp():
+    return nn.Sequential(nn.Linear(64, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(), nn.Linear(256, 10))
+def branching(self, x):
+    hidden = self.body(x)
+    return hidden * (2 if hidden.sum() > 0 else 3)
+def kept(result):
+    return {layer.name: layer.saved_bytes for layer in result.layers}
+def compare(model, x, y, loss=F.cross_entropy, make=torch.optim.Adam, tolerance=0.03):
+    result = elbowroom.summary(model, x, loss=loss, target=y, optimizer=make)
+    optimizer = make(model.parameters())
+    for _ in range(2):
+        with elbowroom.measure() as step:
+            loss(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    state = [value for values in optimizer.state.values() for value in values.values()]
+    there = sum(tensor.nbytes for tensor in (x, y, *model.parameters(), *model.buffers(), *state))
+    assert result.peak_bytes - result.step_bytes == there, result
+    assert result.peak_bytes == pytest.approx(there + step.peak_bytes, rel=tolerance), (result, step)
+    return result
+"""
+
+
+@pytest.fixture
+def run(shell):
+    return lambda code: shell.python(TOOLS + textwrap.dedent(code))
+
+
+def test_layers_have_shapes_parameters_and_each_storage_once(run, device):
+    output = run("""
+        import json
+        model = nn.Sequential(nn.Linear(100, 300), nn.ReLU(), nn.Linear(300, 10))
+        result = elbowroom.summary(model, torch.ones(5000, 100)[:1000])
+        assert [(one.name, one.type, one.output_shape, one.parameters, one.saved_bytes) for one in result.layers] == [
+            ("0", "Linear", [1000, 300], 30_300, 400_000),
+            ("1", "ReLU", [1000, 300], 0, 1_200_000),
+            ("2", "Linear", [1000, 10], 3010, 0),
+        ]
+        assert result.weight_bytes == result.gradient_bytes == 4 * result.parameters == 133_240
+        assert (result.saved_bytes, result.input_bytes, result.method) == (1_600_000, 400_000, "simulated")
+        fields = json.loads(result.to_json())
+        assert all(type(value) is int for key, value in fields.items() if key.endswith("_bytes"))
+        assert "1000×300" in repr(result) and "Predicted peak" in repr(result) and "<table>" in result._repr_html_()
+        assert not elbowroom.stats()["devices"]
+    """)
+    assert output.stdout == output.stderr == ""
+
+
+def test_reuse_functions_keywords_and_structured_outputs(run):
+    run("""
+        def forward(self, x, *, extra):
+            hidden = self.twice(self.twice(self.frozen(x))).tanh()
+            return {"scores": self.tied(hidden), "rest": (self.pair(hidden + extra["bias"]), None)}
+        layers = {name: nn.Linear(8, 8, bias=False) for name in ("unused", "frozen", "twice", "tied")}
+        layers["frozen"].requires_grad_(False)
+        layers["tied"].weight = layers["twice"].weight
+        model = Net(forward, pair=Net(lambda _, x: (x[:, :2], x[0])), **layers)
+        result = elbowroom.summary(model, torch.ones(10, 8), extra={"bias": torch.ones(8)})
+        assert [(one.name, one.calls, one.parameters, one.trainable_parameters) for one in result.layers] == [
+            ("", 1, 0, 0), ("frozen", 1, 64, 0), ("twice", 2, 64, 64), ("tied", 1, 0, 0), ("pair", 1, 0, 0),
+            ("unused", 0, 64, 64),
+        ]
+        assert kept(result) == {"": 320, "frozen": 0, "twice": 640, "tied": 0, "pair": 0, "unused": 0}
+        assert result.layers[0].output_shapes == [[10, 8], [10, 2], [8]]
+        assert (result.gradient_bytes, result.optimizer_bytes) == (256, 2 * 256 + 4)
+    """)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_keeps_only_its_input(run, reentrant):
+    run(f"""
+        forward = lambda self, x: checkpoint(self.body, self.first(x), use_reentrant={reentrant})
+        model = Net(forward, first=nn.Linear(64, 64), body=mlp())
+        result = compare(model, torch.randn(512, 64), torch.zeros(512).long())
+        assert result.saved_bytes == pytest.approx(2 * 512 * 64 * 4, abs=6000), result
+        assert {{layer.calls for layer in result.layers}} == {{1}}
+    """)
+
+
+def test_the_peak_is_that_of_a_real_step(run, device):
+    run("""
+        labels = lambda *shape: torch.randint(3, shape)
+        tolerance = 0.03 if device == "cpu" else 0.05
+        compare(mlp(), torch.randn(2048, 64), labels(2048), tolerance=tolerance)
+        for options in ({}, {"foreach": True}, {"fused": True}):
+            make = lambda parameters: torch.optim.AdamW(parameters, **options)
+            compare(nn.Linear(1024, 1024), torch.randn(2, 1024), labels(2), make=make, tolerance=tolerance)
+        compare(mlp()[:3], torch.randn(2048, 64), torch.randn(2048, 256), F.mse_loss, tolerance=tolerance)
+    """)
+
+
+def test_the_peak_includes_what_kernels_take_inside(run):
+    run("""
+        def convolutions(kind, width):
+            return nn.Sequential(kind(4, width, 3, padding=1), nn.ReLU(), kind(width, 16, 3, padding=1))
+        for layout in (torch.contiguous_format, torch.channels_last):
+            model, x = convolutions(nn.Conv2d, 32), torch.randn(8, 4, 32, 32)
+            model, x = model.to(memory_format=layout), x.to(memory_format=layout)
+            compare(model, x, torch.randint(3, (8, 32, 32)), tolerance=0.05)
+        compare(convolutions(nn.Conv3d, 8), torch.randn(1, 4, 16, 16, 16), torch.randint(3, (1, 16, 16, 16)))
+        model = Net(lambda self, x: self.lstm(x)[0][:, -1], lstm=nn.LSTM(32, 64, batch_first=True))
+        compare(model, torch.randn(128, 30, 32), torch.randint(3, (128,)), tolerance=0.05)
+    """)
+
+
+def test_a_batch_that_cannot_fit(run, device):
+    run("""
+        rows = 2**32
+        for model in (mlp(), Net(branching, body=mlp())):
+            with elbowroom.measure() as cost:
+                result = elbowroom.summary(model, torch.randn(1, 64).expand(rows, 64))
+            assert cost.peak_bytes < (MiB if device == "cpu" else 80 * MiB)
+            assert result.layers[-1].output_shape == [rows, 10] and result.input_bytes == rows * 256
+            assert result.layers[-3].saved_bytes == rows * 1024 < result.peak_bytes
+        assert result.method == "extrapolated"
+        with torch.device("meta"):
+            on_meta = elbowroom.summary(mlp(), torch.empty(rows, 64))
+        assert on_meta.layers[-3].saved_bytes == rows * 1024
+    """)
+
+
+def test_under_a_budget_with_the_allocator_installed(run, device):
+    run("""
+        x, model = torch.randn(1, 64).expand(2**20, 64), mlp()
+        plain = elbowroom.summary(model, x)
+        elbowroom.install("200MiB", spill="auto", origins=True)
+        model(x[:64]).sum().backward()
+        assert elbowroom.summary(model, x).to_dict() == plain.to_dict() and plain.peak_bytes > 3000 * MiB
+        assert figures()["peak_spilled_bytes"] == 0
+    """)
+
+
+def test_code_that_needs_values_still_gets_an_answer(run):
+    run("""
+        x, y = torch.randn(1024, 64), torch.randint(10, (1024,))
+        assert compare(Net(branching, body=mlp()), x, y).method == "extrapolated"
+        fixed = Net(lambda self, x: branching(self, x).view(1024, 10), body=mlp())
+        assert compare(fixed, x, y).method == "measured"
+        # Small tensors that owe nothing to the weights have their values.
+        masked = Net(lambda self, x, mask: self.body(x[: int(mask.sum())]), body=mlp())
+        result = elbowroom.summary(masked, x, torch.arange(1024) < 100)
+        assert (result.method, result.layers[-1].output_shape) == ("simulated", [100, 10])
+    """)
+
+
+@pytest.mark.parametrize("ending", ["hidden", "hidden * hidden.sum().item()", "hidden.no_such_thing"])
+def test_it_changes_nothing(run, device, ending):
+    run(f"""
+        import contextlib, copy, random
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+        def forward(self, x):
+            x.mul_(2)
+            self.count += 1
+            self.body[0].weight.data.clamp_(-0.01, 0.01)
+            self.last = hidden = self.body(self.plain(x) + torch.rand(64) * random.random())
+            self.history.append(hidden)
+            return {ending}
+        model = Net(forward, body=mlp(), plain=nn.BatchNorm1d(64, affine=False, momentum=None), history=[])
+        model.register_buffer("count", torch.zeros(()))
+        x, scale = torch.randn(32, 64), torch.ones((), requires_grad=True)
+        optimizer = torch.optim.AdamW(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        model.body(x).sum().backward()
+        optimizer.step()
+        pending = model.body[0](x.clone().requires_grad_()).sum()
+        model.eval()
+        model.body[3].train()
+        fired = []
+        register_optimizer_step_post_hook(lambda *_: fired.append("step"))
+        model.body[0].weight.register_post_accumulate_grad_hook(fired.append)
+        def values():
+            gradients = [parameter.grad for parameter in model.parameters()]
+            generators = [torch.get_rng_state(), *torch.cuda.get_rng_state_all()]
+            return [model.state_dict(), gradients, optimizer.state_dict()["state"], x, generators]
+        def structure():
+            hooks = [(one.training, [*vars(one)], len(one._forward_hooks)) for one in model.modules()]
+            return hooks, [*map(id, model.parameters())], random.getstate(), len(model.history), scale.grad, len(fired)
+        before = copy.deepcopy(values()), structure()
+        gc.disable()
+        failing = pytest.raises(AttributeError) if "no_such" in {ending!r} else contextlib.nullcontext()
+        with elbowroom.measure() as cost, failing, torch.no_grad():
+            result = elbowroom.summary(model, x, loss=lambda out: (out * scale).sum(), optimizer=optimizer)
+            assert result.optimizer_bytes == 2 * result.gradient_bytes + 6 * 4 and cost.net_bytes == 0, (result, cost)
+        torch.testing.assert_close(values(), before[0], rtol=0, atol=0)
+        assert structure() == before[1]
+        pending.backward()
+    """)
+
+
+def test_autocast_counts_the_narrow_copies_and_keeps_none(run, device):
+    run("""
+        model, x = nn.Sequential(nn.Linear(64, 128), nn.Linear(128, 32)), torch.ones(1000, 64)
+        with elbowroom.measure() as cost, torch.autocast(device, torch.bfloat16):
+            result = elbowroom.summary(model, x)
+            assert cost.net_bytes == 0 and torch.is_autocast_enabled(device)
+        assert kept(result) == {"0": 1000 * 64 * 2, "1": (1000 + 32) * 128 * 2}
+    """)
+
+
+def test_optimizers_and_wrapped_models(run):
+    run("""
+        model, x = mlp(), torch.ones(64, 64)
+        state = lambda optimizer: elbowroom.summary(model, x, optimizer=optimizer).optimizer_bytes
+        assert state(None) == state(torch.optim.SGD) == 0
+        assert state(torch.optim.SGD(model[4].parameters(), momentum=0.9)) == 2570 * 4
+        assert state(torch.optim.Adagrad(model[4].parameters())) == 2570 * 4 + 2 * 4
+        plain = elbowroom.summary(model, x)
+        for wrapped in (torch.compile(model, backend="eager"), nn.DataParallel(model), torch.jit.script(model).eval()):
+            result = elbowroom.summary(wrapped, x)
+            assert (result.optimizer_bytes, result.saved_bytes) == (plain.optimizer_bytes, plain.saved_bytes), result
+            assert all(parameter.grad is None for parameter in wrapped.parameters())
+        assert not wrapped.training
+        assert elbowroom.summary(model.requires_grad_(False), x).saved_bytes == 0
+    """)
+
+
+def test_bad_input_names_the_cause(run):
+    run("""
+        x = torch.ones(8, 64)
+        for error, text, model, options in [
+            (TypeError, "takes an nn.Module", len, {}),
+            (ValueError, "lazy layers", nn.LazyLinear(3), {}),
+            (TypeError, "optimizer must be", mlp(), {"optimizer": "adam"}),
+            (ValueError, "could not step.*closure", mlp(), {"optimizer": torch.optim.LBFGS}),
+            (ValueError, "not the model's", mlp(), {"optimizer": torch.optim.Adam(mlp().parameters())}),
+            (TypeError, "Pass loss= too", mlp(), {"target": x}),
+            (ValueError, r"shape \\[8, 10\\]", mlp(), {"loss": torch.abs}),
+            (TypeError, "no tensor to train on", Net(lambda *_: None), {}),
+            (RuntimeError, r"\\[8, 64\\]", nn.Linear(5, 5), {}),
+            (ValueError, "meta tensors have no values", Net(branching, body=mlp()).to("meta"), {}),
+        ]:
+            with pytest.raises(error, match=text):
+                elbowroom.summary(model, x, **options)
+    """)
+
+
+@pytest.mark.gpu
+def test_the_peak_of_convolutions_under_autocast(run):
+    run("""
+        from torchvision.models import resnet18
+        model = resnet18().to(memory_format=torch.channels_last)
+        x, y = torch.randn(128, 3, 224, 224).to(memory_format=torch.channels_last), torch.randint(1000, (128,))
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        with torch.autocast("cuda", torch.bfloat16):
+            result = elbowroom.summary(model, x, loss=F.cross_entropy, target=y, optimizer=optimizer)
+        for _ in range(2):
+            with elbowroom.measure() as step:
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = F.cross_entropy(model(x), y)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert result.method == "simulated" and result.step_bytes == pytest.approx(step.peak_bytes, rel=0.05), step
+    """)
