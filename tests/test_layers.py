@@ -116,6 +116,9 @@ def test_the_peak_includes_what_kernels_take_inside(run):
             model, x = model.to(memory_format=layout), x.to(memory_format=layout)
             compare(model, x, torch.randint(3, (8, 32, 32)), tolerance=0.05)
         compare(convolutions(nn.Conv3d, 8), torch.randn(1, 4, 16, 16, 16), torch.randint(3, (1, 16, 16, 16)))
+        for stride, side in ((1, 34), (2, 65)):
+            model = nn.ConvTranspose2d(32, 16, 3, stride)
+            compare(model, torch.randn(8, 32, 32, 32), torch.randint(3, (8, side, side)), tolerance=0.05)
         model = Net(lambda self, x: self.lstm(x)[0][:, -1], lstm=nn.LSTM(32, 64, batch_first=True))
         compare(model, torch.randn(128, 30, 32), torch.randint(3, (128,)), tolerance=0.05)
     """)

@@ -53,18 +53,19 @@ def _convolution(
         return 0
     is_strided = max(stride) > 1
     backend = torch._C._select_conv_backend(source, weight, None, *geometry).name
-    if backend.startswith("Mkldnn"):
+    # By exclusion, since torch has no name for oneDNN's transposed kernel.
+    if not backend.startswith("Slow"):
         # oneDNN copies into blocked layouts of its own, unless channels are last.
         if is_last:
             return weight.nbytes * (1 if wanted is None else 2)
         if wanted is None:
-            return max(source.nbytes + weight.nbytes, output.nbytes)
-        for_source = max(output.nbytes + weight.nbytes, source.nbytes * (2 if is_strided else 1))
+            return max(source.nbytes + weight.nbytes, output.nbytes * (2 if is_strided and is_transposed else 1))
+        for_source = max(output.nbytes + weight.nbytes, source.nbytes * (2 if is_strided and not is_transposed else 1))
         return max(for_source * wanted[0], (source.nbytes + output.nbytes) * wanted[1])
     # The plain kernels unfold the source into a column for each place of the window.
     window = math.prod(weight.shape[2:])
     if window == 1 and not is_strided:
-        return source.nbytes if wanted and wanted[0] else 0
+        return source.nbytes if backend == "Slow3d" and wanted and wanted[0] else 0
     wide, narrow = (output, source) if is_transposed else (source, output)
     return wide.shape[1] // int(groups) * window * narrow.nbytes // narrow.shape[1]
 
