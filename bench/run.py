@@ -9,7 +9,10 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import fitting
 import harness
+import loading
 import looking
+import notebook
+import predicting
 import results
 import spilling
 import torch
@@ -24,8 +27,13 @@ SECTIONS = {
     "scenarios": spilling.scenarios,
     "holders": looking.holders,
     "origins": looking.origins,
+    "notebook": notebook.notebook,
+    "loading": loading.loading,
+    "summary": predicting.summary,
+    "tokens": predicting.tokens,
     "results": results.results,
 }
+WITHOUT_A_GPU = ("holders", "notebook", "loading", "tokens")
 
 
 def main() -> None:
@@ -35,10 +43,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
-    if arguments.sections == ["holders"]:
-        return looking.holders([])
     if not torch.cuda.is_available():
-        sys.exit("The benchmarks need an NVIDIA GPU. Without one, try: elbowroom replay bench/traces/unet3d.csv.gz")
+        if not arguments.sections or not set(arguments.sections) <= set(WITHOUT_A_GPU):
+            sys.exit(f"Most benchmarks need an NVIDIA GPU. These do not: {' '.join(WITHOUT_A_GPU)}")
+        for section in arguments.sections:
+            SECTIONS[section]([])
+        return
     harness.preload()
     name, free = harness.once(harness.card)
     names = arguments.only or [name for name in harness.WORKLOADS if 1.5 * harness.peak_live(name) + 2**30 < free]
