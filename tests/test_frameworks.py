@@ -105,7 +105,8 @@ with pytest.warns(RuntimeWarning, match=r"(?s)keeps growing.*kept\\[\\*\\]"):
     fit(Module())
 kept.clear()
 result = elbowroom.destroy(trainer)
-assert result.held == [] and live() == start, elbowroom.holders()
+# Lightning itself frees cuBLAS's workspaces.
+assert result.held == [] and live() <= start, elbowroom.holders()
 """
     shell.run(COMMON + source)
 

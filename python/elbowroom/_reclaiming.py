@@ -51,6 +51,7 @@ def _is_capturing() -> bool:
 
 def _has_cuda_graphs() -> bool:
     """A graph that native code owns has no Python object, but it has a pool."""
+    torch.cuda.empty_cache()  # A dead graph's pool lingers until then.
     graphs = _native.instances(torch._C._CUDAGraph)
     return bool(graphs) or any(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot())  # type: ignore[no-untyped-call]
 

@@ -10,8 +10,8 @@ import torch
 from torch.optim import Optimizer
 
 from elbowroom._summary.lending import with_tensors
-from elbowroom._summary.pass import Step
 from elbowroom._summary.rehearsal import Rehearsal
+from elbowroom._summary.step import Step
 from elbowroom._tensors import tensors_in
 
 Given = Optimizer | Callable[[list[Any]], Any]

@@ -8,8 +8,8 @@ from torch import nn
 
 from elbowroom._native import size_text
 from elbowroom._results import Record, Result, shown
-from elbowroom._summary.pass import LOSS, Pass
 from elbowroom._summary.scaling import FEW, MORE
+from elbowroom._summary.step import LOSS, Pass
 
 _MOST_SHAPES_SHOWN = 3
 _REMARKS = {

@@ -7,7 +7,7 @@ import dataclasses
 import torch
 
 from elbowroom._summary.lending import tensors_of, with_tensors
-from elbowroom._summary.pass import Pass, Step, rehearse
+from elbowroom._summary.step import Pass, Step, rehearse
 
 # Batch normalisation refuses a single sample.
 FEW, MORE = 2, 4
