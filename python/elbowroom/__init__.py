@@ -13,16 +13,22 @@ from elbowroom._recovering import recover
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from elbowroom._checkpoints import export, load, save
     from elbowroom._destroying import destroy
     from elbowroom._purging import purge
     from elbowroom._reclaiming import reclaim
+    from elbowroom._summary import summary
+    from elbowroom._tokens import TokenStream
 
 __all__ = [
+    "TokenStream",
     "destroy",
+    "export",
     "fit_batch",
     "holders",
     "install",
     "leaks",
+    "load",
     "measure",
     "no_spill",
     "park",
@@ -30,12 +36,19 @@ __all__ = [
     "reclaim",
     "recover",
     "resume",
+    "save",
     "stats",
+    "summary",
     "why",
 ]
 
-# Their modules import torch or a framework.
+# Importing these would slow every start, or import torch.
 _ON_FIRST_USE = {
+    "TokenStream": "_tokens",
+    "export": "_checkpoints",
+    "load": "_checkpoints",
+    "save": "_checkpoints",
+    "summary": "_summary",
     "destroy": "_destroying",
     "purge": "_purging",
     "reclaim": "_reclaiming",

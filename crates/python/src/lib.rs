@@ -26,6 +26,7 @@ mod room;
 mod saved;
 mod sources;
 mod steps;
+mod tokens;
 mod walk;
 mod watch;
 
@@ -61,6 +62,7 @@ mod _native {
         room::{Room, context_bytes, release_idle_pages, rooms},
         saved::{Saved, pack, unpack},
         steps::mark_step,
+        tokens::{TokenEpoch, TokenIndex},
         watch::set_origins,
     };
 
