@@ -1,11 +1,14 @@
 """Runs each measurement in a forked process with the allocator of its choice, and prints tables."""
 
+import contextlib
 import csv
 import functools
 import gzip
 import multiprocessing
+import os
 import random
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +22,9 @@ import workloads
 
 MIB = 2**20
 ALLOCATORS = ("stock", "expandable", "elbowroom")
+RECORDING = Path(tempfile.gettempdir()) / f"elbowroom-bench-{os.getpid()}.elbow"
 Figures = dict[str, Any]
+_recordings = contextlib.ExitStack()
 
 
 class Job:
@@ -81,6 +86,8 @@ def use(allocator: str, **settings: Any) -> None:
         elbowroom.install(**settings)
     elif allocator == "origins":
         elbowroom.install(origins=True)
+    elif allocator == "recording":
+        _recordings.enter_context(elbowroom.record(RECORDING))
     elif allocator == "history":
         torch.cuda.memory._record_memory_history(stacks="python", max_entries=100_000)
     elif allocator == "expandable":

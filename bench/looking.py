@@ -1,7 +1,10 @@
 """What it costs to know who holds memory, and where it came from."""
 
 import gc
+import json
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,10 +12,11 @@ from typing import Any
 import elbowroom
 import torch
 from fitting import in_turns
-from harness import card, once, peak_live, table, verdict
+from harness import RECORDING, card, once, peak_live, table, verdict
 
 # The most that origins may add to a step, and the steps to time.
 ORIGINS = {"gpt_fixed": (0.03, 20), "small_ops": (0.15, 150)}
+RECORDINGS = {"gpt_fixed": (0.03, 20), "small_ops": (0.2, 150)}
 
 
 class _Item:
@@ -77,3 +81,15 @@ def overhead(names: list[str], mode: str, targets: dict[str, tuple[float, int]])
 def origins(names: list[str]) -> None:
     header = ["Workload", "Step ms", "With origins", "Stock", "With history", "Origins add", "History adds", "Targets"]
     table("Origins: at most 3% and 15%, and less than PyTorch's history", header, overhead(names, "origins", ORIGINS))
+
+
+def recording(names: list[str]) -> None:
+    def with_size(row: list[Any]) -> list[Any]:
+        command = [sys.executable, "-m", "elbowroom", "replay", RECORDING, "--format", "json"]
+        size = RECORDING.stat().st_size / json.loads(subprocess.check_output(command))["events"]
+        RECORDING.unlink()
+        return [*row[:-1], f"{size:.2f}", verdict(row[-1] == "met" and size <= 8)]
+
+    header = ["Workload", "Step ms", "Recording", "Stock", "With history", "Recording adds", "History adds"]
+    title = "Recording: at most 3% and 20%, less than PyTorch's history, and at most 8 bytes an event"
+    table(title, [*header, "Bytes an event", "Targets"], map(with_size, overhead(names, "recording", RECORDINGS)))

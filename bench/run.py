@@ -27,6 +27,7 @@ SECTIONS = {
     "scenarios": spilling.scenarios,
     "holders": looking.holders,
     "origins": looking.origins,
+    "recording": looking.recording,
     "notebook": notebook.notebook,
     "loading": loading.loading,
     "summary": predicting.summary,

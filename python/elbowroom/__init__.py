@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from elbowroom._destroying import destroy
     from elbowroom._purging import purge
     from elbowroom._reclaiming import reclaim
+    from elbowroom._recording import mark, record
     from elbowroom._summary import summary
     from elbowroom._tokens import TokenStream
 
@@ -29,11 +30,13 @@ __all__ = [
     "install",
     "leaks",
     "load",
+    "mark",
     "measure",
     "no_spill",
     "park",
     "purge",
     "reclaim",
+    "record",
     "recover",
     "resume",
     "save",
@@ -47,6 +50,8 @@ _ON_FIRST_USE = {
     "TokenStream": "_tokens",
     "export": "_checkpoints",
     "load": "_checkpoints",
+    "mark": "_recording",
+    "record": "_recording",
     "save": "_checkpoints",
     "summary": "_summary",
     "destroy": "_destroying",

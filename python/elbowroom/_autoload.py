@@ -10,12 +10,12 @@ def on_torch_import() -> None:
         if settings is None:
             return
         install_with(settings, settings.origins or None)
+
+        from elbowroom._reporter import Reporter
+        from elbowroom._steps import warn_of_growth
+
+        Reporter(settings).start()
+        warn_of_growth()
     except (ValueError, RuntimeError) as error:
         # Torch would bury any other exception under two tracebacks and the wrong remedy.
         raise SystemExit(f"elbowroom: {error}") from None
-
-    from elbowroom._reporter import Reporter
-    from elbowroom._steps import warn_of_growth
-
-    Reporter(settings.summary, settings.quiet).start()
-    warn_of_growth()

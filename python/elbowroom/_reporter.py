@@ -1,4 +1,4 @@
-"""Keeps the summary file fresh, and prints the figures at exit."""
+"""Keeps the summary file fresh, starts any recording, and prints the figures at exit."""
 
 import atexit
 import contextlib
@@ -7,7 +7,6 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 from elbowroom import _native
@@ -19,9 +18,10 @@ _REFRESH_SECONDS = 0.5
 
 
 class Reporter:
-    def __init__(self, summary: Path | None, quiet: bool) -> None:
-        self._summary = summary
-        self._quiet = quiet
+    def __init__(self, settings: _native.Settings) -> None:
+        self._settings = settings
+        self._summary = settings.summary
+        self._quiet = settings.quiet
         self._reset(Role())
 
     def start(self) -> None:
@@ -38,6 +38,8 @@ class Reporter:
         self._finished = threading.Event()
         self._thread: threading.Thread | None = None
         self._has_warned = False
+        self._recorder: _native.Recorder | None = None
+        self._recording = contextlib.ExitStack()
 
     def _finish_with_process(self) -> None:
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
@@ -56,7 +58,18 @@ class Reporter:
 
         c10d._update_default_pg = set_group_and_look
 
+    def _start_recording(self) -> None:
+        path, rank = self._settings.record, self._role.rank()
+        if self._recorder is not None and rank is not None:
+            self._recorder.set_rank(rank)
+        elif self._recorder is None and path is not None and self._role.reports():
+            from elbowroom._recording import recording
+
+            started = recording(path, self._settings.record_limit, rank, is_lazy=True)
+            self._recorder = self._recording.enter_context(started)
+
     def _start_refreshing(self) -> None:
+        self._start_recording()
         if self._role.reports() and self._writer is not None and self._thread is None:
             self._thread = threading.Thread(target=self._refresh, name="elbowroom summary", daemon=True)
             self._thread.start()
@@ -83,6 +96,7 @@ class Reporter:
             self._thread.join()
         with contextlib.suppress(RuntimeError):  # After a CUDA error, the peaks are still worth giving.
             follow_stock_allocator()
+        self._recording.close()
         self._write()
         if not self._quiet:
             say(_native.summary_text(self._role.rank()))

@@ -14,7 +14,7 @@ _LAUNCHERS = [
 ]
 
 
-def _current_rank() -> int | None:
+def current_rank() -> int | None:
     distributed = sys.modules.get("torch.distributed")
     try:
         if distributed is not None and distributed.is_initialized():
@@ -37,13 +37,13 @@ class Role:
         self._has_parent = parent_pid not in ("", str(os.getpid()))
         self._inherited_rank = int(parent_rank) if self._has_parent and parent_rank.isdecimal() else None
         if forked or (self._has_parent and _is_multiprocessing_child()):
-            self._inherited_rank = _current_rank()
+            self._inherited_rank = current_rank()
         self._rank: int | None = None
-        os.environ[PARENT_VARIABLE] = f"{os.getpid()}:{_current_rank()}"
+        os.environ[PARENT_VARIABLE] = f"{os.getpid()}:{current_rank()}"
 
     def rank(self) -> int | None:
         """The last rank seen, since the process group is usually gone by exit."""
-        rank = _current_rank()
+        rank = current_rank()
         if rank is not None and rank != self._inherited_rank:
             self._rank = rank
         return self._rank

@@ -4,7 +4,7 @@ import contextlib
 import functools
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from elbowroom import _native
 from elbowroom._saying import say
@@ -14,6 +14,7 @@ _watch: _native.GrowthWatch | None = None
 
 @functools.cache
 def follow_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
 
@@ -27,13 +28,23 @@ def leave_warning_to_a_callback() -> None:
     _watch = None
 
 
+def _is_a_step() -> bool:
+    """An optimizer inside the backward pass steps once for each parameter."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1
+
+
+def _before_step(*_: object) -> None:
+    if _is_a_step():
+        _native.note_optimizer(True)
+
+
 def _after_step(*_: object) -> None:
     global _watch
-    if torch.compiler.is_compiling():
+    if not _is_a_step():
         return
     _native.mark_step()
-    # An optimizer inside the backward pass steps once for each parameter.
-    if _watch is not None and torch._C._current_graph_task_id() == -1:
+    _native.note_optimizer(False)
+    if _watch is not None:
         with contextlib.suppress(Exception):  # A warning is never worth the job.
             if warning := _watch.note_step():
                 _watch = None

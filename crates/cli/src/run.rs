@@ -24,6 +24,7 @@ use crate::{PARENT_VARIABLE, Settings, Stop};
        elbowroom run [OPTIONS] -- COMMAND [ARGS]...",
     after_help = "Examples:
   elbowroom run --budget 8GiB train.py --epochs 3
+  elbowroom run --record run.elbow train.py
   elbowroom run -m pytest tests/
   elbowroom run --summary memory.json -- torchrun --nproc-per-node 2 train.py"
 )]
@@ -50,7 +51,7 @@ impl Run {
                     .into(),
             );
         }
-        if let Err(stop) = self.start_summary() {
+        if let Err(stop) = self.start_summary().and_then(|()| self.check_recording()) {
             return stop;
         }
         let mut command = self.command(arguments, python);
@@ -71,6 +72,27 @@ impl Run {
             command.args(&self.program[1..]).envs(search_path(python).map(|path| ("PATH", path)));
         }
         command
+    }
+
+    /// Finds a bad path before the job starts. `--record train.py`, with the file forgotten, must not cost the script.
+    fn check_recording(&mut self) -> Result<(), Stop> {
+        let Some(named) = &mut self.settings.record else { return Ok(()) };
+        let refuse = |cause: &dyn std::fmt::Display| {
+            Stop::bad_input(format!(
+                "cannot write the recording {}: {cause}. Name a new file in a writable directory",
+                named.display()
+            ))
+        };
+        if elbowroom_trace::is_another_file(named) {
+            return Err(refuse(&"it exists, and is not a recording"));
+        }
+        let existed = named.exists();
+        std::fs::File::options().append(true).create(true).open(&named).map_err(|error| refuse(&error.kind()))?;
+        if !existed {
+            let _ = std::fs::remove_file(&named);
+        }
+        *named = path::absolute(&named).map_err(|error| refuse(&error))?;
+        Ok(())
     }
 
     /// An empty summary finds a bad path before the job starts, and replaces an earlier run's figures.

@@ -4,6 +4,7 @@ use std::{env, ffi::OsString, fmt, path::PathBuf, str::FromStr};
 
 use clap::Args;
 use elbowroom_core::Size;
+use elbowroom_trace::SMALLEST_LIMIT;
 
 const SWITCH: &str = "ELBOWROOM";
 const BUDGET: &str = "ELBOWROOM_BUDGET";
@@ -11,6 +12,8 @@ const DEVICE: &str = "ELBOWROOM_DEVICE";
 const SPILL: &str = "ELBOWROOM_SPILL";
 const SUMMARY: &str = "ELBOWROOM_SUMMARY";
 const ORIGINS: &str = "ELBOWROOM_ORIGINS";
+const RECORD: &str = "ELBOWROOM_RECORD";
+const RECORD_LIMIT: &str = "ELBOWROOM_RECORD_LIMIT";
 const QUIET: &str = "ELBOWROOM_QUIET";
 /// Set by a process under elbowroom, so that its workers know not to report.
 pub const PARENT_VARIABLE: &str = "_ELBOWROOM_PARENT";
@@ -76,6 +79,21 @@ impl fmt::Display for Spill {
     }
 }
 
+/// A recording's limit, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct FileSize(pub u64);
+
+impl FromStr for FileSize {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse::<Size>().map_err(|error| error.to_string())? {
+            Size::Bytes(bytes) if bytes >= SMALLEST_LIMIT => Ok(Self(bytes)),
+            _ => Err(format!("{text:?} is no limit for a recording. Write a size of 64KiB or more, such as 1GiB")),
+        }
+    }
+}
+
 /// What is not given keeps its earlier value.
 #[derive(Args, Clone, Debug, Default)]
 pub struct Settings {
@@ -94,6 +112,14 @@ pub struct Settings {
     /// Keep the run's figures in this JSON file; ranks write NAME.rankN.EXT
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,
+
+    /// Record every allocation in this file, for `elbowroom report`; ranks write NAME.rankN.EXT
+    #[arg(long, value_name = "FILE")]
+    pub record: Option<PathBuf>,
+
+    /// Past this size the recording keeps only its start, its peak and its tail in detail [default: 1GiB]
+    #[arg(long, value_name = "SIZE", requires = "record", allow_hyphen_values = true)]
+    pub record_limit: Option<FileSize>,
 
     /// Note the source line that makes each tensor, for holders() and the out-of-memory message
     #[arg(long)]
@@ -134,6 +160,8 @@ impl Settings {
             spill: parsed(SPILL)?,
             device: parsed(DEVICE)?,
             summary,
+            record: variable(RECORD).and_then(|path| std::path::absolute(path).ok()),
+            record_limit: parsed(RECORD_LIMIT)?,
             origins: switch(ORIGINS)?,
             quiet: switch(QUIET)?,
         }))
@@ -146,6 +174,8 @@ impl Settings {
             (SPILL, self.spill.map(|spill| spill.to_string().into())),
             (DEVICE, self.device.map(|devices| devices.name().into())),
             (SUMMARY, self.summary.clone().map(Into::into)),
+            (RECORD, self.record.clone().map(Into::into)),
+            (RECORD_LIMIT, self.record_limit.map(|limit| limit.0.to_string().into())),
             (ORIGINS, self.origins.then(|| "1".into())),
             (QUIET, self.quiet.then(|| "1".into())),
         ];

@@ -15,6 +15,13 @@ impl Device {
     pub fn at(index: i32) -> Self {
         if index < 0 { Self::Cpu } else { Self::Cuda(index) }
     }
+
+    pub fn index(self) -> i32 {
+        match self {
+            Self::Cpu => -1,
+            Self::Cuda(index) => index,
+        }
+    }
 }
 
 impl fmt::Display for Device {

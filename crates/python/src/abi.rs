@@ -12,7 +12,7 @@ use elbowroom_core::{
     Stream, Tier,
 };
 
-use crate::{devices, failure, meters, pressure, relief::ProcessRelief, watch};
+use crate::{devices, failure, meters, pressure, recorder, relief::ProcessRelief, watch};
 
 const NO_LIMIT: u64 = u64::MAX;
 
@@ -153,7 +153,10 @@ extern "C" fn free(address: Address, index: &mut i32) -> u64 {
         *index = gpu;
     }
     // After a panic the block is abandoned, and must not go to the stock allocator either.
-    unless_panic(|| managed.allocator.lock().free(address).unwrap_or(0)).unwrap_or(1)
+    let free = || {
+        if recorder::is_recording() { watch::free(managed, address) } else { managed.allocator.lock().free(address) }
+    };
+    unless_panic(|| free().unwrap_or(0)).unwrap_or(1)
 }
 
 extern "C" fn size_of(address: Address) -> u64 {
@@ -253,6 +256,9 @@ extern "C" fn set_foreign(index: i32, foreign: &Foreign, earlier_peaks: Option<&
     with_allocator(index, |mut allocator| {
         allocator.set_foreign(*foreign);
         earlier_peaks.into_iter().for_each(|&peaks| allocator.counters_mut().inherit_peaks(peaks));
+        if recorder::is_recording() {
+            recorder::queues().follow(Device::at(index), &allocator);
+        }
         drop(allocator);
         meters::sample(false);
         Ok(())

@@ -15,7 +15,7 @@ use elbowroom_report::{Crowd, Explanation, out_of_memory};
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
-use crate::{devices, helper, looking, walk::Asker};
+use crate::{devices, helper, looking, recorder, walk::Asker};
 
 const MOST_FAILURES: usize = 8;
 /// After a walk that explained too little, the next waits for this multiple of what it took.
@@ -61,6 +61,7 @@ pub fn message(device: Device, shortfall: &Shortfall, moment: Option<Moment>) ->
         moment.as_ref().map(|moment| moment.diagnosis(shortfall.requested)).as_ref(),
         crowd.as_ref(),
     );
+    recorder::failed(device, shortfall.requested, &message, moment.as_ref().map_or(&[], |moment| &moment.holders));
     if let Some(moment) = moment.filter(|moment| moment.has_gaps() && !shortfall.is_absurd()) {
         let recent = &mut failures().recent;
         recent.truncate(MOST_FAILURES - 1);

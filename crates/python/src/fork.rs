@@ -11,7 +11,7 @@ use crate::{
     devices::{self, Policy},
     failure,
     helper::{self, Helper},
-    meters, origins, pressure, steps,
+    meters, origins, pressure, recorder, steps,
 };
 
 struct Held {
@@ -23,6 +23,7 @@ struct Held {
     _marks: MutexGuard<'static, steps::Marks>,
     _origins: MutexGuard<'static, origins::Table>,
     _failures: MutexGuard<'static, failure::Failures>,
+    _queues: MutexGuard<'static, recorder::Queues>,
     is_isolated: bool,
 }
 
@@ -52,6 +53,7 @@ extern "C" fn before() {
             _marks,
             _origins,
             _failures,
+            _queues: recorder::queues(),
             is_isolated,
         }))
     });
@@ -76,4 +78,5 @@ extern "C" fn in_child() {
         }
     }
     devices::policy().start_in_child();
+    recorder::queues().forget_in_child();
 }

@@ -50,6 +50,16 @@ impl Settings {
     }
 
     #[getter]
+    fn record(&self) -> Option<&Path> {
+        self.0.record.as_deref()
+    }
+
+    #[getter]
+    fn record_limit(&self) -> Option<u64> {
+        self.0.record_limit.map(|limit| limit.0)
+    }
+
+    #[getter]
     fn origins(&self) -> bool {
         self.0.origins
     }

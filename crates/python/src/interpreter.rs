@@ -177,6 +177,22 @@ impl Running {
         self.text(self.layout.name)
     }
 
+    /// The address of the first argument, in a function that never rebinds it and that no closure takes it from.
+    pub fn first_argument(&self) -> usize {
+        // SAFETY: every frame has room for a variable, if only on its stack.
+        untagged(unsafe { read(self.frame, self.layout.locals) }) as usize
+    }
+
+    /// That argument's class.
+    pub fn first_arguments_class(&self) -> String {
+        const NAME_IN_A_TYPE: usize = 24;
+        // SAFETY: the frame keeps the argument alive, and that keeps its type and the type's name.
+        let name = unsafe {
+            CStr::from_ptr(read(ffi::Py_TYPE(self.first_argument() as *mut PyObject) as usize, NAME_IN_A_TYPE))
+        };
+        name.to_string_lossy().into_owned()
+    }
+
     pub fn line(&self) -> u32 {
         // SAFETY: the offset is within the code, and the call only reads its line table.
         unsafe { PyCode_Addr2Line(self.code as *mut PyObject, self.offset()) }.max(0) as u32

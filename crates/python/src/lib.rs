@@ -18,6 +18,7 @@ mod meters;
 mod moving;
 mod origins;
 mod pressure;
+mod recorder;
 mod recovery;
 mod relief;
 mod reporting;
@@ -56,6 +57,7 @@ mod _native {
         },
         origins::name_file,
         pressure::{ReviewedBackward, end_pass, end_step, prepare_for_exit},
+        recorder::{Recorder, mark, note_optimizer},
         recovery::{locals_of, related_errors, release_frames, release_tracebacks, release_when_needed},
         reporting::{SummaryWriter, summary_json, summary_text},
         results::{Shown, parse_size, plot_cells, size_text},

@@ -6,7 +6,8 @@ use std::{
 };
 
 use elbowroom_holders::Origin;
-use pyo3::{exceptions::PyRuntimeError, prelude::*};
+use elbowroom_trace::Phase;
+use pyo3::{exceptions::PyRuntimeError, prelude::*, types::PyString};
 use rustc_hash::FxHashMap;
 
 use crate::{
@@ -18,9 +19,16 @@ use crate::{
 /// How many changes of line are remembered for the backward pass, for each of how many threads.
 const MOST_RUNS: usize = 1 << 18;
 const MOST_THREADS: usize = 64;
+const MOST_STACKS: usize = 1 << 18;
 
-/// The hash of the name of the function through which torch starts a backward pass.
-static BACKWARD: OnceLock<i64> = OnceLock::new();
+/// A recording keeps this many of the user's frames.
+const DEEPEST: usize = 16;
+
+/// The hashes of the names of the functions through which torch starts a backward pass and calls a module, and of "step".
+static FUNCTIONS: OnceLock<[i64; 3]> = OnceLock::new();
+
+/// The numbers of the user's frames, innermost first, and the address of the running module.
+type StackKey = (Vec<u32>, usize);
 
 /// An origin's number is one more than its index. Numbers come in pairs: forward, then backward.
 #[derive(Default)]
@@ -34,6 +42,11 @@ pub struct Table {
     /// For each thread, runs of autograd nodes that one line made: one past the last sequence number, and the origin.
     runs: FxHashMap<u64, VecDeque<(u64, u32)>>,
     last_backward: u32,
+    /// For a recording, an origin gets a number of its own for each stack and module that it occurs under.
+    stack_numbers: FxHashMap<StackKey, u32>,
+    /// By the forward number. The text is the module's class.
+    stacks: FxHashMap<u32, (StackKey, String)>,
+    scratch: StackKey,
 }
 
 /// Nothing else is locked while this is held.
@@ -52,8 +65,9 @@ pub fn prepare(py: Python<'_>) -> PyResult<()> {
             "origins cannot be read from this Python's frames. Use CPython 3.10 to 3.15, or upgrade elbowroom",
         ));
     }
-    let hash = pyo3::intern!(py, "_engine_run_backward").hash()?;
-    BACKWARD.get_or_init(|| hash as i64);
+    let hashes = ["_engine_run_backward", "_wrapped_call_impl", "step"]
+        .map(|name| PyString::new(py, name).hash().unwrap_or(0) as i64);
+    FUNCTIONS.get_or_init(|| hashes);
     Ok(())
 }
 
@@ -66,34 +80,81 @@ pub fn name_file(file: String, name: String) {
     }
 }
 
-/// The origin of what this thread is allocating, or 0.
-pub fn current() -> u32 {
-    let (Some(layout), Some(position)) = (interpreter::layout(), inspector::autograd_position()) else { return 0 };
+/// The origin of what this thread is allocating, or 0. With `is_deep` it stands for the whole stack, and the phase is found.
+pub fn current(is_deep: bool) -> (u32, Option<Phase>) {
+    let known = (interpreter::layout(), inspector::autograd_position(), FUNCTIONS.get());
+    let (Some(layout), Some(position), Some(&[backward, module_call, step])) = known else { return (0, None) };
     let mut table = table();
-    // A program that is itself installed has no user's line. Its own innermost one is the next best.
-    let (mut user, mut library) = (None, None);
+    let mut stack = std::mem::take(&mut table.scratch.0);
+    stack.clear();
+    let (mut library, mut module, mut is_in_step) = (None, None, false);
     for frame in interpreter::running_frames(layout) {
         match *table.sources.entry(frame.file_key()).or_insert_with(|| source_of(&frame.file())) {
-            Source::User => {
-                user = Some(frame);
+            Source::User if !is_deep => {
+                stack.push(table.number(&frame));
                 break;
             }
-            Source::Library if library.is_none() => library = Some(frame),
-            Source::Platform if position.is_running && BACKWARD.get() == Some(&frame.function_key()) => break,
+            Source::User => stack.extend((stack.len() < DEEPEST).then(|| table.number(&frame))),
+            Source::Platform if position.is_running && frame.function_key() == backward => break,
+            Source::Platform if is_deep && module.is_none() && frame.function_key() == module_call => {
+                module = Some(frame)
+            }
+            Source::Library => {
+                // An optimizer that is not torch's has no hooks to tell of it.
+                is_in_step |= is_deep
+                    && stack.is_empty()
+                    && frame.function_key() == step
+                    && frame.file().ends_with("/optimizer.py");
+                library = library.or(Some(frame));
+            }
             _ => {}
         }
     }
-    let origin = match user {
-        None if position.is_running => return table.of_backward(position.running_thread, position.running_sequence),
-        user => user.or(library).map_or(0, |frame| table.number(&frame)),
-    };
+    let signs =
+        [(position.is_running, Phase::Backward), (module.is_some(), Phase::Forward), (is_in_step, Phase::Optimizer)];
+    let phase = signs.into_iter().find(|sign| sign.0).map(|sign| sign.1);
+    if stack.is_empty() && position.is_running {
+        table.scratch.0 = stack;
+        return (table.of_backward(position.running_thread, position.running_sequence), phase);
+    }
+    // A program that is itself installed has no user's line. Its own innermost one is the next best.
+    stack.extend(library.filter(|_| stack.is_empty()).map(|frame| table.number(&frame)));
+    let first = stack.first().copied().unwrap_or(0);
+    table.scratch = (stack, module.as_ref().map_or(0, Running::first_argument));
+    let origin = if is_deep && first != 0 { table.stack_number(module.as_ref()) } else { first };
     table.note_forward(position.thread, position.next_sequence, origin);
-    origin
+    (origin, phase)
 }
 
 impl Table {
     pub fn get(&self, number: u32) -> Option<&'static Origin> {
         self.origins.get((number as usize).checked_sub(1)?).copied()
+    }
+
+    /// The frames that a number stands for, and its module's address and class.
+    pub fn stack(&self, number: u32) -> (Vec<&'static Origin>, Option<(usize, &str)>) {
+        let forward = number - u32::from(self.get(number).is_some_and(|origin| origin.backward));
+        let Some(((frames, module), class)) = self.stacks.get(&forward) else {
+            return (Vec::from_iter(self.get(number)), None);
+        };
+        (frames.iter().filter_map(|&frame| self.get(frame)).collect(), (*module != 0).then_some((*module, class)))
+    }
+
+    /// For the stack in `scratch`.
+    fn stack_number(&mut self, module: Option<&Running>) -> u32 {
+        if let Some(&number) = self.stack_numbers.get(&self.scratch) {
+            return number;
+        }
+        let (first, number) = (self.scratch.0[0], self.origins.len() as u32 + 1);
+        // A program that makes new modules for ever must not fill memory with them.
+        if self.stacks.len() >= MOST_STACKS {
+            return first;
+        }
+        self.origins.extend_from_within(first as usize - 1..=first as usize);
+        self.stack_numbers.insert(self.scratch.clone(), number);
+        self.stacks
+            .insert(number, (self.scratch.clone(), module.map_or(String::new(), Running::first_arguments_class)));
+        number
     }
 
     fn number(&mut self, frame: &Running) -> u32 {

@@ -212,6 +212,7 @@ impl ReviewedBackward {
         let result = self.run.call(arguments.py(), arguments, options)?;
         if self.current_task.bind(arguments.py()).call0()?.eq(-1)? {
             steps::mark_step();
+            crate::recorder::backward_ended();
         }
         if IS_ACTIVE.load(Ordering::Acquire) {
             review(arguments.py(), true)?;

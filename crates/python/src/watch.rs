@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use elbowroom_core::Address;
 use pyo3::prelude::*;
 
-use crate::{devices::Managed, meters, origins};
+use crate::{devices::Managed, meters, origins, recorder};
 
 static WATCHERS: AtomicU32 = AtomicU32::new(0);
 static ORIGINS: AtomicU32 = AtomicU32::new(0);
@@ -40,8 +40,21 @@ pub fn is_watching() -> bool {
 #[inline(never)]
 pub fn allocated(managed: &Managed, address: Address, bytes: u64) {
     if ORIGINS.load(Ordering::Relaxed) > 0 {
-        let origin = origins::current();
-        managed.allocator.lock().set_origin(address, origin);
+        let (origin, phase) = origins::current(recorder::is_recording());
+        let mut allocator = managed.allocator.lock();
+        allocator.set_origin(address, origin);
+        if let Some(block) = recorder::is_recording().then(|| allocator.live_block(address)).flatten() {
+            recorder::queues().allocated(managed.device, &allocator, block, phase);
+        }
     }
     meters::sample(crate::relief::may_lend_the_gil(managed.device, bytes));
+}
+
+/// `free`, for a process that is recording.
+#[inline(never)]
+pub fn free(managed: &Managed, address: Address) -> Option<u64> {
+    let mut allocator = managed.allocator.lock();
+    let (serial, bytes) = (allocator.live_block(address)?.serial, allocator.free(address));
+    recorder::queues().freed(managed.device, &allocator, serial);
+    bytes
 }

@@ -3,7 +3,7 @@
 use elbowroom_holders::{Cause, Holder, Kind};
 
 /// A phrase that can follow "Try:".
-pub(crate) fn fix(holder: &Holder) -> String {
+pub fn fix(holder: &Holder) -> String {
     let Holder { handle, .. } = holder;
     // What follows the last arrow is the name in the user's own function.
     let name = handle.rsplit(" → ").next().unwrap_or(handle);

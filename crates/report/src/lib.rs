@@ -13,9 +13,10 @@ mod summary;
 
 pub use cells::{Cell, cells_svg, cells_text};
 pub use diagnosis::{Crowd, Explanation};
+pub use fixes::fix;
 pub use holders::{Answer, growth_warning, holders_answer, leaks_answer, peak_page, why_answer};
 pub use out_of_memory::out_of_memory;
 pub use page::Page;
 pub use replay::{replay_failure, replay_json, replay_text};
 pub use spilling::{SpillWarning, SpillWarnings};
-pub use summary::{DeviceSummary, Summary, SummaryFile};
+pub use summary::{DeviceSummary, Summary, SummaryFile, path_of_rank};

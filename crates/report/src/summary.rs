@@ -121,7 +121,7 @@ impl SummaryFile {
         if self.last.as_ref().is_some_and(|last| (last.0, &last.1) == (rank, &summary)) {
             return Ok(());
         }
-        replace(&self.path_for(rank), &summary.json())?;
+        replace(&path_of_rank(&self.named, rank), &summary.json())?;
         if rank.is_some() && self.last.as_ref().is_none_or(|last| last.0.is_none()) {
             // Now that there are ranks, drop the empty summary from the start, or this process's own from before.
             let obsolete = self.last.take().map_or(Summary::new(Vec::new()), |last| last.1).json();
@@ -132,17 +132,20 @@ impl SummaryFile {
         self.last = Some((rank, summary));
         Ok(())
     }
+}
 
-    fn path_for(&self, rank: Option<u64>) -> PathBuf {
-        let Some(rank) = rank else { return self.named.clone() };
-        let mut name = self.named.file_stem().unwrap_or_default().to_owned();
-        name.push(format!(".rank{rank}"));
-        if let Some(extension) = self.named.extension() {
-            name.push(".");
-            name.push(extension);
-        }
-        self.named.with_file_name(name)
+/// `NAME.rankN.EXT`. A device such as /dev/null keeps its name.
+pub fn path_of_rank(named: &Path, rank: Option<u64>) -> PathBuf {
+    let Some(rank) = rank.filter(|_| !named.starts_with("/dev") || named.starts_with("/dev/shm")) else {
+        return named.to_owned();
+    };
+    let mut name = named.file_stem().unwrap_or_default().to_owned();
+    name.push(format!(".rank{rank}"));
+    if let Some(extension) = named.extension() {
+        name.push(".");
+        name.push(extension);
     }
+    named.with_file_name(name)
 }
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {

@@ -83,7 +83,7 @@ pub struct Held {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Skipped {
     pub events: u64,
-    /// Counted for the first device only, where there are several.
+    /// Each step is counted for one device only.
     pub steps: u64,
     pub peak_live_bytes: u64,
     pub peak_reserved_bytes: u64,

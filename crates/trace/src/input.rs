@@ -8,6 +8,9 @@ use rustc_hash::FxHashSet;
 use crate::{Action, Change, CsvTrace, Details, Event, Row, Site, Source, TraceError};
 
 pub fn open(path: &Path) -> Result<Box<dyn Source>, TraceError> {
+    if crate::recording::is_recording(path) {
+        return Ok(Box::new(crate::recording::Recording::open(path)?));
+    }
     CsvTrace::open(path)?;
     Ok(Box::new(Csv(path.to_owned())))
 }

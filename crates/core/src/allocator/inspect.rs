@@ -37,6 +37,7 @@ pub struct Segment {
 pub struct LiveBlock {
     pub address: Address,
     pub requested: u64,
+    pub stream: u64,
     /// Counts the device's allocations from 1. Unlike the address, it is never reused and survives offloading.
     pub serial: u64,
     /// As given to `set_origin`, or 0.
@@ -45,9 +46,15 @@ pub struct LiveBlock {
 
 impl Allocator {
     pub fn live_blocks(&self) -> impl Iterator<Item = LiveBlock> {
-        let describe =
-            |(&address, &Block { requested, serial, origin, .. })| LiveBlock { address, requested, serial, origin };
-        self.live.iter().map(describe)
+        self.live.iter().map(|(&address, block)| self.describe(address, block))
+    }
+
+    pub fn live_block(&self, address: Address) -> Option<LiveBlock> {
+        Some(self.describe(address, self.live.get(&address)?))
+    }
+
+    fn describe(&self, address: Address, &Block { requested, serial, origin, lane, .. }: &Block) -> LiveBlock {
+        LiveBlock { address, requested, stream: self.lanes.stream(lane).handle, serial, origin }
     }
 
     /// The serial number of the newest block.

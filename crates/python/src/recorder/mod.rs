@@ -1,0 +1,274 @@
+//! Turns what the allocators do into events. An allocation only queues them; a thread of each recording writes them.
+
+mod naming;
+mod writing;
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Instant,
+};
+
+use elbowroom_core::{Allocator, Device, LiveBlock};
+use elbowroom_holders::Holder;
+use elbowroom_trace::{Change, Event, Held, Phase};
+use pyo3::prelude::*;
+
+pub use writing::Recorder;
+
+use crate::{devices, watch};
+
+/// A recording whose disk cannot keep up stops at this many queued events, so that its memory is bounded.
+const LONGEST_QUEUE: usize = 1 << 21;
+const MOST_HOLDERS: usize = 20;
+/// The stock allocator's live bytes are recorded as one block. Its ids count down from here.
+const FOREIGN_IDS: u64 = u64::MAX;
+
+/// The figures that are recorded whenever they change.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Levels {
+    reserved: u64,
+    spilled: u64,
+    foreign: u64,
+    moved: u64,
+    copied: u64,
+    waited: u64,
+    collecting: u64,
+}
+
+struct Queue {
+    id: u64,
+    start: Instant,
+    events: Vec<Event>,
+    /// With the id of the foreign block.
+    levels: BTreeMap<Device, (Levels, u64)>,
+    has_overflowed: bool,
+}
+
+pub struct Queues {
+    all: Vec<Queue>,
+    opened: u64,
+    /// That of the latest allocation, which events that concern every device are put down to.
+    device: Device,
+    phase: Phase,
+    /// One of torch's optimizers has stepped, so steps need not be guessed.
+    has_optimizer: bool,
+    is_optimizing: bool,
+}
+
+static IS_RECORDING: AtomicBool = AtomicBool::new(false);
+
+/// Taken after an allocator's lock, which keeps each device's events in their true order.
+pub fn queues() -> MutexGuard<'static, Queues> {
+    static QUEUES: Mutex<Queues> = Mutex::new(Queues {
+        all: Vec::new(),
+        opened: 0,
+        device: Device::Cpu,
+        phase: Phase::Other,
+        has_optimizer: false,
+        is_optimizing: false,
+    });
+    QUEUES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[inline]
+pub fn is_recording() -> bool {
+    IS_RECORDING.load(Ordering::Relaxed)
+}
+
+impl Queue {
+    fn push(&mut self, device: Device, change: Change) {
+        self.has_overflowed |= self.events.len() >= LONGEST_QUEUE;
+        if !self.has_overflowed {
+            self.events.push(Event { nanos: self.start.elapsed().as_nanos() as u64, device, change });
+        }
+    }
+
+    fn follow(&mut self, device: Device, allocator: &Allocator) {
+        let (now, (before, foreign_id)) =
+            (Levels::of(allocator), self.levels.get(&device).copied().unwrap_or_default());
+        if now == before {
+            return;
+        }
+        let (id, bytes) = (FOREIGN_IDS - foreign_id, now.foreign);
+        let is_foreign_changed = now.foreign != before.foreign;
+        let lost =
+            || now.waited - before.waited + allocator.counters().bus_time(now.copied - before.copied).as_nanos() as u64;
+        let changes = [
+            (now.collecting != before.collecting)
+                .then(|| Change::Collection { nanos: now.collecting - before.collecting }),
+            (is_foreign_changed && before.foreign > 0).then_some(Change::Free { id }),
+            (now.reserved != before.reserved).then_some(Change::Reserved(now.reserved)),
+            (is_foreign_changed && bytes > 0).then(|| Change::Alloc {
+                id: id - 1,
+                bytes,
+                address: 0,
+                stream: 0,
+                site: 0,
+            }),
+            (now.spilled != before.spilled).then_some(Change::Spilled(now.spilled)),
+            (now.moved != before.moved).then(|| Change::Moved(now.moved - before.moved)),
+            ((now.copied, now.waited) != (before.copied, before.waited))
+                .then(|| Change::Copied { bytes: now.copied - before.copied, lost_nanos: lost() }),
+        ];
+        changes.into_iter().flatten().for_each(|change| self.push(device, change));
+        self.levels.insert(device, (now, foreign_id + u64::from(is_foreign_changed)));
+    }
+}
+
+impl Levels {
+    fn of(allocator: &Allocator) -> Self {
+        let counters = allocator.counters();
+        Self {
+            reserved: counters.reserved.current,
+            spilled: counters.spilled.current,
+            foreign: allocator.foreign().live(),
+            moved: counters.moved_bytes,
+            // Overflow crosses the bus at least twice: when it is written, and when it is read.
+            copied: counters.spill_moved_bytes + 2 * counters.overflow_bytes,
+            waited: counters.spill_nanos,
+            collecting: counters.collection_nanos,
+        }
+    }
+}
+
+fn allocation(block: LiveBlock) -> Change {
+    let LiveBlock { serial: id, requested: bytes, address, stream, origin: site } = block;
+    Change::Alloc { id, bytes, address, stream, site }
+}
+
+impl Queues {
+    fn push(&mut self, device: Device, change: &Change) {
+        self.all.iter_mut().for_each(|queue| queue.push(device, change.clone()));
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        if std::mem::replace(&mut self.phase, phase) != phase {
+            self.push(self.device, &Change::Phase(phase));
+        }
+    }
+
+    pub fn follow(&mut self, device: Device, allocator: &Allocator) {
+        self.all.iter_mut().for_each(|queue| queue.follow(device, allocator));
+    }
+
+    /// `phase` is what the stack shows, if anything.
+    pub fn allocated(&mut self, device: Device, allocator: &Allocator, block: LiveBlock, phase: Option<Phase>) {
+        self.device = device;
+        if phase == Some(Phase::Forward)
+            && !self.has_optimizer
+            && matches!(self.phase, Phase::Backward | Phase::Optimizer)
+        {
+            self.push(device, &Change::Step);
+        }
+        // A loss belongs to the forward pass, though no module is running.
+        phase.into_iter().for_each(|phase| self.enter(phase));
+        self.follow(device, allocator);
+        self.push(device, &allocation(block));
+    }
+
+    pub fn freed(&mut self, device: Device, allocator: &Allocator, serial: u64) {
+        self.push(device, &Change::Free { id: serial });
+        self.follow(device, allocator);
+    }
+
+    /// The threads that write do not survive `fork`.
+    pub fn forget_in_child(&mut self) {
+        self.all.drain(..).for_each(|_| watch::set_watching(false));
+        IS_RECORDING.store(false, Ordering::Relaxed);
+    }
+}
+
+/// Starts a queue with what is live already.
+fn open_queue() -> u64 {
+    let allocators: Vec<_> = devices::all().map(|managed| (managed.device, managed.allocator.lock())).collect();
+    let mut queues = queues();
+    queues.opened += 1;
+    let (events, levels) = Default::default();
+    let mut queue = Queue { id: queues.opened, start: Instant::now(), events, levels, has_overflowed: false };
+    for (device, allocator) in &allocators {
+        // Totals from before the recording are not its own.
+        queue.levels.insert(*device, (Levels { reserved: 0, spilled: 0, foreign: 0, ..Levels::of(allocator) }, 0));
+        queue.follow(*device, allocator);
+        let mut blocks: Vec<_> = allocator.live_blocks().collect();
+        blocks.sort_unstable_by_key(|block| block.serial);
+        blocks.into_iter().for_each(|block| queue.push(*device, allocation(block)));
+    }
+    queues.all.push(queue);
+    IS_RECORDING.store(true, Ordering::Relaxed);
+    watch::set_watching(true);
+    queues.opened
+}
+
+fn close_queue(id: u64) {
+    let mut queues = queues();
+    queues.all.extract_if(.., |queue| queue.id == id).for_each(|_| watch::set_watching(false));
+    IS_RECORDING.store(!queues.all.is_empty(), Ordering::Relaxed);
+}
+
+/// Swaps the queued events for the empty `events`. Returns whether none were lost.
+fn take_events(id: u64, events: &mut Vec<Event>) -> bool {
+    // Emptying the cache, or parking, changes the levels with no allocation to show it.
+    for managed in devices::all() {
+        let allocator = managed.allocator.lock();
+        queues().follow(managed.device, &allocator);
+    }
+    queues().all.iter_mut().find(|queue| queue.id == id).is_some_and(|queue| {
+        std::mem::swap(&mut queue.events, events);
+        !queue.has_overflowed
+    })
+}
+
+fn holders_change(device: Device, holders: &[Holder]) -> Change {
+    let held = |holder: &Holder| Held {
+        path: holder.path.clone(),
+        kind: holder.kind.name().into(),
+        live_bytes: holder.bytes,
+        origin: holder.origin().map(ToString::to_string),
+        fix: elbowroom_report::fix(holder),
+    };
+    Change::Holders(holders.iter().filter(|holder| holder.device == device).take(MOST_HOLDERS).map(held).collect())
+}
+
+pub fn failed(device: Device, bytes: u64, message: &str, holders: &[Holder]) {
+    if let Some(managed) = devices::get(device).filter(|_| is_recording()) {
+        let allocator = managed.allocator.lock();
+        let mut queues = queues();
+        queues.follow(device, &allocator);
+        queues.push(device, &Change::Failure { bytes, message: message.into() });
+        queues.push(device, &holders_change(device, holders));
+    }
+}
+
+pub fn backward_ended() {
+    if is_recording() {
+        let mut queues = queues();
+        // Lightning runs the whole pass inside the optimizer's step.
+        if queues.is_optimizing {
+            queues.enter(Phase::Optimizer);
+        }
+    }
+}
+
+#[pyfunction]
+pub fn note_optimizer(is_starting: bool) {
+    if is_recording() {
+        let mut queues = queues();
+        (queues.has_optimizer, queues.is_optimizing) = (true, is_starting);
+        if !is_starting {
+            let device = queues.device;
+            queues.push(device, &Change::Step);
+        }
+        queues.enter(if is_starting { Phase::Optimizer } else { Phase::Other });
+    }
+}
+
+#[pyfunction]
+pub fn mark(name: String) {
+    let mut queues = queues();
+    let device = queues.device;
+    queues.push(device, &Change::Mark(name));
+}

@@ -1,0 +1,144 @@
+//! Reads a recording as far as it is whole.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{BufReader, Read, Seek},
+    path::Path,
+};
+
+use elbowroom_core::Device;
+use rustc_hash::FxHashSet;
+use serde::de::DeserializeOwned;
+
+use super::{
+    Gap, Header, columns,
+    frames::{self, Kind, corrupt},
+};
+use crate::{Change, Details, Event, Site, SiteId, Source, TraceError};
+
+const MOST_SITES: SiteId = 1 << 22;
+const MOST_LIVE_BLOCKS: usize = 1 << 24;
+/// Times alone keep a real recording under a hundredth of this.
+const MOST_EXPANSION: u64 = 2000;
+
+/// It keeps the file and its length, so that each reading of a job that is still running gives the same.
+pub struct Recording {
+    file: File,
+    length: u64,
+}
+
+impl Recording {
+    pub fn open(path: &Path) -> Result<Self, TraceError> {
+        let mut file = File::open(path)?;
+        frames::check_signature(&mut file)?;
+        Ok(Self { length: file.metadata()?.len(), file })
+    }
+}
+
+/// Passes events on, and sees that they keep the promises of [`Event`].
+struct Checked<'a> {
+    each: &'a mut dyn FnMut(&Event),
+    live: BTreeMap<Device, FxHashSet<u64>>,
+    nanos: u64,
+    sites: SiteId,
+}
+
+impl Checked<'_> {
+    #[inline]
+    fn give(&mut self, mut event: Event) -> Result<(), TraceError> {
+        match event.change {
+            Change::Alloc { id, site, .. } => {
+                let live = self.live.entry(event.device).or_default();
+                if !live.insert(id) || site >= MOST_SITES || live.len() > MOST_LIVE_BLOCKS {
+                    return Err(corrupt("a block is allocated twice, or is past the limits on blocks and sites"));
+                }
+                self.sites = self.sites.max(site + 1);
+            }
+            Change::Free { id } if !self.live.entry(event.device).or_default().remove(&id) => {
+                return Err(corrupt("a block is freed that is not live"));
+            }
+            _ => {}
+        }
+        self.nanos = self.nanos.max(event.nanos);
+        event.nanos = self.nanos;
+        (self.each)(&event);
+        Ok(())
+    }
+
+    /// Frees first, so that no peak appears that never was.
+    fn catch_up(&mut self, content: &[u8]) -> Result<(), TraceError> {
+        let (mut stale, mut nanos) = (self.live.clone(), self.nanos);
+        columns::decode(content, |event| {
+            if let (Change::Alloc { id, .. }, Some(stale)) = (&event.change, stale.get_mut(&event.device)) {
+                stale.remove(id);
+            }
+            nanos = event.nanos;
+            Ok(())
+        })?;
+        for (device, ids) in stale {
+            let mut ids = Vec::from_iter(ids);
+            ids.sort_unstable();
+            ids.into_iter().try_for_each(|id| self.give(Event { nanos, device, change: Change::Free { id } }))?;
+        }
+        columns::decode(content, |event| match event.change {
+            Change::Alloc { id, .. } if self.live.get(&event.device).is_some_and(|live| live.contains(&id)) => Ok(()),
+            _ => self.give(event),
+        })
+    }
+}
+
+fn parsed<T: DeserializeOwned>(content: &[u8]) -> Result<T, TraceError> {
+    serde_json::from_slice(content).map_err(corrupt)
+}
+
+impl Source for Recording {
+    fn read(&mut self, each: &mut dyn FnMut(&Event), progress: &mut dyn FnMut(f64)) -> Result<Details, TraceError> {
+        self.file.rewind()?;
+        let mut source = BufReader::new((&self.file).take(self.length));
+        frames::check_signature(&mut source)?;
+        let mut events = Checked { each, live: BTreeMap::new(), nanos: 0, sites: 1 };
+        let mut details = Details { has_clock: true, is_cut_short: true, ..Details::default() };
+        let (mut is_after_gap, mut has_gaps, mut done, mut unpacked) = (false, false, 0, 0);
+        while let Some((kind, content, size)) = frames::next_frame(&mut source)? {
+            (done, unpacked) = (done + size, unpacked + content.len() as u64);
+            if unpacked > (1 << 24) + MOST_EXPANSION * done {
+                return Err(corrupt("it unpacks to thousands of times its size"));
+            }
+            match kind {
+                Kind::Header => {
+                    Header { rank: details.rank, command: details.command, budget_bytes: details.budget_bytes } =
+                        parsed(&content)?
+                }
+                Kind::Sites => {
+                    for (id, site) in parsed::<Vec<(SiteId, Site)>>(&content)? {
+                        if id >= MOST_SITES {
+                            return Err(corrupt("it has over four million sites"));
+                        }
+                        details.sites.resize(details.sites.len().max(id as usize + 1), Site::default());
+                        details.sites[id as usize] = site;
+                    }
+                }
+                Kind::Events => columns::decode(&content, |event| events.give(event))?,
+                Kind::State if std::mem::take(&mut is_after_gap) => events.catch_up(&content)?,
+                Kind::State => {}
+                Kind::Gap => {
+                    let Gap { nanos, devices } = parsed(&content)?;
+                    for (index, skipped) in devices {
+                        events.give(Event { nanos, device: Device::at(index), change: Change::Skipped(skipped) })?;
+                    }
+                    (is_after_gap, has_gaps) = (true, true);
+                }
+                Kind::End => {
+                    details.is_cut_short = false;
+                    break;
+                }
+            }
+            progress(done as f64 / self.length as f64);
+        }
+        details.sites.resize(details.sites.len().max(events.sites as usize), Site::default());
+        let thinned = "The recording reached its size limit, so only its start, its peak and its tail are in detail.";
+        details.notes.extend(has_gaps.then(|| thinned.to_owned()));
+        Ok(details)
+    }
+}

@@ -1,0 +1,61 @@
+"""`record` and `mark`."""
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from elbowroom import _native
+from elbowroom._install import follow_stock_allocator, install, noting_origins
+from elbowroom._role import current_rank
+
+
+@contextlib.contextmanager
+def recording(path: Path, limit: int | None, rank: int | None, is_lazy: bool) -> Iterator[_native.Recorder]:
+    with noting_origins():
+        follow_stock_allocator()
+        command = shlex.join(sys.orig_argv).encode(errors="replace").decode()
+        recorder = _native.Recorder(path, limit, rank, command, is_lazy)
+        try:
+            yield recorder
+        finally:
+            recorder.stop()
+
+
+@contextlib.contextmanager
+def record(path: str | os.PathLike[str], limit: int | str | None = None) -> Iterator[Path]:
+    """Record every allocation and free within the block, for `elbowroom report`. It installs elbowroom if need be.
+
+    Args:
+        path: The file to write. A rank writes NAME.rankN.EXT, and the block gets the real path.
+        limit: Past this size only the start, the peak and the tail stay in detail. Default: 1 GiB.
+    """
+    size = None if limit is None else _native.parse_size("limit", str(limit))
+    named = Path(path).expanduser()
+    install()
+    with recording(named, size, current_rank(), is_lazy=False) as recorder:
+        yield recorder.path
+
+
+def mark(name: str) -> None:
+    """Put a named mark on the timeline of any recording that is running. With none, it does nothing."""
+    _native.mark(str(name).encode(errors="replace").decode())
+
+
+def module_names() -> dict[int, tuple[str, str]]:
+    """By each module's address, its class and its name within its model."""
+    from torch import nn
+
+    tables = {id(found): (found, vars(found).get("_modules", {})) for found in _native.instances(nn.Module)}
+    children = {address: list(table.items()) for address, (_, table) in tables.items()}
+    inner = {id(child) for entries in children.values() for _, child in entries}
+    stack = [(type(module).__name__, module) for address, (module, _) in tables.items() if address not in inner]
+    names: dict[int, tuple[str, str]] = {}
+    while stack:
+        name, module = stack.pop()
+        if id(module) not in names and id(module) in children:
+            names[id(module)] = (type(module).__name__, name)
+            stack.extend((f"{name}.{key}", child) for key, child in reversed(children[id(module)]))
+    return names

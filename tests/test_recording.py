@@ -1,0 +1,130 @@
+"""`--record` and `record`, read back through `elbowroom report`."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+from conftest import ELBOWROOM, PRELUDE
+
+TRAINING = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(64, 2048), nn.Tanh(), nn.Linear(2048, 1))
+    def forward(self, x):
+        return self.layers(x)
+model = Net().to(device)
+optimizer = torch.optim.Adam(model.parameters())
+def train(steps, rows=1024):
+    for _ in range(steps):
+        model(torch.randn(rows, 64, device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def report(shell, *files, kind="json"):
+    output = shell.elbowroom("report", *files, "--format", kind).stdout
+    return output if kind == "text" else json.loads(output)
+
+
+def test_a_run_is_recorded_with_its_steps_phases_modules_marks_failure_and_holders(shell, device):
+    source = """
+kept_to_the_end = block(3)
+train(3)
+elbowroom.mark("halfway there")
+with pytest.raises(torch.OutOfMemoryError):
+    block(4096)
+list(torch.utils.data.DataLoader([torch.ones(4)] * 4, num_workers=1))
+train(2)
+print(figures()["peak_live_bytes"], figures()["peak_reserved_bytes"], line_of("return self.layers"))
+"""
+    live, reserved, line = shell.run(TRAINING + source, "--record=a run é.elbow", "--budget=1GiB").stdout.split()
+    found = report(shell, "a run é.elbow")
+    assert (found["peak_live_bytes"], found["peak_reserved_bytes"]) == (int(live), int(reserved))
+    text = json.dumps(found)
+    for expected in ("Net.layers.1", f"script.py:{line}", "halfway there", "This one request", "kept_to_the_end"):
+        assert expected in text, expected
+    assert '"steps": 5' in text and "cut short" not in report(shell, "a run é.elbow", kind="text")
+    names = [str(event.get("name")).lower() for event in report(shell, "a run é.elbow", kind="perfetto")["traceEvents"]]
+    assert [names.count(phase) for phase in ("forward", "backward", "optimizer")] == [5, 5, 5]
+
+
+def test_record_covers_a_block_and_what_was_live_before_it(shell, device):
+    source = """
+elbowroom.install()
+elbowroom.mark("nothing is recording")
+before = block(5)
+block(50)
+with pytest.raises(KeyError), elbowroom.record("outer.elbow") as path:
+    block(7)
+    with elbowroom.record("inner.elbow"):
+        block(2)
+    raise KeyError
+block(60)
+assert path.name == "outer.elbow" and elbowroom.why(block(1)).origin is None
+for error, words, arguments in [
+    (FileNotFoundError, "writable directory", ["missing/a.elbow"]),
+    (FileExistsError, "is not a recording", [__file__]),
+    (ValueError, "at least 64KiB", ["a.elbow", 100]),
+]:
+    with pytest.raises(error, match=words), elbowroom.record(*arguments):
+        pass
+"""
+    shell.python(source)
+    assert [report(shell, f"{name}.elbow")["peak_live_bytes"] / 2**20 for name in ("outer", "inner")] == [12, 7]
+    refusal = shell.elbowroom("run", "--record", "script.py", "script.py", code=2).stderr
+    assert "is not a recording" in refusal and "KeyError" in (shell.directory / "script.py").read_text()
+
+
+def test_after_a_kill_it_opens_and_says_so(shell):
+    script = shell.write(PRELUDE + "block(9)\ntime.sleep(1)\nprint(flush=True)\nwhile True:\n    block(1)")
+    with shell.start(*ELBOWROOM, "run", "--record=a.elbow", script, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        job.send_signal(signal.SIGKILL)
+    assert report(shell, "a.elbow")["peak_live_bytes"] == 9 * 2**20
+    assert "cut short" in report(shell, "a.elbow", kind="text")
+
+
+def test_past_its_limit_it_keeps_the_peak(shell):
+    source = """
+import random
+for turn in range(60_000):
+    torch.empty(40 * MiB if turn == 30_000 else random.randrange(1, MiB), dtype=torch.uint8)
+"""
+    shell.run(source, "--record=a.elbow", "--record-limit=64KiB")
+    assert (shell.directory / "a.elbow").stat().st_size <= 2**16 and not list(shell.directory.glob(".elbowroom-*"))
+    assert report(shell, "a.elbow")["peak_live_bytes"] == 40 * 2**20 and "size limit" in report(
+        shell, "a.elbow", kind="text"
+    )
+
+
+def test_a_full_disk_stops_the_recording_and_not_the_job(shell):
+    result = shell.run(TRAINING + "train(1)\ntime.sleep(0.5)\ntrain(1)\nprint('done')", "--record=/dev/full")
+    assert result.stdout == "done\n" and result.stderr.count("has stopped: No space left") == 1
+
+
+@pytest.mark.parametrize("is_known_at_once", [True, False])
+def test_each_rank_has_its_own_file(shell, is_known_at_once):
+    source = """
+block(3)
+time.sleep(0.3)
+torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1)
+"""
+    shell.environment |= {"RANK": "0"} if is_known_at_once else {}
+    shell.run(source, "--record=a.elbow")
+    assert [path.name for path in shell.directory.glob("*.elbow")] == ["a.rank0.elbow"]
+    assert report(shell, "a.rank0.elbow")["peak_live_bytes"] >= 3 * 2**20
+
+
+def test_steps_are_found_without_an_optimizer_and_spilling_is_recorded(shell, device):
+    source = """
+for _ in range(4):
+    model(torch.randn(8192, 64, device=device)).sum().backward()
+model(torch.randn(8, 64, device=device))
+print(figures()["peak_spilled_bytes"])
+"""
+    spilled = int(shell.run(TRAINING + source, "--record=a.elbow", "--budget=150MiB", "--spill=1GiB").stdout)
+    text = json.dumps(report(shell, "a.elbow"))
+    assert spilled > 0 and f'"peak_spilled_bytes": {spilled}' in text and '"steps": 4' in text
