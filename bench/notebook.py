@@ -27,7 +27,8 @@ class Announce(Callback):
         if self.n_epoch > 1 and self.epoch == self.iter == 0 and self.training:
             print("fitting", flush=True)
 
-learn = Learner(data, nn.Sequential(nn.Linear(64, 64), Wide(), nn.Linear(64, 64)).to(device), MSELossFlat(), cbs=Announce())
+model = nn.Sequential(nn.Linear(64, 64), Wide(), nn.Linear(64, 64)).to(device)
+learn = Learner(data, model, MSELossFlat(), cbs=Announce())
 learn.remove_cbs([cb for cb in learn.cbs if cb.name == "progress"])
 learn.logger = lambda *_: None
 """

@@ -43,6 +43,7 @@ log = learn.csv_logger.read_log()
 assert list(log) == ["epoch", "train_loss", "valid_loss", "peak_memory_mib", "time"] and len(log) == 3
 assert 10 < log.peak_memory_mib[2] - start / MiB < 20 and len(learn.validate()) == 1
 
+assert ("learn.opt.state", "optimizer state") in [(row.path, row.kind) for row in elbowroom.holders()]
 settled = live()
 for trouble[0] in (torch.OutOfMemoryError, KeyboardInterrupt):
     with pytest.raises(trouble[0]) as caught:
@@ -84,7 +85,10 @@ class Module(lightning.LightningModule):
         return torch.optim.Adam(self.parameters())
 def fit(module):
     global trainer
-    trainer = lightning.Trainer(accelerator=device, devices=1, max_epochs=3, callbacks=MemoryCallback(), enable_checkpointing=False, enable_progress_bar=False, logger=lightning.pytorch.loggers.CSVLogger("."))
+    trainer = lightning.Trainer(
+        accelerator=device, devices=1, max_epochs=3, callbacks=MemoryCallback(), enable_checkpointing=False,
+        enable_progress_bar=False, logger=lightning.pytorch.loggers.CSVLogger("."),
+    )
     trainer.fit(module, torch.utils.data.DataLoader(rows, 512))
 start, named = live(), Module()
 with warnings.catch_warnings():
@@ -123,7 +127,10 @@ class Model(nn.Module):
         output = self.net(x)
         make_trouble(output)
         return {"loss": nn.functional.mse_loss(output, labels)}
-settings = transformers.TrainingArguments(".", per_device_train_batch_size=512, num_train_epochs=3, logging_strategy="epoch", save_strategy="no", report_to=[], disable_tqdm=True, dataloader_pin_memory=False)
+settings = transformers.TrainingArguments(
+    ".", per_device_train_batch_size=512, num_train_epochs=3, logging_strategy="epoch", save_strategy="no",
+    report_to=[], disable_tqdm=True, dataloader_pin_memory=False,
+)
 examples = [{"x": x, "labels": y} for x, y in rows]
 start = live()
 trainer = transformers.Trainer(Model(), settings, train_dataset=examples, callbacks=[MemoryCallback()])

@@ -93,7 +93,7 @@ assert train(False) == train(True)
 @pytest.mark.parametrize("is_installed", [True, False])
 def test_destroy_frees_at_once_whoever_refers_to_the_model(shell, device, is_installed):
     source = f"""
-import copy
+from copy import copy
 if {is_installed}:
     elbowroom.install()
 model = nn.Sequential(layer(), nn.ReLU(), layer())
@@ -105,7 +105,7 @@ except TypeError as error:
     stored = error
 result = elbowroom.destroy(model)
 assert (result.freed_bytes, result.held) == (7 * MiB, []), result
-for use in (lambda: registry[0](1), lambda: model.eval(), lambda: model[0], lambda: forward(1), lambda: copy.copy(model)):
+for use in (lambda: registry[0](1), lambda: model.eval(), lambda: model[0], lambda: forward(1), lambda: copy(model)):
     with pytest.raises(RuntimeError, match="this Sequential was destroyed"):
         use()
 assert repr(model) == "<destroyed Sequential>" and elbowroom.destroy(model).freed_bytes == 0

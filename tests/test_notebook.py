@@ -36,7 +36,7 @@ assert live() == 0 and "twice() → first, from" in output and "----> 3     bloc
 cell("try:\\n    fit(KeyboardInterrupt)\\nexcept KeyboardInterrupt as error:\\n    raise ValueError from error")
 assert live() == 0
 if sys.version_info >= (3, 11):
-    cell("try:\\n    fit(MemoryError)\\nexcept MemoryError as error:\\n    errors = [error]\\nraise ExceptionGroup('', errors)")
+    cell("try:\\n    fit(MemoryError)\\nexcept MemoryError as error:\\n    e = error\\nraise ExceptionGroup('', [e])")
     assert live() == 0
 
 for _ in range(3):
@@ -81,7 +81,8 @@ def test_the_line_after_a_cell_and_the_magics(shell, device):
     source = r"""
 assert cell("%load_ext elbowroom") == cell("1 + 1;") == ""
 line = cell("block(30)\nkept = block(10)")
-assert re.fullmatch(rf"elbowroom: {device}\S* \+10.0 MiB, peak 30.0 MiB, .* free \| .*CPU memory .* \| \d+\.\d s\n", line), line
+pattern = rf"elbowroom: {device}\S* \+10.0 MiB, peak 30.0 MiB, .* free \| .*CPU memory .* \| \d+\.\d s\n"
+assert re.fullmatch(pattern, line), line
 assert ("CUDA context" in line) == (device == "cuda") and "CUDA context" not in cell("block(1);")
 assert cell("%%capture\nblock(3);").count("elbowroom") <= 1
 
@@ -101,7 +102,8 @@ assert cell("%elbowroom quiet") == cell("block(1);") == "" and cell("%elbowroom 
 before = live()
 output = cell("%%elbowroom scope result\nimport math\nscratch = block(8)\nresult = block(2)\nkept += 1\nscratch")
 names = session.user_ns
-assert live() == before + 2 and "scratch" not in names and "math" in names and holds(names["kept"], 2) and "tensor(" in output
+assert live() == before + 2 and "scratch" not in names and "math" in names
+assert holds(names["kept"], 2) and "tensor(" in output
 assert "no variable resul," in cell("%%elbowroom scope resul\nprecious = block(1)") and "precious" in names
 assert "ZeroDivisionError" in cell("%%elbowroom scope\nlost = block(1)\n1 / 0") and "lost" not in names
 """

@@ -28,7 +28,13 @@ def drop_fastai_batch(learner: Any) -> None:
             autocast: Any = vars(callback).get("autocast")
             if hasattr(autocast, "prev") and torch.is_autocast_enabled("cuda") and not autocast.prev:
                 autocast.__exit__(None, None, None)
-    state.update(xb=(None,), yb=(None,), pred=None, loss=None, loss_grad=None)
+        # Its progress bar takes over the logger until a fit ends well, and holds that fit's data.
+        if isinstance(callback, loaded_class("fastai.callback.progress", "ProgressCallback")):
+            if getattr(state.get("logger"), "__self__", None) is callback:
+                state["logger"] = callback.old_logger  # type: ignore[attr-defined]
+            for bar in ("mbar", "pbar"):
+                vars(callback).pop(bar, None)
+    state.update(dl=None, xb=(None,), yb=(None,), pred=None, loss=None, loss_grad=None)
 
 
 def _drop_lightning_batch(trainer: Any) -> None:

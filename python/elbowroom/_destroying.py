@@ -106,7 +106,7 @@ def _empty_orphans(parameters: list[nn.Parameter]) -> None:
             orphan.data = orphan.new_empty(0)
 
 
-def _is_plain(parameter: nn.Parameter) -> bool:
+def _is_plain(parameter: Any) -> bool:
     """Whether no native code holds it, but for its Python object and the node that stores its gradient."""
     if parameter.layout != torch.strided or type(parameter).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False

@@ -10,7 +10,9 @@ from elbowroom._parts import optimizer_classes
 
 def all_optimizers() -> list[Any]:
     """Without the wrappers, which forward to one that is found too."""
-    found: list[Any] = [optimizer for kind in optimizer_classes() for optimizer in _native.instances(kind)]
+    found: list[Any] = []
+    for kind in optimizer_classes():
+        found += _native.instances(kind)
     return [optimizer for optimizer in found if "state" in vars(optimizer) and parameter_lists(optimizer)]
 
 

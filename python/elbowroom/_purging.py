@@ -28,7 +28,9 @@ def purge(obj: object, keep_optimizer: bool = True) -> Freed:
     parts = parts_of(obj, "purge")
     before = live_bytes()
     modules = list(nn.Module.modules(parts.model)) if parts.model is not None else []
-    parameters = [found for module in modules for found in nn.Module.parameters(module, recurse=False)]
+    parameters: list[torch.Tensor] = [
+        found for module in modules for found in nn.Module.parameters(module, recurse=False)
+    ]
     optimizers = parts.optimizers
     if parts.framework == "module":
         own = set(map(id, parameters))

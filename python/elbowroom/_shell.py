@@ -1,5 +1,6 @@
 """What `destroy` leaves of an object."""
 
+import types
 from typing import Any, NoReturn
 
 
@@ -31,7 +32,11 @@ def hollow_out(obj: Any) -> None:
         object.__setattr__(obj, "__class__", Destroyed)
     except TypeError:  # It has slots or a native base, so only a subclass has the same layout.
         members = {name: member for name, member in vars(Destroyed).items() if callable(member)}
-        object.__setattr__(obj, "__class__", type(kind)(kind.__name__, (kind,), members | {"__slots__": ()}))
+        object.__setattr__(
+            obj,
+            "__class__",
+            types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(members, __slots__=())),
+        )
     attributes.clear()
     attributes["_destroyed"] = kind.__name__
 

@@ -12,8 +12,7 @@ pub(crate) fn fix(holder: &Holder) -> String {
         Cause::Variable if holder.kind == Kind::OptimizerState => {
             format!("del {}", name.strip_suffix(".state").unwrap_or(name))
         }
-        Cause::Variable if name.ends_with(".param_groups") => format!("del {}", name.trim_end_matches(".param_groups")),
-        Cause::Variable => format!("del {name}"),
+        Cause::Variable => format!("del {}", name.trim_end_matches(".param_groups").trim_end_matches(".param_lists")),
         Cause::Container if holder.kind.is_of_a_model() => format!("emptying {name}, which keeps whole models alive"),
         Cause::Container => format!("emptying or bounding {name}, or storing .item() or .cpu() in it"),
         Cause::View => format!("storing .clone() in {name}, as a view keeps its whole storage"),

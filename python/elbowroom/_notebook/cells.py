@@ -29,6 +29,8 @@ class Cells:
         self.history: dict[str, list[tuple[int, int, int]]] = {}
         self._shell = shell
         self._starts: list[_Start | None] = []
+        for file, number in getattr(shell.compile, "_filename_map", {}).items():
+            _native.name_file(file, f"In[{number}]")
 
     def before(self, info: Any) -> None:
         # A magic such as %%capture runs a cell inside a cell.

@@ -40,7 +40,8 @@ def _what_stays(rows: list[Holder]) -> list[str]:
         size, path = _native.size_text(sum(row.live_bytes for row in gradients)), gradients[0].path
         owner = path.removesuffix(".model").removesuffix(".param_groups")
         sentences.append(
-            f"{size} of gradients is still in {path}, and a retry would add to them: elbowroom.purge({owner}) drops them."
+            f"{size} of gradients is still in {path}, and a retry would add to them: "
+            f"elbowroom.purge({owner}) drops them."
         )
     if variables := [row for row in rows if row.kind in ("activations", "input")]:
         size = _native.size_text(sum(row.live_bytes for row in variables))

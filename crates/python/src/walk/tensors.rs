@@ -255,8 +255,9 @@ impl<'py> Walker<'py> {
     }
 
     pub(super) fn note_optimizer(&mut self, node: Node, optimizer: &Object<'py>) {
-        let [state, groups] = ["state", "param_groups"].map(|name| raw::attribute(optimizer, name));
-        for table in [&state, &groups].into_iter().flatten() {
+        let [state, groups, lists] =
+            ["state", "param_groups", "param_lists"].map(|name| raw::attribute(optimizer, name));
+        for table in [&state, &groups, &lists].into_iter().flatten() {
             self.node(table).into_iter().for_each(|table| self.scan.classes[table as usize] = Class::Table);
         }
         for (_, entry) in state.iter().flat_map(raw::entries) {
@@ -273,7 +274,9 @@ impl<'py> Walker<'py> {
         let lists = groups
             .flat_map(|group| raw::entries(&group))
             .filter(|(key, _)| raw::text(key).as_deref() == Some("params"));
-        let parameters: Vec<_> = lists.flat_map(|(_, list)| list.cast_into::<PyList>()).flatten().collect();
+        let listed = lists.flat_map(|(_, list)| list.cast_into::<PyList>()).flatten();
+        // fastai has no groups, but every parameter is a key of its state.
+        let parameters: Vec<_> = listed.chain(state.iter().flat_map(raw::entries).map(|entry| entry.0)).collect();
         let parameters = parameters.iter().filter_map(|parameter| self.node(parameter)).collect();
         self.scan.optimizers.push((node, parameters));
     }

@@ -67,6 +67,7 @@ impl<'py> Types<'py> {
             ("torch._C", "StorageBase", Class::Storage),
             ("torch.nn", "Module", Class::Model),
             ("torch.optim", "Optimizer", Class::Optimizer),
+            ("fastai.optimizer", "_BaseOptimizer", Class::Optimizer),
             ("builtins", "type", Class::Type),
             ("builtins", "BaseException", Class::Error),
             ("types", "TracebackType", Class::Error),
