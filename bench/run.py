@@ -10,6 +10,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 import fitting
 import harness
 import looking
+import reading
 import results
 import spilling
 import torch
@@ -24,6 +25,7 @@ SECTIONS = {
     "scenarios": spilling.scenarios,
     "holders": looking.holders,
     "origins": looking.origins,
+    "snapshot": reading.snapshot,
     "results": results.results,
 }
 
@@ -37,6 +39,8 @@ def main() -> None:
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
     if arguments.sections == ["holders"]:
         return looking.holders([])
+    if arguments.sections == ["snapshot"]:
+        return reading.snapshot([])
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need an NVIDIA GPU. Without one, try: elbowroom replay bench/traces/unet3d.csv.gz")
     harness.preload()

@@ -1,9 +1,13 @@
+import gzip
 import json
+import os
+import pickle
 
 import pytest
 from conftest import ROOT
 
 TRACE = ROOT / "bench/traces/unet3d.csv.gz"
+SNAPSHOT = ROOT / "tests/snapshots/unet3d.pickle.gz"
 
 
 def test_it_gives_the_peaks_and_the_bytes_moved(shell):
@@ -27,15 +31,42 @@ def test_it_spills_only_when_asked(shell):
     assert report["peak_reserved_bytes"] <= 2**32 and report["peak_spilled_bytes"] >= report["peak_live_bytes"] - 2**32
 
 
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_a_snapshot_of_any_protocol_gives_torchs_peak(shell, protocol):
+    snapshot = pickle.loads(gzip.decompress(SNAPSHOT.read_bytes()))
+    (shell.directory / "snapshot").write_bytes(pickle.dumps(snapshot, protocol))
+    report = json.loads(shell.elbowroom("replay", "snapshot", "--format=json").stdout)
+    assert (report["device"], report["peak_live_bytes"]) == ("cuda:0", 5_262_181_264)
+
+
+def test_it_says_whether_a_snapshot_would_have_fitted(shell):
+    assert "It fits in 12.0 GiB" in shell.elbowroom("replay", SNAPSHOT, "--budget=12GiB").stdout
+    result = shell.elbowroom("replay", SNAPSHOT, "--budget=4GB", "--format=json", code=1)
+    assert "does not fit" in result.stderr and json.loads(result.stdout)["failure"]["line"] is None
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_pickle_is_never_executed(shell, protocol):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(shell.directory / "made"),)
+
+    (shell.directory / "snapshot").write_bytes(pickle.dumps({"segments": [Call()]}, protocol))
+    assert '"posix.mkdir", and elbowroom never executes' in shell.elbowroom("replay", "snapshot", code=2).stderr
+    assert not (shell.directory / "made").exists()
+
+
 @pytest.mark.parametrize(
     ("contents", "flags", "words"),
     [
         (None, [], "No such file"),
-        (b"\x80\x04pickle", [], "no header"),
+        (b"some,other\ntable,1\n", [], "no header"),
+        (b"\x80\x04pickle", [], "corrupt"),
+        (pickle.dumps({"epoch": 3}), [], "not a memory snapshot"),
         (TRACE.read_bytes()[:5000], [], "cannot read it"),
         (b"event,id,bytes\n", ["--budget", "80%"], "no device"),
     ],
-    ids=["absent", "wrong kind", "truncated", "percent"],
+    ids=["absent", "wrong kind", "corrupt pickle", "other pickle", "truncated", "percent"],
 )
 def test_bad_input_names_the_cause(shell, contents, flags, words):
     if contents is not None:

@@ -8,7 +8,7 @@ use std::{
 use clap::{Args, ValueEnum};
 use elbowroom_core::{Limits, Size};
 use elbowroom_report::{replay_failure, replay_json, replay_text};
-use elbowroom_trace::{CsvTrace, replay};
+use elbowroom_trace::replay_file;
 
 use crate::{Spill, Stop};
 
@@ -22,10 +22,11 @@ enum Format {
 #[derive(Args)]
 #[command(after_help = "Exits with 1 if the trace does not fit, and 2 if it cannot be read.
 
-Example:
+Examples:
+  elbowroom replay snapshot.pickle --budget 12GB
   elbowroom replay trace.csv.gz --budget 12GB --format json")]
 pub struct Replay {
-    /// A CSV file, plain or gzipped, with the columns event,id,bytes,stream
+    /// A recording, a PyTorch snapshot pickle, or CSV with the columns event,id,bytes,stream. The last two may be gzipped
     trace: PathBuf,
 
     /// The most memory to reserve: 8GiB, 7.5G, 6000MB
@@ -61,8 +62,7 @@ impl Replay {
             Spill::UpTo(size) => absolute(size).map_err(Stop::bad_input)?,
         };
         let limits = Limits { budget: self.budget, cap: None, spill };
-        let result = CsvTrace::open(&self.trace)
-            .and_then(|trace| replay(trace, limits))
+        let result = replay_file(&self.trace, limits, &mut |_| ())
             .map_err(|error| Stop::bad_input(format!("{}: {error}", self.trace.display())))?;
         let report = match self.format {
             Format::Text => replay_text(&result),

@@ -20,6 +20,7 @@ pub fn replay_json(replay: &Replay) -> String {
     });
     let report = json!({
         "fits": failure.is_none(),
+        "device": replay.device,
         "events": replay.events,
         "budget_bytes": replay.limits.budget,
         "peak_live_bytes": peaks.live,
@@ -29,6 +30,7 @@ pub fn replay_json(replay: &Replay) -> String {
         "moved_bytes": replay.counters.moved_bytes,
         "steps": replay.steps,
         "failure": failure,
+        "notes": replay.notes,
     });
     format!("{report:#}\n")
 }
@@ -44,13 +46,20 @@ pub fn replay_text(replay: &Replay) -> String {
         let moved: Vec<_> = replay.steps.iter().map(|step| step.moved_bytes.div_ceil(MIB).to_string()).collect();
         text += &format!("MiB moved per step: {}\n", moved.join(" "));
     }
+    if let (Some(budget), None) = (replay.limits.budget, replay.failure) {
+        text += &format!("It fits in {}{}.\n", Bytes(budget), if peaks.spilled > 0 { " by spilling" } else { "" });
+    }
+    for note in &replay.notes {
+        text += &format!("{note}\n");
+    }
     text
 }
 
 pub fn replay_failure(failure: &Failure) -> String {
     let Failure { event, line, id, shortfall } = failure;
+    let place = line.map_or_else(String::new, |line| format!("line {line}, "));
     format!(
-        "the trace does not fit in {}: event {event} (line {line}, alloc of id {id}) asks for {} while {} is live and \
+        "the trace does not fit in {}: event {event} ({place}alloc of id {id}) asks for {} while {} is live and \
          {} is reserved. Replay it with no --budget to see what it needs",
         Bytes(shortfall.bound.bytes()),
         Bytes(shortfall.requested),

@@ -1,15 +1,17 @@
 //! Reads traces with the columns `event,id,bytes,stream`, plain or gzipped, also as spreadsheets save them.
 
 use std::{
-    fs::File,
     io::{self, BufRead, BufReader, Cursor, Read},
     path::Path,
 };
 
 use csv::{ByteRecord, ReaderBuilder, Trim};
-use flate2::bufread::MultiGzDecoder;
 
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+use crate::{
+    PROGRESS_EVENTS,
+    stream::{Gauge, Stream},
+};
+
 const BYTE_ORDER_MARK: char = '\u{feff}';
 /// How many lines may stand above the header.
 const MOST_TITLE_LINES: u64 = 100;
@@ -40,6 +42,16 @@ pub enum TraceError {
     /// A whole sentence, with the cause and the remedy.
     #[error("{0}")]
     Refused(String),
+}
+
+impl TraceError {
+    pub(crate) fn allocated_twice(line: u64, id: u64) -> Self {
+        Self::BadRow { line, problem: format!("id {id} is allocated again while live; give each block its own id") }
+    }
+
+    pub(crate) fn not_live(line: u64, id: u64) -> Self {
+        Self::BadRow { line, problem: format!("id {id} is freed but is not live; the trace must include its alloc") }
+    }
 }
 
 struct Columns {
@@ -93,21 +105,20 @@ pub struct CsvTrace {
     record: ByteRecord,
     columns: Columns,
     header_line: u64,
+    gauge: Gauge,
 }
 
 impl CsvTrace {
     pub fn open(path: &Path) -> Result<Self, TraceError> {
-        Self::new(File::open(path)?)
+        Self::new(Stream::open(path)?)
     }
 
     pub fn from_text(text: &str) -> Result<Self, TraceError> {
-        Self::new(Cursor::new(text.to_owned()))
+        Self::new(Stream::new(Cursor::new(text.to_owned()), Some(text.len() as u64))?)
     }
 
-    fn new(source: impl Read + 'static) -> Result<Self, TraceError> {
-        let mut source = BufReader::new(source);
-        let is_gzip = source.fill_buf()?.starts_with(&GZIP_MAGIC);
-        let inner: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
+    pub(crate) fn new(inner: Stream) -> Result<Self, TraceError> {
+        let gauge = inner.gauge.clone();
         let mut text = BufReader::new(BoundedLines { inner, run: 0, quoted: false });
         for header_line in 1..=MOST_TITLE_LINES {
             let mut line = Vec::new();
@@ -120,10 +131,24 @@ impl CsvTrace {
                     .flexible(true)
                     .trim(Trim::All)
                     .from_reader(Box::new(text) as Box<dyn Read>);
-                return Ok(Self { reader, record: ByteRecord::new(), columns, header_line });
+                return Ok(Self { reader, record: ByteRecord::new(), columns, header_line, gauge });
             }
         }
         Err(TraceError::NoHeader)
+    }
+
+    pub(crate) fn gauge(&self) -> &Gauge {
+        &self.gauge
+    }
+
+    pub(crate) fn with_progress(self, progress: &mut dyn FnMut(f64)) -> impl Iterator<Item = Result<Row, TraceError>> {
+        let gauge = self.gauge.clone();
+        self.enumerate().map(move |(index, row)| {
+            if index % PROGRESS_EVENTS == 0 {
+                progress(gauge.share());
+            }
+            row
+        })
     }
 
     fn cell(&self, column: usize) -> &[u8] {

@@ -1,38 +1,32 @@
 //! Opens any kind of input, which is known by its content and not by its name.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use elbowroom_core::Device;
-use rustc_hash::FxHashSet;
+use crate::{CsvTrace, Source, TraceError, csv_source::CsvSource, foreign, snapshot::Snapshot, stream::Stream};
 
-use crate::{Action, Change, CsvTrace, Details, Event, Row, Site, Source, TraceError};
+/// Starts every pickle of protocol 2 or later, and no UTF-8 text.
+const PICKLE_MAGIC: u8 = 0x80;
 
-pub fn open(path: &Path) -> Result<Box<dyn Source>, TraceError> {
-    CsvTrace::open(path)?;
-    Ok(Box::new(Csv(path.to_owned())))
+pub enum Input {
+    /// Kept apart because its rows have line numbers.
+    Csv(Box<CsvTrace>),
+    Events(Box<dyn Source>),
 }
 
-struct Csv(PathBuf);
+pub fn open(path: &Path) -> Result<Box<dyn Source>, TraceError> {
+    Ok(match recognise(path)? {
+        Input::Csv(trace) => Box::new(CsvSource::new(path, *trace)),
+        Input::Events(source) => source,
+    })
+}
 
-impl Source for Csv {
-    fn read(&mut self, each: &mut dyn FnMut(&Event), _: &mut dyn FnMut(f64)) -> Result<Details, TraceError> {
-        let mut live = FxHashSet::default();
-        for row in CsvTrace::open(&self.0)? {
-            let Row { line, action } = row?;
-            let bad_row = |problem| Err(TraceError::BadRow { line, problem });
-            let change = match action {
-                Action::Alloc { id, .. } if !live.insert(id) => {
-                    return bad_row(format!("id {id} is allocated again while live; give each block its own id"));
-                }
-                Action::Free { id } if !live.remove(&id) => {
-                    return bad_row(format!("id {id} is freed but is not live; the trace must include its alloc"));
-                }
-                Action::Alloc { id, bytes, stream } => Change::Alloc { id, bytes, address: 0, stream, site: 0 },
-                Action::Free { id } => Change::Free { id },
-                Action::Step => Change::Step,
-            };
-            each(&Event { nanos: 0, device: Device::Cuda(0), change });
-        }
-        Ok(Details { sites: vec![Site::default()], ..Details::default() })
+/// Opens the file once, so that it may be a pipe.
+pub fn recognise(path: &Path) -> Result<Input, TraceError> {
+    let stream = Stream::open(path)?;
+    let refusal = foreign::refusal(stream.head());
+    if stream.head().first() == Some(&PICKLE_MAGIC) {
+        return refusal.map_or_else(|| Ok(Input::Events(Box::new(Snapshot::new(stream)?))), Err);
     }
+    // A title above the header may look like anything, so the header is looked for first.
+    CsvTrace::new(stream).map(|trace| Input::Csv(Box::new(trace))).map_err(|error| refusal.unwrap_or(error))
 }

@@ -1,12 +1,21 @@
 //! Reads allocation traces and replays them through the allocator.
 #![forbid(unsafe_code)]
 
+mod csv_source;
 mod csv_trace;
 mod event;
+mod foreign;
 mod input;
 mod replay;
+mod snapshot;
+mod stream;
 
 pub use csv_trace::{Action, CsvTrace, Row, TraceError};
 pub use event::{Change, Details, Event, Frame, Held, Phase, Site, SiteId, Skipped, Source};
 pub use input::open;
-pub use replay::{Failure, Replay, StepCost, replay};
+pub use replay::{Failure, Replay, StepCost, replay, replay_file, replay_source};
+
+/// Sources refuse more, so that their readers can add sizes up without overflow.
+const MOST_LIVE_BYTES: u64 = 1 << 60;
+/// How many events pass between two reports of progress.
+const PROGRESS_EVENTS: usize = 1 << 14;
