@@ -13,7 +13,7 @@ from typing import Any
 from harness import MIB, once, table, verdict
 
 # The frames in a stack, and the blocks that make a pickle of about 500 MB.
-STACKS = {"Python": (24, 1_400_000), "Python and C++": (120, 490_000)}
+STACKS = {"Python": (24, 1_290_000), "Python and C++": (120, 375_000)}
 BLOCKS_A_STEP = 1000
 
 # A child's peak starts at its parent's, so the command's parent must be small.

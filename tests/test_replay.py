@@ -40,7 +40,7 @@ def test_a_snapshot_of_any_protocol_gives_torchs_peak(shell, protocol):
 
 
 def test_it_says_whether_a_snapshot_would_have_fitted(shell):
-    assert "It fits in 12.0 GiB" in shell.elbowroom("replay", SNAPSHOT, "--budget=12GiB").stdout
+    assert "It fits in 12.00 GiB" in shell.elbowroom("replay", SNAPSHOT, "--budget=12GiB").stdout
     result = shell.elbowroom("replay", SNAPSHOT, "--budget=4GB", "--format=json", code=1)
     assert "does not fit" in result.stderr and json.loads(result.stdout)["failure"]["line"] is None
 
