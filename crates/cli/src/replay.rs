@@ -26,7 +26,7 @@ Examples:
   elbowroom replay snapshot.pickle --budget 12GB
   elbowroom replay trace.csv.gz --budget 12GB --format json")]
 pub struct Replay {
-    /// A recording, a PyTorch snapshot pickle, or CSV with the columns event,id,bytes,stream. The last two may be gzipped
+    /// A recording, a PyTorch snapshot pickle, or a CSV trace with the columns event,id,bytes,stream
     trace: PathBuf,
 
     /// The most memory to reserve: 8GiB, 7.5G, 6000MB

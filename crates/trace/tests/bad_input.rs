@@ -139,7 +139,7 @@ proptest! {
     #![proptest_config(seeded(2000))]
 
     #[test]
-    fn random_bytes(head in select(vec![&b""[..], b"\x80\x04", b"\x1f\x8b\x08", CSV]), rest in vec(any::<u8>(), 0..200)) {
+    fn noise(head in select(vec![&b""[..], b"\x80\x04", b"\x1f\x8b\x08", CSV]), rest in vec(any::<u8>(), 0..200)) {
         survives(&[head, &rest].concat());
     }
 
