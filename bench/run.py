@@ -13,6 +13,7 @@ import loading
 import looking
 import notebook
 import predicting
+import reading
 import results
 import spilling
 import torch
@@ -32,9 +33,10 @@ SECTIONS = {
     "loading": loading.loading,
     "summary": predicting.summary,
     "tokens": predicting.tokens,
+    "snapshot": reading.snapshot,
     "results": results.results,
 }
-WITHOUT_A_GPU = ("holders", "notebook", "loading", "tokens")
+WITHOUT_A_GPU = ("holders", "notebook", "loading", "tokens", "snapshot")
 
 
 def main() -> None:

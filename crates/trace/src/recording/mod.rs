@@ -11,11 +11,11 @@ use std::{fs::File, io::Read, path::Path};
 
 use serde::{Deserialize, Serialize};
 
-use frames::MAGIC;
+pub use frames::MAGIC;
 pub use reader::Recording;
 pub use writer::{RecordingWriter, SMALLEST_LIMIT};
 
-pub fn is_recording(path: &Path) -> bool {
+fn is_recording(path: &Path) -> bool {
     let mut start = [0; MAGIC.len()];
     path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == MAGIC
 }

@@ -30,6 +30,9 @@ pub struct Recording {
 
 impl Recording {
     pub fn open(path: &Path) -> Result<Self, TraceError> {
+        if !path.is_file() {
+ return Err(TraceError::Refused("a recording cannot be read from a pipe. Save it to a file first".into()));
+}
         let mut file = File::open(path)?;
         frames::check_signature(&mut file)?;
         Ok(Self { length: file.metadata()?.len(), file })
