@@ -3,6 +3,7 @@
 Importing it changes nothing: call `install`, use `elbowroom run` or `%load_ext elbowroom`, or set `ELBOWROOM=1`.
 """
 
+from elbowroom._devices import devices, freest_device
 from elbowroom._fitting import fit_batch, no_spill
 from elbowroom._holders import holders, why
 from elbowroom._install import install, stats
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "destroy",
+    "devices",
     "fit_batch",
+    "freest_device",
     "holders",
     "install",
     "leaks",

@@ -1,13 +1,17 @@
 //! The memory under the allocator core: a CUDA device, the host, or a simulation.
 
+mod bulletin;
 mod cuda;
 mod host;
 mod machine;
 mod nvml;
 mod simulated;
+mod users;
 
-pub use cuda::Cuda;
+pub use bulletin::Bulletin;
+pub use cuda::{Cuda, CudaDevice, cuda_devices, start_cuda};
 pub use host::Host;
 pub use machine::{fair_share, has_gpu, memory_available, memory_total};
-pub use nvml::{Process, other_processes};
+pub use nvml::{Client, Gpu, Management, Memory, Process, Unavailable, other_processes};
 pub use simulated::{Simulated, SimulatedDevice};
+pub use users::user_name;

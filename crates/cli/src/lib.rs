@@ -1,9 +1,12 @@
 //! The `elbowroom` command.
 #![forbid(unsafe_code)]
 
+mod answers;
+mod doctor;
 mod replay;
 mod run;
 mod settings;
+mod status;
 
 use std::{ffi::OsString, path::Path};
 
@@ -22,6 +25,8 @@ struct Arguments {
 enum Command {
     Run(run::Run),
     Replay(replay::Replay),
+    Status(status::Status),
+    Doctor(doctor::Doctor),
 }
 
 /// Why a command stopped, and the exit code for it.
@@ -48,6 +53,8 @@ pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
     let outcome = match parsed.command {
         Command::Run(run) => Err(run.execute(&arguments, python)),
         Command::Replay(replay) => replay.execute(),
+        Command::Status(status) => status.execute(python),
+        Command::Doctor(doctor) => doctor.execute(python),
     };
     outcome.err().map_or(0, |Stop { code, message }| {
         eprintln!("elbowroom: {message}");

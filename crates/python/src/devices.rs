@@ -139,6 +139,7 @@ fn open_first(device: Device) -> Result<&'static Managed, Fault> {
         Device::Cuda(index) => {
             let cuda = Cuda::open(index)?;
             let share = fair_share(memory_available(), cuda.device_count()).min(cuda.geometry().capacity);
+            crate::publishing::start();
             (Box::new(cuda), share)
         }
     };

@@ -18,6 +18,7 @@ mod meters;
 mod moving;
 mod origins;
 mod pressure;
+mod publishing;
 mod recovery;
 mod relief;
 mod reporting;
@@ -25,6 +26,7 @@ mod results;
 mod room;
 mod saved;
 mod sources;
+mod status;
 mod steps;
 mod walk;
 mod watch;
@@ -60,6 +62,7 @@ mod _native {
         results::{Shown, parse_size, plot_cells, size_text},
         room::{Room, context_bytes, release_idle_pages, rooms},
         saved::{Saved, pack, unpack},
+        status::{cuda_order, freest_device, probe_driver, survey_devices},
         steps::mark_step,
         watch::set_origins,
     };

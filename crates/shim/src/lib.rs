@@ -4,10 +4,13 @@
 
 mod cache;
 mod compile;
+mod compiler;
 
 use std::path::PathBuf;
 
 pub use cache::built_shim;
+pub use compile::version_number;
+pub use compiler::working_compiler;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {

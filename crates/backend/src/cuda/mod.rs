@@ -21,6 +21,10 @@ macro_rules! call {
     }};
 }
 
+// Below `call!`, which it uses.
+mod census;
+pub use census::{CudaDevice, cuda_devices, start_cuda};
+
 /// The address by which NVML knows a device, whatever `CUDA_VISIBLE_DEVICES` says.
 pub(crate) fn bus_id(ordinal: i32) -> Option<String> {
     let (api, mut device, mut text) = (Api::get().ok()?, 0, [0u8; 32]);

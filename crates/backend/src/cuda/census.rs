@@ -1,0 +1,34 @@
+//! The devices as CUDA numbers them. Nothing here makes a context.
+
+use elbowroom_core::Fault;
+use libloading::os::unix::Library;
+
+use super::api::{self, Api};
+
+#[derive(Clone, Copy, Debug)]
+pub struct CudaDevice {
+    pub uuid: u128,
+    pub has_virtual_memory: bool,
+}
+
+/// Fixes `CUDA_VISIBLE_DEVICES` for the process, and leaves CUDA unusable in its forked children.
+pub fn start_cuda() -> Result<(), Fault> {
+    let api = Api::get()?;
+    call!(api, cuInit(0))
+}
+
+/// By ordinal, if CUDA has started in this process. It neither loads nor starts the driver.
+pub fn cuda_devices() -> Option<Vec<CudaDevice>> {
+    // SAFETY: with RTLD_NOLOAD no initialiser runs.
+    unsafe { Library::open(Some("libcuda.so.1"), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()?;
+    let (api, mut count) = (Api::get().ok()?, 0);
+    call!(api, cuDeviceGetCount(&mut count)).ok()?;
+    let describe = |ordinal| {
+        let (mut device, mut uuid, mut virtual_memory) = (0, [0; 16], 0);
+        call!(api, cuDeviceGet(&mut device, ordinal)).ok()?;
+        call!(api, cuDeviceGetUuid_v2(&mut uuid, device)).ok()?;
+        let _ = call!(api, cuDeviceGetAttribute(&mut virtual_memory, api::ATTRIBUTE_VIRTUAL_MEMORY, device));
+        Some(CudaDevice { uuid: u128::from_be_bytes(uuid), has_virtual_memory: virtual_memory != 0 })
+    };
+    (0..count).map(describe).collect()
+}

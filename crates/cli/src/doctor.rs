@@ -1,0 +1,39 @@
+//! `elbowroom doctor`.
+
+use std::{
+    io::{self, IsTerminal},
+    path::Path,
+};
+
+use clap::Args;
+
+use crate::{
+    Stop,
+    answers::{Format, print_line},
+};
+
+/// Check the driver, torch, the compiler and the shim, and make a real allocation
+#[derive(Args)]
+#[command(after_help = "Exits with 1 if a check fails. Having no GPU is not a failure.
+
+Example:
+  elbowroom doctor --format json")]
+pub struct Doctor {
+    /// How to print the checks
+    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+    format: Format,
+}
+
+impl Doctor {
+    pub fn execute(self, python: &Path) -> Result<(), Stop> {
+        if io::stderr().is_terminal() {
+            eprintln!("elbowroom: checking. The first run builds the shim, which can take a minute");
+        }
+        let checks = elbowroom_doctor::examine(python);
+        print_line(&self.format.of(&checks.answer()))?;
+        match checks.failures().join(", ") {
+            names if names.is_empty() => Ok(()),
+            names => Err(Stop { code: 1, message: format!("these checks failed: {names}") }),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! `elbowroom status`.
+
+use std::{
+    io::{self, IsTerminal},
+    path::Path,
+    thread,
+    time::Duration,
+};
+
+use clap::Args;
+use elbowroom_status::Surveyor;
+
+use crate::{
+    Stop,
+    answers::{Format, print_line},
+};
+
+const PERIOD: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+/// Show each GPU's memory, and the processes that hold it
+#[derive(Args)]
+#[command(after_help = "Your processes under elbowroom are split into live, cached, spilled and context.
+
+Examples:
+  elbowroom status --watch
+  elbowroom status --format json")]
+pub struct Status {
+    /// Refresh every second until interrupted; JSON comes one line at a time
+    #[arg(long, short)]
+    watch: bool,
+
+    /// How to print the figures
+    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+    format: Format,
+}
+
+impl Status {
+    pub fn execute(self, python: &Path) -> Result<(), Stop> {
+        let surveyor = Surveyor::new(python);
+        loop {
+            let survey = surveyor.survey(&[]);
+            let (answer, goes_on) = (survey.answer(), self.watch && !survey.is_empty());
+            let text = match self.format {
+                Format::Json if self.watch => answer.data.to_string(),
+                Format::Text if goes_on && io::stdout().is_terminal() => CLEAR_SCREEN.to_owned() + &answer.page.text(),
+                Format::Text if goes_on => answer.page.text() + "\n",
+                format => format.of(&answer),
+            };
+            if !(print_line(&text)? && goes_on) {
+                return Ok(());
+            }
+            thread::sleep(PERIOD);
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Gathers what a survey is made of.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    env,
+    path::Path,
+    process,
+    sync::OnceLock,
+    time::Duration,
+};
+
+use elbowroom_backend::{Gpu, Management, Unavailable, cuda_devices, start_cuda, user_name};
+
+use crate::{
+    Survey, Usage, lineage, notice, numbering, probe,
+    procfs::{self, Process},
+    survey::Facts,
+};
+
+const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Surveyor<'a> {
+    management: Result<Management, Unavailable>,
+    python: &'a Path,
+}
+
+impl<'a> Surveyor<'a> {
+    /// `python` is the interpreter that elbowroom is installed in.
+    pub fn new(python: &'a Path) -> Self {
+        Self { management: Management::open(), python }
+    }
+
+    /// `own` is this process's use, which is fresher than its notice.
+    pub fn survey(&self, own: &[Usage]) -> Survey {
+        let gpus = match &self.management {
+            Ok(management) => management.gpus(),
+            Err(cause) => return Survey::empty(cause.to_string()),
+        };
+        let listed = gpus.iter().flat_map(|gpu| &gpu.clients).map(|client| client.pid);
+        let pids: BTreeSet<_> = listed.chain(procfs::pythons()).collect();
+        let mut facts: BTreeMap<_, _> = pids.into_iter().filter_map(|pid| Some((pid, facts_of(pid)?))).collect();
+        if let Some(facts) = facts.get_mut(&process::id()) {
+            facts.usages = own.to_vec();
+        }
+        Survey::new(&gpus, &self.numbered(&gpus), &facts)
+    }
+
+    fn numbered<'g>(&self, gpus: &'g [Gpu]) -> Vec<Option<&'g Gpu>> {
+        // Once CUDA has started, the variables no longer matter.
+        if let Some(devices) = cuda_devices() {
+            return numbering::in_order(gpus, &devices.iter().map(|device| device.uuid).collect::<Vec<_>>());
+        }
+        let variable = |name| env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+        let (list, device_order) = (variable(VISIBLE_DEVICES), variable("CUDA_DEVICE_ORDER"));
+        let is_unsure = numbering::needs_cuda(gpus, list.as_deref(), device_order.as_deref());
+        let order = match is_unsure.then(|| self.order_from_a_child()) {
+            Some(uuids) if !uuids.is_empty() => numbering::in_order(gpus, uuids),
+            _ => gpus.iter().map(Some).collect(),
+        };
+        numbering::select(gpus, order, list.as_deref())
+    }
+
+    /// Starting CUDA here would fix the visible devices, and spoil `fork`.
+    fn order_from_a_child(&self) -> &'static [u128] {
+        static ORDER: OnceLock<Vec<u128>> = OnceLock::new();
+        ORDER.get().unwrap_or_else(|| {
+            // Not within `get_or_init`, where a fork by another thread would leave its child waiting for ever.
+            let probed = probe(self.python, "order", &[VISIBLE_DEVICES], PATIENCE);
+            let uuids = probed.finding("order").unwrap_or("").split(' ').filter_map(|uuid| uuid.parse().ok()).collect();
+            ORDER.get_or_init(|| uuids)
+        })
+    }
+}
+
+/// The child's side of `order_from_a_child`. It starts CUDA.
+pub fn cuda_order() -> String {
+    let devices = start_cuda().ok().and_then(|()| cuda_devices()).unwrap_or_default();
+    devices.iter().map(|device| device.uuid.to_string()).collect::<Vec<_>>().join(" ")
+}
+
+fn facts_of(pid: u32) -> Option<Facts> {
+    let (process, files) = (Process::read(pid)?, procfs::open_files(pid));
+    let mut notices = files.iter().filter(|(_, target)| notice::is_notice(target));
+    // Seen from outside a chroot, the path has more in front.
+    let minor = |target: &Path| target.to_str()?.rsplit_once("/dev/nvidia")?.1.parse().ok();
+    Some(Facts {
+        user: user_name(process.uid).unwrap_or_else(|| process.uid.to_string()),
+        command: process.command(),
+        is_orphan: lineage::is_orphan(&process, Process::read),
+        minors: files.iter().filter_map(|(_, target)| minor(target)).collect(),
+        usages: notices.find_map(|(link, _)| notice::read(link, process.inner_pid)).unwrap_or_default(),
+    })
+}
