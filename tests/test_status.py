@@ -102,6 +102,24 @@ def test_a_published_notice_splits_the_writers_memory_only(shell):
         assert list(by_pid(status(shell)["devices"][0])) == [NO_SUCH_PID]
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
+def test_another_user_sees_the_total_alone(shell):
+    code = """
+    import ctypes
+    loaded = ctypes.CDLL("libnvidia-ml.so.1")
+    assert elbowroom.devices()[0].processes[0].live_bytes == 1500 * 2**20
+    os.chmod(".", 0o755)
+    os.chmod("machine", 0o644)
+    os.environ["MOCK_MACHINE"] = "machine"
+    os.setuid(54321)
+    (process,) = elbowroom.devices()[0].processes
+    assert (process.user, process.used_bytes, process.live_bytes) == ("root", 2**31, None)
+    """
+    with running(shell, sys.executable, shell.write(PUBLISHER), "0") as (job, _):
+        describe(shell, gpu(1), process(job.pid, 2 * GiB))
+        python(shell, code)
+
+
 def test_workers_become_orphans_when_their_job_is_killed(shell):
     code = """
     import multiprocessing, os

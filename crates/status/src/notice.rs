@@ -7,7 +7,7 @@ use std::{
     collections::HashMap,
     fs::File,
     io,
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, OpenOptionsExt},
     path::Path,
     process, thread,
     time::{Duration, Instant},
@@ -58,7 +58,8 @@ pub fn is_notice(target: &Path) -> bool {
 
 /// `pid` is the process's own idea of its pid, which tells its notice from an inherited one.
 pub fn read(path: &Path, pid: u32) -> Option<Vec<Usage>> {
-    let file = File::open(path).ok()?;
+    // By now the descriptor may be a pipe or a terminal.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
     let mut bytes = [0; MOST_WORDS * 8];
     for _ in 0..READ_ATTEMPTS {
         let length = file.read_at(&mut bytes, 0).ok()?;

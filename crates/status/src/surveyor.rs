@@ -35,7 +35,8 @@ impl<'a> Surveyor<'a> {
     pub fn survey(&self, own: &[Usage]) -> Survey {
         let gpus = match &self.management {
             Ok(management) => management.gpus(),
-            Err(cause) => return Survey::empty(cause.to_string()),
+            Err(cause @ Unavailable::NotInstalled) => return Survey::empty(cause.to_string()),
+            Err(cause) => return Survey::empty(format!("{cause}. For a remedy, run `elbowroom doctor`")),
         };
         let listed = gpus.iter().flat_map(|gpu| &gpu.clients).map(|client| client.pid);
         let pids: BTreeSet<_> = listed.chain(procfs::pythons()).collect();
