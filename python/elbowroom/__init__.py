@@ -3,6 +3,7 @@
 Importing it changes nothing: call `install`, use `elbowroom run` or `%load_ext elbowroom`, or set `ELBOWROOM=1`.
 """
 
+from elbowroom._devices import devices, freest_device
 from elbowroom._fitting import fit_batch, no_spill
 from elbowroom._holders import holders, why
 from elbowroom._install import install, stats
@@ -24,8 +25,10 @@ if TYPE_CHECKING:
 __all__ = [
     "TokenStream",
     "destroy",
+    "devices",
     "export",
     "fit_batch",
+    "freest_device",
     "holders",
     "install",
     "leaks",

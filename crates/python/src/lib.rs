@@ -18,6 +18,7 @@ mod meters;
 mod moving;
 mod origins;
 mod pressure;
+mod publishing;
 mod recorder;
 mod recovery;
 mod relief;
@@ -26,6 +27,7 @@ mod results;
 mod room;
 mod saved;
 mod sources;
+mod status;
 mod steps;
 mod tokens;
 mod walk;
@@ -63,6 +65,7 @@ mod _native {
         results::{Shown, parse_size, plot_cells, size_text},
         room::{Room, context_bytes, release_idle_pages, rooms},
         saved::{Saved, pack, unpack},
+        status::{cuda_order, freest_device, probe_driver, survey_devices},
         steps::mark_step,
         tokens::{TokenEpoch, TokenIndex},
         watch::set_origins,

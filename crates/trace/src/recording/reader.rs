@@ -8,14 +8,14 @@ use std::{
 };
 
 use elbowroom_core::Device;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 
 use super::{
     Gap, Header, columns,
     frames::{self, Kind, corrupt},
 };
-use crate::{Change, Details, Event, Site, SiteId, Source, TraceError};
+use crate::{Change, Details, Event, MOST_LIVE_BYTES, Site, SiteId, Source, TraceError};
 
 const MOST_SITES: SiteId = 1 << 22;
 const MOST_LIVE_BLOCKS: usize = 1 << 24;
@@ -42,7 +42,9 @@ impl Recording {
 /// Passes events on, and sees that they keep the promises of [`Event`].
 struct Checked<'a> {
     each: &'a mut dyn FnMut(&Event),
-    live: BTreeMap<Device, FxHashSet<u64>>,
+    /// Each live block's bytes, and their sum.
+    live: BTreeMap<Device, FxHashMap<u64, u64>>,
+    bytes: u64,
     nanos: u64,
     sites: SiteId,
 }
@@ -51,15 +53,18 @@ impl Checked<'_> {
     #[inline]
     fn give(&mut self, mut event: Event) -> Result<(), TraceError> {
         match event.change {
-            Change::Alloc { id, site, .. } => {
+            Change::Alloc { id, site, bytes, .. } => {
+ self.bytes = self.bytes.saturating_add(bytes);
                 let live = self.live.entry(event.device).or_default();
-                if !live.insert(id) || site >= MOST_SITES || live.len() > MOST_LIVE_BLOCKS {
-                    return Err(corrupt("a block is allocated twice, or is past the limits on blocks and sites"));
+                let is_too_much = site >= MOST_SITES || live.len() >= MOST_LIVE_BLOCKS || self.bytes > MOST_LIVE_BYTES;
+if live.insert(id, bytes).is_some() || is_too_much {
+                    return Err(corrupt("a block is allocated twice, or is past the limits on blocks, bytes and sites"));
                 }
                 self.sites = self.sites.max(site + 1);
             }
-            Change::Free { id } if !self.live.entry(event.device).or_default().remove(&id) => {
-                return Err(corrupt("a block is freed that is not live"));
+            Change::Free { id } => {
+                let bytes = self.live.entry(event.device).or_default().remove(&id);
+                self.bytes -= bytes.ok_or_else(|| corrupt("a block is freed that is not live"))?;
             }
             _ => {}
         }
@@ -80,12 +85,12 @@ impl Checked<'_> {
             Ok(())
         })?;
         for (device, ids) in stale {
-            let mut ids = Vec::from_iter(ids);
+            let mut ids = Vec::from_iter(ids.into_keys());
             ids.sort_unstable();
             ids.into_iter().try_for_each(|id| self.give(Event { nanos, device, change: Change::Free { id } }))?;
         }
         columns::decode(content, |event| match event.change {
-            Change::Alloc { id, .. } if self.live.get(&event.device).is_some_and(|live| live.contains(&id)) => Ok(()),
+            Change::Alloc { id, .. } if self.live.get(&event.device).is_some_and(|live| live.contains_key(&id)) => Ok(()),
             _ => self.give(event),
         })
     }
@@ -100,7 +105,7 @@ impl Source for Recording {
         self.file.rewind()?;
         let mut source = BufReader::new((&self.file).take(self.length));
         frames::check_signature(&mut source)?;
-        let mut events = Checked { each, live: BTreeMap::new(), nanos: 0, sites: 1 };
+        let mut events = Checked { each, live: BTreeMap::new(), bytes: 0, nanos: 0, sites: 1 };
         let mut details = Details { has_clock: true, is_cut_short: true, ..Details::default() };
         let (mut is_after_gap, mut has_gaps, mut done, mut unpacked) = (false, false, 0, 0);
         while let Some((kind, content, size)) = frames::next_frame(&mut source)? {
