@@ -31,7 +31,7 @@ def drop_fastai_batch(learner: Any) -> None:
         # Its progress bar takes over the logger until a fit ends well, and holds that fit's data.
         if isinstance(callback, loaded_class("fastai.callback.progress", "ProgressCallback")):
             if getattr(state.get("logger"), "__self__", None) is callback:
-                state["logger"] = callback.old_logger  # type: ignore[attr-defined]
+                state["logger"] = vars(callback)["old_logger"]
             for bar in ("mbar", "pbar"):
                 vars(callback).pop(bar, None)
     state.update(dl=None, xb=(None,), yb=(None,), pred=None, loss=None, loss_grad=None)
