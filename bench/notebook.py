@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ model = nn.Sequential(nn.Linear(64, 64), Wide(), nn.Linear(64, 64)).to(device)
 learn = Learner(data, model, MSELossFlat(), cbs=Announce())
 learn.remove_cbs([cb for cb in learn.cbs if cb.name == "progress"])
 learn.logger = lambda *_: None
+get_ipython().run_line_magic("xmode", "Plain")
 """
 # Each of its activations takes 117 MiB, and the fourth does not fit.
 TOO_BIG = "Wide.copies = 15000; learn.fit(1)"
@@ -47,14 +49,23 @@ class Kernel:
 
     def run(self, code: str) -> tuple[str | None, str]:
         """The name of the cell's error, and what it printed. It is interrupted when it prints "fitting"."""
-        printed = []
+        printed, has_ended = [], threading.Event()
+
+        def press_stop() -> None:
+            # Python drops an interrupt that lands in a finalizer, and so does a bare `except`.
+            self._manager.interrupt_kernel()
+            while not has_ended.wait(10):
+                self._manager.interrupt_kernel()
 
         def read(message: dict[str, Any]) -> None:
             printed.append(text := message["content"].get("text", ""))
             if "fitting" in text:
-                self._manager.interrupt_kernel()
+                threading.Thread(target=press_stop).start()
 
-        reply = self._client.execute_interactive(code, output_hook=read, timeout=300, stop_on_error=False)
+        try:
+            reply = self._client.execute_interactive(code, output_hook=read, timeout=300, stop_on_error=False)
+        finally:
+            has_ended.set()
         return reply["content"].get("ename"), "".join(printed)
 
     def live(self) -> int:

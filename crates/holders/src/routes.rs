@@ -1,6 +1,6 @@
 //! The best path from the root to each block: the one that a user would think of first.
 
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
@@ -58,10 +58,14 @@ impl Routes {
         }
 
         let (mut costs, mut parents, mut order) = (vec![u32::MAX; count], vec![NONE; count], Vec::new());
-        // The counter keeps equal costs in the order of discovery, and so paths short.
-        let (mut queue, mut pushed) = (BinaryHeap::from([Reverse((0, 0u32, ROOT))]), 0);
+        // Costs are few, and nodes of equal cost go in the order of discovery, which keeps paths short.
+        let mut queues = BTreeMap::from([(0, VecDeque::from([ROOT]))]);
         costs[ROOT as usize] = 0;
-        while let Some(Reverse((cost, _, node))) = queue.pop() {
+        while let Some(mut cheapest) = queues.first_entry() {
+            let (cost, Some(node)) = (*cheapest.key(), cheapest.get_mut().pop_front()) else {
+                cheapest.remove();
+                continue;
+            };
             if cost > costs[node as usize] {
                 continue;
             }
@@ -72,8 +76,8 @@ impl Routes {
                 }
                 let total = cost.saturating_add(edge_cost(&scan, node, next)).min(u32::MAX - 1);
                 if total < costs[next as usize] {
-                    (costs[next as usize], parents[next as usize], pushed) = (total, node, pushed + 1);
-                    queue.push(Reverse((total, pushed, next)));
+                    (costs[next as usize], parents[next as usize]) = (total, node);
+                    queues.entry(total).or_default().push_back(next);
                 }
             }
         }

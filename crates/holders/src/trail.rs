@@ -8,6 +8,7 @@ use crate::{Cause, Class, Key, Names, Node, ROOT, Routes, Step, graph::NONE};
 const MANY_ENTRIES: usize = 3;
 const MANY_NAMES: usize = 9;
 const DEEPEST_LABEL: u32 = 40;
+const LONG_RUN: u32 = 16;
 
 pub(crate) type Label = u32;
 
@@ -93,16 +94,28 @@ impl Trails {
     pub(crate) fn new(routes: &Routes, names: &mut dyn Names) -> Self {
         let mut weights = vec![0u64; routes.matters.len()];
         routes.blocks().iter().for_each(|(node, block)| weights[*node as usize] = block.bytes.max(1));
-        routes.order[1..]
-            .iter()
-            .rev()
-            .for_each(|&node| weights[routes.parent(node) as usize] += weights[node as usize]);
+        // For each node: how many links lie below it before a branch or a block, and the first of them.
+        let mut runs = vec![(0u32, NONE); weights.len()];
+        for &node in routes.order[1..].iter().rev() {
+            let (weight, parent) = (weights[node as usize], routes.parent(node) as usize);
+            if weight > 0 {
+                let is_plain = matches!(routes.scan.class(node), Class::Plain | Class::Instance);
+                runs[parent] = (if weights[parent] == 0 && is_plain { runs[node as usize].0 + 1 } else { 0 }, node);
+                weights[parent] += weight;
+            }
+        }
 
         let labels = Labels { entries: vec![(0, Step::Silent, 0)], known: FxHashMap::default() };
         let mut trails = Self { labels, ends: FxHashMap::default() };
         let place = Place { label: 0, cause: Cause::Variable, cut: Cut::Clear(ROOT), handle: 0, entry: NONE };
         let mut stack = vec![(ROOT, Trail { place, root: ROOT, end: NONE, model: None, is_member: false })];
-        while let Some((node, trail)) = stack.pop() {
+        while let Some((mut node, trail)) = stack.pop() {
+            // The middle of a long chain is shown as "…", and naming each link would be most of the work.
+            while trails.labels.entries[trail.place.label as usize].1 == Step::Repeat
+                && runs[node as usize].0 > LONG_RUN
+            {
+                node = runs[node as usize].1;
+            }
             let is_child = |&next: &Node| routes.parent(next) == node && weights[next as usize] > 0;
             let mut children: Vec<_> = routes.scan.graph.edges(node).iter().copied().filter(is_child).collect();
             children.sort_unstable();

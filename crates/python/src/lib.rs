@@ -48,7 +48,7 @@ mod _native {
             Settings, install, install_to_watch, is_installed, load_autograd_shim, load_inspector, manages, serves,
         },
         leaks::{GrowthWatch, LeakSearch},
-        looking::{NoCollection, holders, holders_of, unheld, why},
+        looking::{NoCollection, holders, holders_of, nearby_holders, unheld, why},
         meters::{Meter, adopt_cpu_tensors},
         moving::{
             foreign_bytes, has_captured, instances, is_managed, is_strained, others_are_waiting, park, rebalance,

@@ -106,6 +106,14 @@ pub fn holders(py: Python<'_>) -> PyResult<Shown> {
     Ok(holders_answer(&everything(py, true)?).into())
 }
 
+/// Like `holders`, for what is quick to find.
+#[pyfunction]
+pub fn nearby_holders(py: Python<'_>) -> PyResult<Shown> {
+    let _pause = CollectorPause::new(py);
+    let plan = Plan { takes_others: true, ..Plan::new(Reach::Glance, live_blocks(py)?) };
+    Ok(holders_answer(&moment(py, plan)?.holders).into())
+}
+
 /// The holders of the storages at these addresses, as far as they are still live.
 #[pyfunction]
 pub fn holders_of(py: Python<'_>, addresses: Vec<u64>) -> PyResult<Shown> {

@@ -20,14 +20,15 @@ pub fn out_of_memory(
     if remedies.is_empty() {
         remedies.push("a smaller batch; dropping tensors that are no longer needed".into());
     }
-    let Shortfall { requested, live, spilled, available, bound, .. } = *shortfall;
-    let [requested, live, spilled, available, limit] = [requested, live, spilled, available, bound.bytes()].map(Bytes);
+    let Shortfall { requested, live, reserved, spilled, available, bound, .. } = *shortfall;
+    let [requested, live, reserved, spilled, available, limit] =
+        [requested, live, reserved, spilled, available, bound.bytes()].map(Bytes);
     let (source, remedy) = match bound {
-        Bound::Budget(_) => (format!("The budget is {limit}."), Some("a larger budget")),
+        Bound::Budget(_) => (format!("the budget is {limit}."), Some("a larger budget")),
         Bound::Cap(_) => {
             (format!("set_per_process_memory_fraction sets a limit of {limit}."), Some("a larger fraction"))
         }
-        Bound::Capacity(_) if device == Device::Cpu => ("That is the machine's limit.".into(), None),
+        Bound::Capacity(_) if device == Device::Cpu => ("the machine has no more.".into(), None),
         Bound::Capacity(_) => (format!("{available} is free."), None),
     };
     let spilling = shortfall.spill_limit.map_or(String::new(), |limit| {
@@ -35,8 +36,8 @@ pub fn out_of_memory(
     });
     remedies.extend(remedy.into_iter().chain(shortfall.spill_limit.map(|_| "a larger --spill")).map(String::from));
     format!(
-        "{opening} Tried to allocate {requested} on {device}; {live} of {limit} is in live tensors. {source}{spilling}\n\
-         {text}Try: {}.",
+        "{opening} Tried to allocate {requested} on {device}; {live} of {limit} is in live tensors. \
+         {reserved} is reserved, and {source}{spilling}\n{text}Try: {}.",
         remedies.join("; ")
     )
 }
@@ -61,8 +62,9 @@ mod tests {
     fn with_no_diagnosis_the_message_has_the_figures_the_limit_and_torchs_words() {
         assert_eq!(
             out_of_memory(Device::Cuda(1), &FULL, None, None),
-            "CUDA out of memory. Tried to allocate 1.00 GiB on cuda:1; 7.00 GiB of 8.00 GiB is in live tensors. The \
-             budget is 8.00 GiB.\nTry: a smaller batch; dropping tensors that are no longer needed; a larger budget."
+            "CUDA out of memory. Tried to allocate 1.00 GiB on cuda:1; 7.00 GiB of 8.00 GiB is in live tensors. \
+             7.50 GiB is reserved, and the budget is 8.00 GiB.\n\
+             Try: a smaller batch; dropping tensors that are no longer needed; a larger budget."
         );
         assert!(
             out_of_memory(Device::Cpu, &FULL, None, None).starts_with("DefaultCPUAllocator: can't allocate memory")

@@ -6,7 +6,7 @@ from typing import Any
 
 from elbowroom import _native
 from elbowroom._freed import live_bytes
-from elbowroom._holders import Holder, holders
+from elbowroom._holders import Holder, Holders
 from elbowroom._recovering import needs_no_debugging, release
 
 # Less than this is not worth a word.
@@ -27,7 +27,7 @@ def rescue(error: BaseException | None) -> None:
     release(error)
     gc.collect()
     freed = before - live_bytes()
-    found = holders()
+    found = Holders(_native.nearby_holders())
     sentences = [f"freed {_native.size_text(freed)} that the traceback held."] if freed >= _NOTABLE else []
     sentences += _what_stays([row for row in found.holders + found.outside if row.live_bytes >= _NOTABLE])
     if sentences:
