@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod replay;
+mod report;
 mod run;
 mod settings;
 
@@ -21,6 +22,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Report(report::Report),
     Replay(replay::Replay),
 }
 
@@ -47,6 +49,7 @@ pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
     };
     let outcome = match parsed.command {
         Command::Run(run) => Err(run.execute(&arguments, python)),
+        Command::Report(report) => report.execute(),
         Command::Replay(replay) => replay.execute(),
     };
     outcome.err().map_or(0, |Stop { code, message }| {

@@ -4,6 +4,7 @@
 mod cells;
 mod diagnosis;
 mod fixes;
+mod history;
 mod holders;
 mod out_of_memory;
 mod page;
@@ -13,6 +14,7 @@ mod summary;
 
 pub use cells::{Cell, cells_svg, cells_text};
 pub use diagnosis::{Crowd, Explanation};
+pub use history::{InputError, Perfetto, Report, report_html};
 pub use holders::{Answer, growth_warning, holders_answer, leaks_answer, peak_page, why_answer};
 pub use out_of_memory::out_of_memory;
 pub use page::Page;

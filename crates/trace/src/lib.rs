@@ -1,6 +1,7 @@
 //! Reads allocation traces and replays them through the allocator.
 #![forbid(unsafe_code)]
 
+pub mod analysis;
 mod csv_trace;
 mod event;
 mod input;

@@ -1,0 +1,147 @@
+//! `elbowroom report`.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufWriter, IsTerminal, Write},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use clap::{Args, ValueEnum};
+use elbowroom_report::{InputError, Perfetto};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::Stop;
+
+const PROGRESS_STEPS: u64 = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Html,
+    Perfetto,
+}
+
+impl Format {
+    fn of(path: &Path) -> Self {
+        let name = path.to_string_lossy().to_lowercase();
+        let endings = [
+            (".html", Self::Html),
+            (".htm", Self::Html),
+            (".perfetto", Self::Perfetto),
+            (".perfetto.json", Self::Perfetto),
+            (".pftrace", Self::Perfetto),
+            (".json", Self::Json),
+        ];
+        endings.into_iter().find(|(ending, _)| name.ends_with(ending)).map_or(Self::Text, |(_, format)| format)
+    }
+}
+
+/// Show memory over time, what made the peak, and what to change
+#[derive(Args)]
+#[command(after_help = "Exits with 2 if a file cannot be read or written.
+
+Examples:
+  elbowroom report trace.csv.gz
+  elbowroom report snapshot.pickle -o report.html
+  elbowroom report after.rec --compare before.rec --format json")]
+pub struct Report {
+    /// Recordings, PyTorch snapshots or CSV traces; several, such as one for each rank, are set side by side
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// What to write [default: by the ending of OUT (.html, .json, .perfetto.json), or else text]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
+
+    /// Write to this file, and not to standard output
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+
+    /// An earlier run to compare with; repeat it for each of that run's files
+    #[arg(long, value_name = "BEFORE")]
+    compare: Vec<PathBuf>,
+}
+
+impl From<InputError> for Stop {
+    fn from(error: InputError) -> Self {
+        Self::bad_input(error.to_string())
+    }
+}
+
+impl Report {
+    pub fn execute(self) -> Result<(), Stop> {
+        let format = self.format.or(self.output.as_deref().map(Format::of)).unwrap_or(Format::Text);
+        let inputs = [&self.files[..], &self.compare[..]].concat();
+        self.check_output(format, &inputs)?;
+        let bar = progress_bar();
+        let mut progress = |share: f64| bar.set_position((share * PROGRESS_STEPS as f64) as u64);
+        let render = match format {
+            Format::Text => elbowroom_report::Report::text,
+            Format::Json => elbowroom_report::Report::json,
+            Format::Html => elbowroom_report::Report::html,
+            Format::Perfetto => {
+                let trace = Perfetto::open(&inputs, &mut progress)?;
+                return self.write(|out| trace.write(out, &mut progress));
+            }
+        };
+        let rendered = render(&elbowroom_report::Report::read(&self.files, &self.compare, &mut progress)?);
+        bar.finish_and_clear();
+        self.write(|out| out.write_all(rendered.as_bytes()))
+    }
+
+    /// Refuses before the long work, and not after it.
+    fn check_output(&self, format: Format, inputs: &[PathBuf]) -> Result<(), Stop> {
+        let problem = match &self.output {
+            Some(output) if inputs.iter().any(|input| is_same_file(input, output)) => {
+                format!("{}: it is an input, and would be overwritten. Give -o another name", output.display())
+            }
+            Some(output) if output.parent().is_some_and(|parent| parent != Path::new("") && !parent.is_dir()) => {
+                format!("{}: cannot write it, as its directory does not exist", output.display())
+            }
+            None if matches!(format, Format::Html | Format::Perfetto) && io::stdout().is_terminal() => {
+                "this format is too long for a terminal. Name a file with -o".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(Stop::bad_input(problem))
+    }
+
+    fn write(&self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Stop> {
+        let attempt = || {
+            let mut out = BufWriter::<Box<dyn Write>>::new(match &self.output {
+                Some(path) => Box::new(File::create(path)?),
+                None => Box::new(io::stdout().lock()),
+            });
+            content(&mut out)?;
+            out.flush()
+        };
+        match attempt() {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                let name = self.output.as_deref().unwrap_or(Path::new("standard output"));
+                Err(Stop::bad_input(format!("{}: cannot write it: {error}", name.display())))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Links count as the file that they lead to.
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    let identity = |path| fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    identity(a).is_some_and(|a| Some(a) == identity(b))
+}
+
+/// It draws only if standard error is a terminal, and leaves nothing behind.
+fn progress_bar() -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} reading {bar:30} {percent}% {elapsed}");
+    let bar = ProgressBar::new(PROGRESS_STEPS)
+        .with_style(style.expect("the template is valid"))
+        .with_finish(ProgressFinish::AndClear);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(120));
+    }
+    bar
+}

@@ -1,0 +1,196 @@
+//! The findings that one device gives on its own.
+
+use elbowroom_core::{Bytes, Device, MIB};
+use elbowroom_trace::{
+    Phase,
+    analysis::{At, Failed, Kind, Moment, Share},
+};
+
+use super::{
+    Subject,
+    findings::{Finding, Topic},
+    words::{counted, duration, percent, share_name, when},
+};
+
+/// The default tolerance of `leaks`.
+const HARMLESS_GROWTH: u64 = 1024;
+const LEAST_WASTE: u64 = 32 * MIB;
+
+impl<'a> Subject<'a> {
+    pub(super) fn findings(self) -> Vec<Finding<'a>> {
+        [self.failure(), self.peak(), self.growth(), self.surge(), self.spilling(), self.collections(), self.waste()]
+            .into_iter()
+            .flatten()
+            .map(|finding| Finding { subject: Some(self), ..finding })
+            .collect()
+    }
+
+    fn moment(self, at: At) -> Option<&'a Moment> {
+        self.device.moments.iter().find(|moment| moment.at == at)
+    }
+
+    fn when(self, moment: &Moment) -> String {
+        when(&self.input.analysis, moment.at, moment.step, moment.phase)
+    }
+
+    /// Tells of the last, which is the one that ends a job.
+    fn failure(self) -> Option<Finding<'a>> {
+        let Failed { at, step, requested_bytes, levels, message, holders } = self.device.failures.last()?;
+        let moment = self.moment(*at);
+        let mut text = format!(
+            "A request for {} failed {}, with {} live.",
+            Bytes(*requested_bytes),
+            when(&self.input.analysis, *at, *step, moment.map_or(Phase::Other, |moment| moment.phase)),
+            Bytes(levels.live_bytes)
+        );
+        if self.device.failure_count > 1 {
+            text += &format!(" It was the last of {} failures.", self.device.failure_count);
+        }
+        let remedy = match holders.iter().find(|held| !held.fix.is_empty()) {
+            _ if *requested_bytes > levels.live_bytes => "making that one tensor smaller, or computing it in chunks",
+            Some(held) => &held.fix,
+            None => moment.and_then(remedy_for_largest).unwrap_or("a smaller batch"),
+        };
+        Some(Finding {
+            message,
+            holders,
+            ..Finding::new(Topic::Failure, text).size(*requested_bytes).remedy(remedy).at(*at)
+        })
+    }
+
+    fn peak(self) -> Option<Finding<'a>> {
+        let moment = self.device.peak().filter(|_| self.device.peak_live_bytes > 0)?;
+        let (peak, seen) = (self.device.peak_live_bytes, moment.levels.live_bytes);
+        let mut text = match peak > seen {
+            true => format!(
+                "Live memory peaks at {} where the recording dropped detail. The highest in detail is {}, {}.",
+                Bytes(peak),
+                Bytes(seen),
+                self.when(moment)
+            ),
+            false => format!("Live memory peaks at {}, {}.", Bytes(peak), self.when(moment)),
+        };
+        let kinds = moment.breakdown.by_kind.iter().take(3).filter(|share| share.live_bytes >= seen / 20);
+        let part = |share: &Share| {
+            format!("{} of {} ({})", Bytes(share.live_bytes), share_name(share), percent(share.live_bytes, seen))
+        };
+        let kinds: Vec<_> = kinds.map(part).collect();
+        if !kinds.is_empty() {
+            text += &format!(" It is made of {}.", kinds.join(", "));
+        }
+        if let Some((line, bytes)) = largest_named(&moment.breakdown.by_line) {
+            text += &format!(" The largest source is {line}, with {}.", Bytes(bytes));
+        }
+        let remedy = remedy_for_largest(moment).map(String::from);
+        Some(Finding { remedy, ..Finding::new(Topic::Peak, text).size(peak).at(moment.at) })
+    }
+
+    fn growth(self) -> Option<Finding<'a>> {
+        let growth = self.device.growth.as_ref().filter(|growth| growth.per_step_bytes > HARMLESS_GROWTH)?;
+        let end = self.device.moments.last()?;
+        let mut text = format!("Live memory grows by {} a step.", Bytes(growth.per_step_bytes));
+        if let Some((line, bytes)) = largest_named(&growth.by_line) {
+            text += &format!(" Since the warm-up, {line} has left {} behind.", Bytes(bytes));
+        }
+        let budget = self.input.analysis.budget_bytes.filter(|_| self.is_main());
+        if let Some(room) = budget.and_then(|budget| budget.checked_sub(self.device.peak_live_bytes)) {
+            let steps = counted(room / growth.per_step_bytes, "more step");
+            text += &format!(" At that rate the budget lasts about {steps}.");
+        }
+        let remedy =
+            "storing .item(), .detach() or .cpu() of what each step keeps; elbowroom.leaks(step) names the holder";
+        Some(Finding::new(Topic::Growth, text).size(growth.per_step_bytes).remedy(remedy).at(end.at))
+    }
+
+    fn is_main(self) -> bool {
+        self.input.analysis.devices[0].device == self.device.device
+    }
+
+    fn surge(self) -> Option<Finding<'a>> {
+        let (surge, moment) = (self.device.surge?, self.device.peak()?);
+        let text = format!(
+            "The peak is a one-off surge {}: {} above the {} that a usual step reaches.",
+            self.when(moment),
+            Bytes(surge.excess_bytes),
+            Bytes(surge.usual_peak_bytes)
+        );
+        let remedy = match moment.step {
+            1 => {
+                "loading weights on the CPU first, and torch.backends.cudnn.benchmark = False, as it is the first step"
+            }
+            _ => "capping the largest batch or sequence, and torch.no_grad() around evaluation",
+        };
+        Some(Finding::new(Topic::Surge, text).size(surge.excess_bytes).remedy(remedy).at(moment.at))
+    }
+
+    fn spilling(self) -> Option<Finding<'a>> {
+        let (spilled, costs) = (self.device.peak_spilled_bytes, self.device.costs);
+        if spilled == 0 && costs.copied_bytes == 0 {
+            return None;
+        }
+        let place = if self.device.device == Device::Cpu { "disk" } else { "host memory" };
+        let mut text = format!("Up to {} was spilled to {place}.", Bytes(spilled));
+        if costs.copied_bytes > 0 || costs.lost_nanos > 0 {
+            text += &format!(" Copying {} cost {}.", Bytes(costs.copied_bytes), self.cost(costs.lost_nanos));
+        }
+        let remedy = format!("a peak lower by {0}, or {0} more memory", Bytes(spilled));
+        Some(Finding { remedy: (spilled > 0).then_some(remedy), ..Finding::new(Topic::Spilling, text).size(spilled) })
+    }
+
+    fn collections(self) -> Option<Finding<'a>> {
+        let costs = self.device.costs;
+        let times = counted(costs.collections, "time");
+        let text =
+            format!("Garbage was collected {times} to make room, which cost {}.", self.cost(costs.collection_nanos));
+        let remedy = "a lower peak, and breaking any reference cycles that hold tensors";
+        (costs.collections > 0).then(|| Finding::new(Topic::Collections, text).remedy(remedy))
+    }
+
+    fn cost(self, nanos: u64) -> String {
+        match self.input.analysis.duration_nanos {
+            0 => duration(nanos),
+            whole => format!("{} ({} of the run)", duration(nanos), percent(nanos, whole)),
+        }
+    }
+
+    fn waste(self) -> Option<Finding<'a>> {
+        let reserved = self.device.peak_reserved_bytes?;
+        let waste = reserved.saturating_sub(self.device.peak_live_bytes);
+        if waste < (reserved / 10).max(LEAST_WASTE) {
+            return None;
+        }
+        let mut text = format!(
+            "Reserved memory peaks at {}, which is {} ({}) more than tensors ever needed.",
+            Bytes(reserved),
+            Bytes(waste),
+            percent(waste, reserved)
+        );
+        let moment =
+            self.device.moments.iter().max_by_key(|moment| (moment.levels.reserved_bytes, moment.levels.live_bytes))?;
+        if let Some(map) = moment.map.as_ref().filter(|map| map.holes > 0) {
+            let (holes, largest) = (counted(map.holes, "hole"), Bytes(map.largest_hole_bytes));
+            text += &format!(" The live blocks then have {holes} between them, the largest of {largest}.");
+        }
+        let remedy = "elbowroom run with a --budget a little above peak live, which reuses idle pages";
+        Some(Finding::new(Topic::Waste, text).size(waste).remedy(remedy).at(moment.at))
+    }
+}
+
+fn largest_named(shares: &[Share]) -> Option<(&str, u64)> {
+    shares.iter().filter(|share| !share.is_rest).find_map(|share| Some((share.name.as_deref()?, share.live_bytes)))
+}
+
+fn remedy_for_largest(moment: &Moment) -> Option<&'static str> {
+    Some(match moment.breakdown.by_kind.first()?.kind? {
+        Kind::Activations => "a smaller batch with gradient accumulation, activation checkpointing, or autocast",
+        Kind::Weights => "weights in bfloat16 or quantized, sharding them, or deleting unused models",
+        Kind::Lasting => "deleting what is no longer needed, or weights and optimizer state in lower precision",
+        Kind::Gradients => "freezing layers, LoRA, or sharding the gradients",
+        Kind::OptimizerState => "an optimizer with less state, such as 8-bit Adam or Adafactor, or sharding it",
+        Kind::Temporaries if moment.phase == Phase::Optimizer => "fused=True or foreach=False in the optimizer",
+        Kind::Temporaries => "computing the largest operation in chunks, or a smaller batch",
+        Kind::Inputs => "smaller batches, and keeping data on the CPU until it is needed",
+        Kind::Kept => "dropping what earlier steps left, or moving it to the CPU",
+        Kind::Passing => "a smaller batch, or activation checkpointing if this is training",
+    })
+}

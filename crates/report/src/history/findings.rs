@@ -1,0 +1,145 @@
+//! What the figures mean, in sentences, and what to do about it.
+
+use std::cmp::Reverse;
+
+use elbowroom_core::{Bytes, MIB};
+use elbowroom_trace::{Held, analysis::At};
+use serde::Serialize;
+
+use super::{
+    Report, Subject,
+    words::{counted, percent},
+};
+
+const MOST_DEVICES_NAMED: usize = 3;
+
+/// In the order in which they are told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Topic {
+    Comparison,
+    Failure,
+    CutShort,
+    Peak,
+    Growth,
+    Surge,
+    Spilling,
+    Collections,
+    Waste,
+    Ranks,
+}
+
+#[derive(Clone, Serialize)]
+pub(super) struct Finding<'a> {
+    pub topic: Topic,
+    pub text: String,
+    /// How much memory it is about, if that can be said.
+    pub size_bytes: Option<u64>,
+    /// A phrase that can follow "Try:".
+    pub remedy: Option<String>,
+    /// The event whose moment shows it.
+    pub event: Option<u64>,
+    /// The error that the job was given.
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub message: &'a str,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    pub holders: &'a [Held],
+    #[serde(skip)]
+    pub subject: Option<Subject<'a>>,
+}
+
+impl Finding<'_> {
+    pub fn new(topic: Topic, text: String) -> Self {
+        Self { topic, text, size_bytes: None, remedy: None, event: None, message: "", holders: &[], subject: None }
+    }
+
+    pub fn size(self, bytes: u64) -> Self {
+        Self { size_bytes: Some(bytes), ..self }
+    }
+
+    pub fn remedy(self, remedy: impl Into<String>) -> Self {
+        Self { remedy: Some(remedy.into()), ..self }
+    }
+
+    pub fn at(self, at: At) -> Self {
+        Self { event: Some(at.event), ..self }
+    }
+}
+
+impl Report {
+    /// One for each topic, from the device on which it is worst.
+    pub(super) fn findings(&self) -> Vec<Finding<'_>> {
+        let main = self.run.main();
+        let others = self.run.subjects().filter(|subject| !main.is_some_and(|main| main.is(*subject)));
+        let mut all: Vec<_> = main.into_iter().flat_map(Subject::findings).collect();
+        all.extend(others.flat_map(Subject::findings).filter(|finding| finding.topic != Topic::Peak));
+        if self.run.subjects().count() > 1 {
+            for finding in &mut all {
+                finding.text = format!("{}: {}", finding.subject.map(Subject::label).unwrap_or_default(), finding.text);
+            }
+        }
+        all.extend([self.changed(), self.cut_short(), self.uneven()].into_iter().flatten());
+        all.sort_by_key(|finding| (finding.topic, Reverse(finding.size_bytes)));
+        all.chunk_by(|a, b| a.topic == b.topic).map(worst).collect()
+    }
+
+    fn changed(&self) -> Option<Finding<'_>> {
+        let comparison = self.comparison()?;
+        let peak = &comparison.totals[0];
+        let (before, after) = (Bytes(peak.before_bytes), Bytes(peak.after_bytes));
+        let verb = if after.0 < before.0 { "fell" } else { "rose" };
+        let mut text = match peak.size() {
+            0 => format!("Peak live memory is unchanged at {after}."),
+            size => {
+                let share = percent(size, before.0);
+                format!("Peak live memory {verb} by {} ({share}), from {before} to {after}.", Bytes(size))
+            }
+        };
+        let largest = [comparison.by_kind.first(), comparison.by_line.first()].into_iter().flatten();
+        let largest: Vec<_> = largest.map(|row| format!("{} ({})", row.name, row.signed())).collect();
+        if !largest.is_empty() {
+            text += &format!(" What changed most: {}.", largest.join(" and "));
+        }
+        Some(Finding::new(Topic::Comparison, text).size(peak.size()))
+    }
+
+    fn cut_short(&self) -> Option<Finding<'_>> {
+        let cut: Vec<_> = self.run.0.iter().filter(|input| input.analysis.is_cut_short).collect();
+        let (first, others) = cut.split_first()?;
+        let mut text = format!("{} was cut short after {}", first.name, counted(first.analysis.events, "event"));
+        if !others.is_empty() {
+            text += &format!(", as were {}", counted(others.len() as u64, "more file"));
+        }
+        text += ". The job was killed or is still running, or its disk was full, so the true peak may be higher.";
+        Some(Finding::new(Topic::CutShort, text).remedy("if it was killed, dmesg to see whether host memory ran out"))
+    }
+
+    fn uneven(&self) -> Option<Finding<'_>> {
+        let fullest = self.run.main()?;
+        let ranks = self.run.mains().filter(|main| main.input.analysis.rank != fullest.input.analysis.rank);
+        let emptiest = ranks.min_by_key(|main| main.device.peak_live_bytes)?;
+        let (high, low) = (fullest.device.peak_live_bytes, emptiest.device.peak_live_bytes);
+        let text = format!(
+            "The ranks are uneven: {} peaks at {}, which is {} above {}.",
+            fullest.label(),
+            Bytes(high),
+            Bytes(high - low),
+            emptiest.label()
+        );
+        let remedy = "evening out the batches, and moving to the CPU what one rank alone loads, gathers or evaluates";
+        (high - low > (high / 10).max(MIB)).then(|| Finding::new(Topic::Ranks, text).size(high - low).remedy(remedy))
+    }
+}
+
+/// The first, with a word on where else the topic came up.
+fn worst<'a>(same: &[Finding<'a>]) -> Finding<'a> {
+    let mut finding = same[0].clone();
+    let mut others: Vec<_> = same[1..].iter().filter_map(|other| other.subject).map(Subject::label).collect();
+    if others.len() > MOST_DEVICES_NAMED {
+        others = vec![counted(others.len() as u64, "more device")];
+    }
+    if !others.is_empty() {
+        finding.text += &format!(" It also shows on {}.", others.join(" and "));
+    }
+    finding
+}

@@ -1,0 +1,158 @@
+//! The report as one offline page. Everything from the input travels as JSON, and the script sets it only as text.
+
+use std::collections::HashMap;
+
+use elbowroom_core::Bytes;
+use elbowroom_trace::analysis::{Analysis, At, Moment, Share};
+use serde_json::{Value, json};
+
+use super::{
+    Input, Report, Subject, file_name,
+    words::{extent, is_known, share_name, when},
+};
+
+const STYLES: [&str; 2] = [include_str!("page/vendor/uPlot.min.css"), include_str!("page/style.css")];
+const SCRIPTS: [&str; 5] = [
+    concat!("/*\n", include_str!("page/vendor/uPlot.LICENSE"), "*/\n", include_str!("page/vendor/uPlot.iife.min.js")),
+    include_str!("page/elements.js"),
+    include_str!("page/timeline.js"),
+    include_str!("page/moment.js"),
+    include_str!("page/main.js"),
+];
+
+impl Report {
+    pub fn html(&self) -> String {
+        // With no "<" in it, the data cannot end its element or open a comment.
+        let data = self.page_data().to_string().replace('<', "\\u003c");
+        let scripts: String = SCRIPTS.iter().map(|script| format!("<script>\n{script}</script>\n")).collect();
+        format!(include_str!("page/page.html"), styles = STYLES.join("\n"), data = data, scripts = scripts)
+    }
+
+    fn page_data(&self) -> Value {
+        let subjects: Vec<_> = self.run.subjects().chain(self.before.subjects()).collect();
+        let index_of =
+            |subject: Option<Subject>| subjects.iter().position(|each| subject.is_some_and(|it| it.is(*each)));
+        let mut findings = Vec::new();
+        for finding in self.findings() {
+            let mut value = json!(finding);
+            value["device"] = json!(index_of(finding.subject));
+            findings.push(value);
+        }
+        let (mut names, mut inputs, mut devices) = (Names::default(), Vec::new(), Vec::new());
+        for (prefix, run) in [("", &self.run), ("before: ", &self.before)] {
+            for input in &run.0 {
+                for device in &input.analysis.devices {
+                    devices.push(device_data(Subject { input, device }, inputs.len(), prefix, &mut names));
+                }
+                inputs.push(input_data(input));
+            }
+        }
+        let title = match &self.run.0[..] {
+            [] => String::new(),
+            [only] => file_name(&only.name).to_owned(),
+            [first, others @ ..] => format!("{} and {} more", file_name(&first.name), others.len()),
+        };
+        let totals = [
+            ("peak live", Some(self.run.peak_live_bytes())),
+            ("peak reserved", self.run.peak_reserved_bytes()),
+            ("peak spilled", Some(self.run.peak_spilled_bytes()).filter(|&bytes| bytes > 0)),
+        ];
+        let totals: Vec<_> =
+            totals.iter().filter_map(|&(name, bytes)| Some((name, Bytes(bytes?).to_string()))).collect();
+        json!({
+            "title": title,
+            "totals": totals,
+            "findings": findings,
+            "notes": self.notes(),
+            "comparison": self.comparison().as_ref().map(|comparison| comparison.tables()),
+            "main": index_of(self.run.main()),
+            "inputs": inputs,
+            "devices": devices,
+            "names": names.list,
+        })
+    }
+}
+
+/// Each name is sent once, since every moment repeats them.
+#[derive(Default)]
+struct Names {
+    list: Vec<String>,
+    indices: HashMap<String, usize>,
+}
+
+impl Names {
+    fn index(&mut self, name: String) -> usize {
+        *self.indices.entry(name).or_insert_with_key(|name| {
+            self.list.push(name.clone());
+            self.list.len() - 1
+        })
+    }
+}
+
+/// The place on the timeline: microseconds, or the event where there is no clock.
+fn x(analysis: &Analysis, at: At) -> u64 {
+    if analysis.has_clock { at.nanos / 1000 } else { at.event }
+}
+
+fn input_data(Input { analysis, .. }: &Input) -> Value {
+    let x = |at| x(analysis, at);
+    json!({
+        "extent": extent(analysis),
+        "command": analysis.command,
+        "hasClock": analysis.has_clock,
+        "end": x(At { event: analysis.events, nanos: analysis.duration_nanos }),
+        "steps": analysis.step_ends.iter().map(|end| (x(end.at), end.step)).collect::<Vec<_>>(),
+        "phases": analysis.phases.iter().map(|span| json!((x(span.from), x(span.to), span.what))).collect::<Value>(),
+        "gaps": analysis.gaps.iter().map(|span| (x(span.from), x(span.to))).collect::<Vec<_>>(),
+        "marks": analysis.marks.iter().map(|mark| json!((x(mark.at), &mark.name, mark.at.event))).collect::<Value>(),
+    })
+}
+
+fn device_data(subject: Subject, input: usize, prefix: &str, names: &mut Names) -> Value {
+    let (analysis, device) = (&subject.input.analysis, subject.device);
+    let points = || device.timeline.iter();
+    let has_reserved = device.peak_reserved_bytes.is_some() && !device.is_reserved_replayed;
+    let has_spilled = device.peak_spilled_bytes > 0;
+    json!({
+        "label": format!("{prefix}{}", subject.label()),
+        "input": input,
+        "peakLive": device.peak_live_bytes,
+        "peakReserved": device.peak_reserved_bytes,
+        "failureCount": device.failure_count,
+        "failures": device.failures,
+        "holders": device.holders,
+        "x": differences(points().map(|point| x(analysis, point.at))),
+        "live": differences(points().map(|point| point.levels.live_bytes)),
+        "reserved": has_reserved.then(|| differences(points().map(|point| point.levels.reserved_bytes))),
+        "spilled": has_spilled.then(|| differences(points().map(|point| point.levels.spilled_bytes))),
+        "moments": device.moments.iter().map(|moment| moment_data(analysis, moment, names)).collect::<Value>(),
+    })
+}
+
+/// Each value less the one before, which is far shorter. Values stop at what a script's numbers hold exactly.
+fn differences(values: impl Iterator<Item = u64>) -> Vec<i64> {
+    let values = values.map(|value| value.min(1 << 53) as i64);
+    values.scan(0, |last, value| Some(value - std::mem::replace(last, value))).collect()
+}
+
+fn moment_data(analysis: &Analysis, moment: &Moment, names: &mut Names) -> Value {
+    let mut rows = |shares: &[Share]| {
+        let row = |share: &Share| {
+            let (name, callers) = (names.index(share_name(share).into()), names.index(share.callers.join("\n")));
+            json!((name, share.live_bytes, share.blocks, callers))
+        };
+        if is_known(shares) { shares.iter().map(row).collect() } else { Vec::new() }
+    };
+    json!({
+        "x": x(analysis, moment.at),
+        "event": moment.at.event,
+        "reason": moment.reason,
+        "when": when(analysis, moment.at, moment.step, moment.phase),
+        "levels": moment.levels,
+        "blocks": moment.blocks,
+        "kinds": rows(&moment.breakdown.by_kind),
+        "lines": rows(&moment.breakdown.by_line),
+        "modules": rows(&moment.breakdown.by_module),
+        "map": moment.map,
+    })
+}

@@ -1,0 +1,229 @@
+// The zoomable chart of one device, and the small ones that set devices side by side.
+"use strict";
+
+const SERIES = ["reserved", "live", "spilled"];
+const CHART_HEIGHT = 320;
+const BINARY_STEPS = Array.from({ length: 64 }, (_, power) => 2 ** power);
+
+const highest = (device) =>
+  SERIES.reduce((most, name) => (device[name] ?? []).reduce((a, b) => Math.max(a, b), most), 1);
+
+function axisSize(bytes) {
+  const power = Math.min(5, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  return bytes ? `${+(bytes / 1024 ** power).toFixed(2)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}` : "0";
+}
+
+// Draws levels as steps, with one stroke from lowest to highest where many share a pixel. uPlot's own steps draw every
+// point, which takes a slow machine most of a second.
+function staircase(plot, series, first, last) {
+  const [xs, levels] = [plot.data[0], plot.data[series]];
+  const { left, width, top, height } = plot.bbox;
+  const clamp = (x) => Math.max(left - 2, Math.min(x, left + width + 2));
+  const column = (index) => Math.round(clamp(plot.valToPos(xs[index], "x", true)));
+  const row = (bytes) => plot.valToPos(bytes, "y", true);
+  const [stroke, fill] = [new Path2D(), new Path2D()];
+  const end = Math.min(last + 1, xs.length - 1);
+  for (let index = Math.max(first - 1, 0), level = levels[index]; index <= end; ) {
+    const x = column(index);
+    let [low, high] = [level, level];
+    for (; index <= end && column(index) === x; index++) {
+      level = levels[index];
+      [low, high] = [Math.min(low, level), Math.max(high, level)];
+    }
+    const next = index <= end ? column(index) : x + 1;
+    stroke.moveTo(x, row(low));
+    stroke.lineTo(x, row(high));
+    stroke.moveTo(x, row(level));
+    stroke.lineTo(next, row(level));
+    fill.rect(x, row(level), next - x, top + height - row(level));
+  }
+  return { stroke, fill };
+}
+
+class Timeline {
+  constructor(device, onChoose) {
+    this.device = device;
+    this.input = report.inputs[device.input];
+    this.end = Math.max(this.input.end, 1);
+    this.colours = Object.fromEntries(
+      [...SERIES, "forward", "backward", "optimizer", "failure", "mark", "quiet", "rule", "text", "card"].map(
+        (name) => [name, colour(name)],
+      ),
+    );
+    const names = SERIES.filter((name) => device[name]);
+    // Every series holds its last level to the end of the run.
+    const data = [[...device.x, this.end], ...names.map((name) => [...device[name], device[name].at(-1)])];
+    $("#chart").replaceChildren();
+    this.plot = new uPlot(this.options(names), data, $("#chart"));
+    this.listen(onChoose);
+    this.describe();
+  }
+
+  options(names) {
+    const { colours } = this;
+    const axis = { stroke: colours.quiet, grid: { stroke: colours.rule, width: 1 }, ticks: { show: false } };
+    const series = (name) => ({
+      label: name,
+      stroke: colours[name],
+      fill: colours[name] + (name === "reserved" ? "1c" : "40"),
+      width: 1.25,
+      paths: staircase,
+      points: { show: false },
+      value: (_, bytes) => (bytes == null ? "" : size(bytes)),
+    });
+    const time = (_, values) => values.map((x) => this.place(x));
+    return {
+      width: $("#chart").clientWidth,
+      height: CHART_HEIGHT,
+      padding: [20, 28, 0, 0],
+      cursor: { y: false, points: { show: false }, drag: { x: true, y: false, dist: 4 } },
+      scales: { x: { time: false, min: 0, max: this.end }, y: { range: (_, __, max) => [0, (max || 1) * 1.15] } },
+      axes: [
+        { ...axis, grid: { show: false }, size: 28, space: 100, values: time },
+        { ...axis, size: 72, incrs: BINARY_STEPS, values: (_, values) => values.map(axisSize) },
+      ],
+      series: [
+        { label: this.input.hasClock ? "time" : "event", value: (_, x) => (x == null ? "" : this.place(x)) },
+        ...names.map(series),
+      ],
+      hooks: { draw: [(plot) => this.annotate(plot)] },
+    };
+  }
+
+  place(x) {
+    return this.input.hasClock ? `${+(x / 1e6).toFixed(6)} s` : Math.round(x).toLocaleString("en");
+  }
+
+  describe() {
+    const { phases, marks, steps, gaps } = this.input;
+    const present = new Set(phases.map((span) => span[2]));
+    const key = [
+      ...["forward", "backward", "optimizer"].filter((name) => present.has(name)).map((name) => swatch(name, name)),
+      steps.length && swatch("rule", "end of a step"),
+      marks.length && swatch("mark", "mark"),
+      gaps.length && swatch("quiet", "detail dropped"),
+      this.device.failures.length && swatch("failure", "failure"),
+    ];
+    $("#key").replaceChildren(...key.filter(Boolean));
+  }
+
+  listen(onChoose) {
+    const { plot, device } = this;
+    let pressedAt = null;
+    plot.over.addEventListener("mousedown", (event) => (pressedAt = event.clientX));
+    plot.over.addEventListener("mouseup", (event) => {
+      if (pressedAt === null || Math.abs(event.clientX - pressedAt) >= 4) return;
+      const clicked = event.clientX - plot.over.getBoundingClientRect().left;
+      // Many moments can share a pixel, so the peak and failures are given a head start.
+      const distance = ({ x, reason }) =>
+        Math.abs(plot.valToPos(x, "x") - clicked) - (reason === "peak" || reason === "failure" ? 4 : 0);
+      onChoose(device.moments.reduce((best, moment) => (distance(moment) < distance(best) ? moment : best)));
+    });
+  }
+
+  get range() {
+    const { min, max } = this.plot.scales.x;
+    return { min: min ?? 0, max: max ?? this.end };
+  }
+
+  // Shows `factor` times as much, around the chosen moment if it is in view.
+  zoom(factor) {
+    const { min, max } = this.range;
+    const middle = this.chosen.x >= min && this.chosen.x <= max ? this.chosen.x : (min + max) / 2;
+    this.show(middle, Math.max((max - min) * factor, 8));
+  }
+
+  show(middle, wanted) {
+    const span = Math.min(wanted, this.end);
+    const min = Math.max(0, Math.min(middle - span / 2, this.end - span));
+    this.plot.setScale("x", { min, max: min + span });
+  }
+
+  choose(moment) {
+    this.chosen = moment;
+    const { min, max } = this.range;
+    if (moment.x < min || moment.x > max) this.show(moment.x, max - min);
+    else this.plot.redraw(false);
+  }
+
+  annotate(plot) {
+    const { ctx, bbox } = plot;
+    const { colours, input, device, chosen } = this;
+    const unit = uPlot.pxRatio;
+    const at = (x) => plot.valToPos(x, "x", true);
+    const isInView = (x) => at(x) >= bbox.left - 1 && at(x) <= bbox.left + bbox.width + 1;
+    const band = (from, to, top, height, fill) => {
+      ctx.fillStyle = fill;
+      ctx.fillRect(at(from) - unit / 2, top, Math.max(at(to) - at(from), unit), height);
+    };
+    const rule = (x, fill) => band(x, x, bbox.top, bbox.height, fill);
+    const label = (text, x, row, fill) => {
+      const width = ctx.measureText(text).width;
+      const left = Math.min(at(x) + 4 * unit, bbox.left + bbox.width - width - 4 * unit);
+      const baseline = bbox.top + (12 + 14 * row) * unit;
+      ctx.fillStyle = colours.card + "cc";
+      ctx.fillRect(left - unit, baseline - 10 * unit, width + 2 * unit, 13 * unit);
+      ctx.fillStyle = fill;
+      ctx.fillText(text, left, baseline);
+      return left + width + 6 * unit;
+    };
+    ctx.save();
+    ctx.beginPath();
+    ctx.rect(bbox.left - 5 * unit, 0, bbox.width + 10 * unit, bbox.top + bbox.height);
+    ctx.clip();
+    ctx.font = `${11 * unit}px system-ui, sans-serif`;
+    ctx.textAlign = "left";
+    ctx.textBaseline = "alphabetic";
+    for (const [from, to, phase] of input.phases) band(from, to, bbox.top - 10 * unit, 7 * unit, colours[phase]);
+    for (const [from, to] of input.gaps) band(from, to, bbox.top, bbox.height, colours.quiet + "66");
+
+    const steps = input.steps.filter(([x]) => isInView(x));
+    const stride = Math.ceil(steps.length / (bbox.width / unit / 40));
+    let free = 0;
+    for (const [x, step] of steps.filter((_, index) => index % stride === 0)) {
+      rule(x, colours.quiet + "44");
+      if (at(x) > free && at(x) < bbox.left + bbox.width - 50 * unit && x < input.end) {
+        free = label(`step ${step + 1}`, x, 0, colours.quiet) + 20 * unit;
+      }
+    }
+    free = 0;
+    for (const [x, name] of input.marks.filter(([x]) => isInView(x))) {
+      rule(x, colours.mark + "aa");
+      if (at(x) > free) free = label(name.length > 32 ? `${name.slice(0, 32)}…` : name, x, 1, colours.mark);
+    }
+    free = 0;
+    for (const { x, event } of device.moments.filter(({ x }) => isInView(x))) {
+      band(x, x, bbox.top + bbox.height - 4 * unit, 4 * unit, colours.text + "99");
+      if (device.failures.some((failure) => failure.event === event)) {
+        rule(x, colours.failure);
+        if (at(x) > free) free = label("out of memory", x, 2, colours.failure);
+      }
+    }
+    if (chosen) {
+      rule(chosen.x, colours.text + "99");
+      ctx.beginPath();
+      ctx.arc(at(chosen.x), plot.valToPos(chosen.levels.live_bytes, "y", true), 4 * unit, 0, 2 * Math.PI);
+      ctx.fillStyle = colours.text;
+      ctx.fill();
+    }
+    ctx.restore();
+    const { min, max } = this.range;
+    $("#range").textContent = `${input.hasClock ? "" : "events "}${this.place(min)} to ${this.place(max)}`;
+  }
+}
+
+// Each column of pixels shows the highest level within it.
+function sketch(canvas, device, ceiling) {
+  const { context, width, height } = brush(canvas);
+  const end = Math.max(report.inputs[device.input].end, 1);
+  const column = (x) => Math.min(Math.floor((x / end) * width), width - 1);
+  for (const name of SERIES.filter((name) => device[name])) {
+    const tops = new Array(width).fill(0);
+    device[name].forEach((bytes, index) => {
+      const last = column(device.x[index + 1] ?? end);
+      for (let at = column(device.x[index]); at <= last; at++) tops[at] = Math.max(tops[at], bytes);
+    });
+    context.fillStyle = colour(name) + (name === "reserved" ? "44" : "cc");
+    tops.forEach((bytes, at) => context.fillRect(at, height, 1, (-bytes / ceiling) * height));
+  }
+}

@@ -1,0 +1,147 @@
+//! Streams every event in Chrome's JSON trace format, which Perfetto opens. Each input is a process.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    mem,
+    path::PathBuf,
+};
+
+use elbowroom_core::Device;
+use elbowroom_trace::{Change, Details, Event, Phase, Source, analysis::Gauges, open};
+use serde_json::{Value, json};
+
+use super::{InputError, words::phase_name};
+
+const STEPS: u32 = 1;
+const PHASES: u32 = 2;
+const EVENTS: u32 = 3;
+
+pub struct Perfetto(Vec<Opened>);
+
+struct Opened {
+    path: PathBuf,
+    source: Box<dyn Source>,
+    details: Details,
+}
+
+impl Perfetto {
+    /// Reads each file through, so that a bad one is refused before anything is written. `progress` gets to one half.
+    pub fn open(paths: &[PathBuf], progress: &mut dyn FnMut(f64)) -> Result<Self, InputError> {
+        let mut all = Vec::new();
+        for (done, path) in paths.iter().enumerate() {
+            let mut source = open(path).map_err(InputError::of(path))?;
+            let mut progress = |share| progress((done as f64 + share) / paths.len() as f64 / 2.0);
+            let details = source.read(&mut |_| (), &mut progress).map_err(InputError::of(path))?;
+            all.push(Opened { path: path.clone(), source, details });
+        }
+        Ok(Self(all))
+    }
+
+    pub fn write(self, out: &mut dyn Write, progress: &mut dyn FnMut(f64)) -> io::Result<()> {
+        let count = self.0.len() as f64;
+        write!(out, "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[")?;
+        for (done, Opened { path, mut source, details }) in self.0.into_iter().enumerate() {
+            let name = details.rank.map_or(path.display().to_string(), |rank| format!("rank {rank}"));
+            let mut process = Process::new(out, done + 1, &name, details.has_clock)?;
+            let mut written = Ok(());
+            let mut each = |event: &Event| {
+                if written.is_ok() {
+                    written = process.see(event);
+                }
+            };
+            let read = source.read(&mut each, &mut |share| progress(0.5 + (done as f64 + share) / count / 2.0));
+            written?;
+            read.map_err(|cause| io::Error::other(InputError { path, cause }))?;
+            process.turn_to(Phase::Other)?;
+        }
+        writeln!(out, "\n]}}")
+    }
+}
+
+struct Process<'a> {
+    out: &'a mut dyn Write,
+    pid: usize,
+    has_clock: bool,
+    nanos: u64,
+    gauges: BTreeMap<Device, Gauges>,
+    steps: u64,
+    step_start: u64,
+    phase: Phase,
+    phase_start: u64,
+}
+
+impl<'a> Process<'a> {
+    fn new(out: &'a mut dyn Write, pid: usize, name: &str, has_clock: bool) -> io::Result<Self> {
+        let comma = if pid == 1 { "" } else { "," };
+        write!(out, "{comma}\n{}", json!({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}))?;
+        for (tid, name) in [(STEPS, "steps"), (PHASES, "phases"), (EVENTS, "events")] {
+            let thread = json!({"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": name}});
+            write!(out, ",\n{thread}")?;
+        }
+        let (gauges, phase) = (BTreeMap::new(), Phase::Other);
+        Ok(Self { out, pid, has_clock, nanos: 0, gauges, steps: 0, step_start: 0, phase, phase_start: 0 })
+    }
+
+    fn see(&mut self, Event { nanos, device, change }: &Event) -> io::Result<()> {
+        // With no clock, each event takes a microsecond.
+        self.nanos = if self.has_clock { self.nanos.max(*nanos) } else { self.nanos + 1000 };
+        match change {
+            Change::Alloc { .. } | Change::Free { .. } => {
+                let gauges = self.gauges.entry(*device).or_default();
+                gauges.apply(change, || ());
+                let live = gauges.levels().live_bytes;
+                self.counter(*device, "live", live)
+            }
+            Change::Reserved(bytes) => self.counter(*device, "reserved", *bytes),
+            Change::Spilled(bytes) => self.counter(*device, "spilled", *bytes),
+            Change::Moved(bytes) => self.instant("moved", json!({"device": device, "bytes": bytes})),
+            Change::Copied { bytes, lost_nanos } => {
+                self.instant("copied", json!({"device": device, "bytes": bytes, "lost_nanos": lost_nanos}))
+            }
+            Change::Collection { nanos } => self.instant("collection", json!({"device": device, "nanos": nanos})),
+            Change::Failure { bytes, message } => {
+                self.instant("out of memory", json!({"device": device, "bytes": bytes, "message": message}))
+            }
+            Change::Holders(holders) => self.instant("holders", json!({"device": device, "holders": holders})),
+            Change::Skipped(skipped) => {
+                self.steps = self.steps.saturating_add(skipped.steps);
+                self.instant("detail dropped", json!(skipped))
+            }
+            Change::Step => {
+                self.steps = self.steps.saturating_add(1);
+                let start = mem::replace(&mut self.step_start, self.nanos);
+                self.slice(STEPS, &format!("step {}", self.steps), start)
+            }
+            Change::Phase(phase) if *phase == self.phase => Ok(()),
+            Change::Phase(phase) => self.turn_to(*phase),
+            Change::Mark(name) => self.instant(name, json!({})),
+        }
+    }
+
+    fn turn_to(&mut self, phase: Phase) -> io::Result<()> {
+        let (ended, start) = (mem::replace(&mut self.phase, phase), mem::replace(&mut self.phase_start, self.nanos));
+        phase_name(ended).map_or(Ok(()), |name| self.slice(PHASES, name, start))
+    }
+
+    /// Nearly every event comes here, so it builds no `Value`.
+    fn counter(&mut self, device: Device, name: &str, bytes: u64) -> io::Result<()> {
+        let (pid, micros, rest) = (self.pid, self.nanos / 1000, self.nanos % 1000);
+        write!(
+            self.out,
+            ",\n{{\"ph\":\"C\",\"pid\":{pid},\"ts\":{micros}.{rest:03},\
+             \"name\":\"{device} {name}\",\"args\":{{\"bytes\":{bytes}}}}}"
+        )
+    }
+
+    fn slice(&mut self, tid: u32, name: &str, start: u64) -> io::Result<()> {
+        let (ts, dur) = (start as f64 / 1e3, (self.nanos - start) as f64 / 1e3);
+        write!(self.out, ",\n{}", json!({"ph": "X", "pid": self.pid, "tid": tid, "ts": ts, "dur": dur, "name": name}))
+    }
+
+    fn instant(&mut self, name: &str, args: Value) -> io::Result<()> {
+        let ts = self.nanos as f64 / 1e3;
+        let event = json!({"ph": "i", "pid": self.pid, "tid": EVENTS, "ts": ts, "name": name, "args": args});
+        write!(self.out, ",\n{event}")
+    }
+}

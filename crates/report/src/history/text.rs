@@ -1,0 +1,97 @@
+//! The report for a terminal.
+
+use elbowroom_core::Bytes;
+use elbowroom_trace::{Held, analysis::Share};
+
+use super::{
+    Report, Subject,
+    comparison::Difference,
+    words::{extent, is_known, percent, share_name},
+};
+use crate::Page;
+
+const MOST_ROWS: usize = 8;
+
+impl Report {
+    pub fn text(&self) -> String {
+        let mut page = Page::default();
+        for input in &self.run.0 {
+            page.line(one_line(&format!("{}: {}", input.name, extent(&input.analysis))));
+        }
+        for finding in self.findings() {
+            page.line("").line(one_line(&finding.text));
+            finding.message.lines().for_each(|line| _ = page.line(format!("  | {line}")));
+            holders(&mut page, finding.holders);
+            if let Some(remedy) = finding.remedy {
+                page.line(one_line(&format!("Try: {remedy}.")));
+            }
+        }
+        let header = ["Peak live", "Peak reserved", "Peak spilled", "Failures", "Device"];
+        table(&mut page, &header, self.run.subjects().map(device_row).collect());
+        if let Some(main) = self.run.main() {
+            at_the_peak(&mut page, main);
+            if !main.device.holders.is_empty() {
+                holders(page.line("").line("Held at the end:"), &main.device.holders);
+            }
+        }
+        for (name, rows) in self.comparison().iter().flat_map(|comparison| comparison.tables()) {
+            table(&mut page, &["Before", "After", "Change", name], rows.iter().map(difference_row).collect());
+        }
+        for (index, note) in self.notes().iter().enumerate() {
+            if index == 0 {
+                page.line("");
+            }
+            page.line(one_line(note));
+        }
+        page.text() + "\n"
+    }
+}
+
+/// A name with a line break in it could pass for a line of the report.
+fn one_line(text: &str) -> String {
+    text.replace('\n', " ")
+}
+
+fn table(page: &mut Page, header: &[&str], rows: Vec<Vec<String>>) {
+    if !rows.is_empty() {
+        page.line("").table(header, rows);
+    }
+}
+
+fn device_row(subject: Subject) -> Vec<String> {
+    let device = subject.device;
+    let unless_zero = |count: u64, text: String| if count == 0 { String::new() } else { text };
+    vec![
+        Bytes(device.peak_live_bytes).to_string(),
+        device.peak_reserved_bytes.map_or(String::new(), |bytes| Bytes(bytes).to_string()),
+        unless_zero(device.peak_spilled_bytes, Bytes(device.peak_spilled_bytes).to_string()),
+        unless_zero(device.failure_count, device.failure_count.to_string()),
+        one_line(&subject.label()),
+    ]
+}
+
+fn difference_row(row: &Difference) -> Vec<String> {
+    vec![Bytes(row.before_bytes).to_string(), Bytes(row.after_bytes).to_string(), row.signed(), one_line(&row.name)]
+}
+
+fn at_the_peak(page: &mut Page, main: Subject) {
+    let Some(peak) = main.device.peak() else { return };
+    let row = |share: &Share| {
+        let part = percent(share.live_bytes, peak.levels.live_bytes);
+        vec![Bytes(share.live_bytes).to_string(), part, share.blocks.to_string(), one_line(share_name(share))]
+    };
+    let lists = &peak.breakdown;
+    for (name, shares) in [("Kind", &lists.by_kind), ("Line", &lists.by_line), ("Module", &lists.by_module)] {
+        if is_known(shares) {
+            table(page, &["At the peak", "Share", "Blocks", name], shares.iter().take(MOST_ROWS).map(row).collect());
+        }
+    }
+}
+
+fn holders(page: &mut Page, holders: &[Held]) {
+    let row = |held: &Held| {
+        let origin = held.origin.as_deref().unwrap_or_default();
+        vec![Bytes(held.live_bytes).to_string(), one_line(&held.kind), one_line(origin), one_line(&held.path)]
+    };
+    page.table(&["Live", "Kind", "Origin", "Holder"], holders.iter().take(MOST_ROWS).map(row).collect());
+}

@@ -1,0 +1,91 @@
+//! Phrases that the findings, the text and the page share.
+
+use elbowroom_trace::{
+    Phase,
+    analysis::{Analysis, At, Share},
+};
+
+pub(super) fn duration(nanos: u64) -> String {
+    match nanos as f64 / 1e9 {
+        seconds if seconds < 1.0 => format!("{:.1} ms", seconds * 1e3),
+        seconds if seconds < 600.0 => format!("{seconds:.1} s"),
+        seconds if seconds < 7200.0 => format!("{:.0} min", seconds / 60.0),
+        seconds => format!("{:.1} h", seconds / 3600.0),
+    }
+}
+
+pub(super) fn percent(part: u64, whole: u64) -> String {
+    format!("{:.0}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+pub(super) fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub(super) fn share_name(share: &Share) -> &str {
+    share.name.as_deref().unwrap_or("unknown")
+}
+
+pub(super) fn is_known(shares: &[Share]) -> bool {
+    shares.iter().any(|share| share.name.is_some())
+}
+
+pub(super) fn phase_name(phase: Phase) -> Option<&'static str> {
+    match phase {
+        Phase::Other => None,
+        Phase::Forward => Some("forward"),
+        Phase::Backward => Some("backward"),
+        Phase::Optimizer => Some("optimizer"),
+    }
+}
+
+/// As in "at 1.2 s, in the backward phase of step 3".
+pub(super) fn when(analysis: &Analysis, at: At, step: u64, phase: Phase) -> String {
+    let time = if analysis.has_clock { duration(at.nanos) } else { format!("event {}", at.event) };
+    let is_after_steps = step > analysis.steps;
+    match phase_name(phase) {
+        Some(phase) => format!("at {time}, in the {phase} phase of step {step}"),
+        None if analysis.steps == 0 => format!("at {time}"),
+        None if is_after_steps => format!("at {time}, after step {}", analysis.steps),
+        None => format!("at {time}, in step {step}"),
+    }
+}
+
+/// As in "1200 events, 4 steps, 3.0 s".
+pub(super) fn extent(analysis: &Analysis) -> String {
+    let time = analysis.has_clock.then(|| duration(analysis.duration_nanos));
+    let steps = (analysis.steps > 0).then(|| counted(analysis.steps, "step"));
+    [Some(counted(analysis.events, "event")), steps, time].into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// What the input cannot tell, and what it says of itself.
+pub(super) fn notes(analysis: &Analysis) -> Vec<String> {
+    let mut notes = analysis.notes.clone();
+    let Some(main) = analysis.devices.first() else {
+        notes.push("There are no allocations to report.".into());
+        return notes;
+    };
+    let lacks = [
+        (!analysis.has_clock, "clock (so time is counted in events)"),
+        (analysis.steps == 0, "steps"),
+        (!analysis.has_phases, "phases"),
+        (!main.moments.iter().any(|moment| is_known(&moment.breakdown.by_line)), "source lines"),
+        (!main.moments.iter().any(|moment| is_known(&moment.breakdown.by_module)), "modules"),
+        (main.moments.iter().all(|moment| moment.map.is_none()), "addresses"),
+        (main.peak_reserved_bytes.is_none() || main.is_reserved_replayed, "reserved memory"),
+    ];
+    let lacks: Vec<_> = lacks.iter().filter(|lack| lack.0).map(|lack| lack.1).collect();
+    match &lacks[..] {
+        [] => {}
+        [only] => notes.push(format!("The input has no {only}.")),
+        [most @ .., last] => notes.push(format!("The input has no {} or {last}.", most.join(", "))),
+    }
+    if main.is_reserved_replayed {
+        notes.push("Peak reserved is what elbowroom reserves in a replay of the trace.".into());
+    }
+    if analysis.skipped_events > 0 {
+        let events = counted(analysis.skipped_events, "event");
+        notes.push(format!("The recording reached its size limit and dropped {events}. Their peaks still count."));
+    }
+    notes
+}

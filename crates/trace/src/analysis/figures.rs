@@ -1,0 +1,222 @@
+//! What an analysis gives: plain data, which others put into words and pictures.
+
+use elbowroom_core::Device;
+use serde::Serialize;
+
+use super::{
+    AddressMap, Breakdown, Levels, Point, Share,
+    census::{DeviceStock, Stock},
+    clip,
+    survey::{DeviceSurvey, Survey},
+};
+use crate::{Details, Held, Phase};
+
+const LONGEST_NOTE: usize = 1000;
+
+/// A place in the input.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct At {
+    /// Counts from 1.
+    pub event: u64,
+    pub nanos: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StepEnd {
+    pub at: At,
+    /// Counts from 1.
+    pub step: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span<T> {
+    pub from: At,
+    pub to: At,
+    pub what: T,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Mark {
+    #[serde(flatten)]
+    pub at: At,
+    pub name: String,
+}
+
+/// Why a moment was kept. Where there are several reasons, the first here counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Peak,
+    Failure,
+    Mark,
+    MostReserved,
+    End,
+    Sample,
+}
+
+/// What was live just after one event.
+#[derive(Clone, Debug, Serialize)]
+pub struct Moment {
+    #[serde(skip)]
+    pub reason: Reason,
+    #[serde(flatten)]
+    pub at: At,
+    /// The step under way, from 1.
+    pub step: u64,
+    pub phase: Phase,
+    #[serde(flatten)]
+    pub levels: Levels,
+    pub blocks: u64,
+    #[serde(flatten)]
+    pub breakdown: Breakdown,
+    #[serde(skip)]
+    pub map: Option<AddressMap>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Failed {
+    #[serde(flatten)]
+    pub at: At,
+    pub step: u64,
+    pub requested_bytes: u64,
+    #[serde(flatten)]
+    pub levels: Levels,
+    pub message: String,
+    pub holders: Vec<Held>,
+}
+
+/// What making room cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Costs {
+    pub moved_bytes: u64,
+    pub copied_bytes: u64,
+    pub lost_nanos: u64,
+    pub collections: u64,
+    pub collection_nanos: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Growth {
+    pub per_step_bytes: u64,
+    /// What the middle of the run had left behind by the last step.
+    pub by_line: Vec<Share>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Surge {
+    pub usual_peak_bytes: u64,
+    pub excess_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct DeviceAnalysis {
+    pub device: Device,
+    /// The peaks count skipped stretches too, so this may be above every moment.
+    pub peak_live_bytes: u64,
+    pub peak_reserved_bytes: Option<u64>,
+    /// Whether `peak_reserved_bytes` comes from a replay, and not from the input.
+    pub is_reserved_replayed: bool,
+    pub peak_spilled_bytes: u64,
+    pub allocations: u64,
+    #[serde(flatten)]
+    pub costs: Costs,
+    pub growth: Option<Growth>,
+    pub surge: Option<Surge>,
+    pub failure_count: u64,
+    /// The first and the last few.
+    pub failures: Vec<Failed>,
+    /// At the end.
+    pub holders: Vec<Held>,
+    #[serde(skip)]
+    pub timeline: Vec<Point>,
+    /// In order. They include the peak and each of `failures`.
+    #[serde(skip)]
+    pub moments: Vec<Moment>,
+    /// The peak's breakdown with no share left out, so that two can be compared.
+    #[serde(skip)]
+    pub whole_peak: Breakdown,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Analysis {
+    pub rank: Option<u64>,
+    pub command: Option<String>,
+    pub budget_bytes: Option<u64>,
+    pub has_clock: bool,
+    pub has_phases: bool,
+    pub is_cut_short: bool,
+    pub notes: Vec<String>,
+    pub events: u64,
+    pub skipped_events: u64,
+    pub duration_nanos: u64,
+    pub steps: u64,
+    pub mark_count: u64,
+    /// The first and the last few hundred.
+    pub marks: Vec<Mark>,
+    /// Evenly thinned.
+    #[serde(skip)]
+    pub step_ends: Vec<StepEnd>,
+    /// In a long run, only those near the start, the peak and the end.
+    #[serde(skip)]
+    pub phases: Vec<Span<Phase>>,
+    /// Where the recording dropped detail.
+    #[serde(skip)]
+    pub gaps: Vec<Span<()>>,
+    /// The main one first: the GPU with the highest peak, or else the CPU.
+    #[serde(skip)]
+    pub devices: Vec<DeviceAnalysis>,
+}
+
+impl Analysis {
+    pub(super) fn new(survey: Survey, stock: Stock, details: Details) -> Self {
+        let steps = survey.stage.steps;
+        let device = |(survey, stock)| DeviceAnalysis::new(survey, stock, steps);
+        Self {
+            rank: details.rank,
+            command: details.command.map(|command| clip(&command, LONGEST_NOTE)),
+            budget_bytes: details.budget_bytes,
+            has_clock: details.has_clock,
+            has_phases: survey.turns > 0,
+            is_cut_short: details.is_cut_short,
+            notes: details.notes.iter().map(|note| clip(note, LONGEST_NOTE)).collect(),
+            events: survey.now.event,
+            skipped_events: survey.skipped_events,
+            duration_nanos: survey.now.nanos,
+            steps,
+            mark_count: survey.marks.count,
+            marks: survey.marks.kept.into(),
+            step_ends: survey.step_ends,
+            phases: stock.phases,
+            gaps: survey.gaps.kept.into(),
+            devices: survey.devices.into_iter().zip(stock.devices).map(device).collect(),
+        }
+    }
+}
+
+impl DeviceAnalysis {
+    fn new(survey: DeviceSurvey, stock: DeviceStock, steps: u64) -> Self {
+        let per_step_bytes = survey.steps.growth(stock.kept_per_step);
+        Self {
+            device: survey.device,
+            peak_live_bytes: survey.peaks.live_bytes,
+            peak_reserved_bytes: survey.has_reserved.then_some(survey.peaks.reserved_bytes),
+            is_reserved_replayed: false,
+            peak_spilled_bytes: survey.peaks.spilled_bytes,
+            allocations: survey.allocations,
+            costs: survey.costs,
+            growth: (per_step_bytes > 0).then_some(Growth { per_step_bytes, by_line: stock.kept_by_line }),
+            surge: survey.steps.surge(survey.peak.live_bytes, per_step_bytes.saturating_mul(steps)),
+            failure_count: survey.failures.count,
+            failures: survey.failures.kept.into(),
+            holders: survey.holders,
+            timeline: survey.timeline.points(stock.close_up),
+            moments: stock.moments,
+            whole_peak: stock.whole_peak,
+        }
+    }
+
+    /// The highest moment that was recorded in detail.
+    pub fn peak(&self) -> Option<&Moment> {
+        self.moments.iter().find(|moment| moment.reason == Reason::Peak)
+    }
+}

@@ -1,0 +1,106 @@
+//! Infers what a block is for, from when it was made and how long it lived.
+
+use serde::Serialize;
+
+use crate::{Change, Phase};
+
+/// A batch lives through its own three phases and the next forward at most. This tells it from weights in a job that
+/// has no steps, such as inference.
+const TURNS_OF_AN_INPUT: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Weights,
+    Gradients,
+    OptimizerState,
+    Activations,
+    Temporaries,
+    Inputs,
+    Kept,
+    /// This and the next are all that can be told apart, besides `Kept`, where phases are unknown.
+    Lasting,
+    Passing,
+}
+
+/// How far the job has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Stage {
+    /// Steps ended.
+    pub steps: u64,
+    /// Changes of phase. This and `failures` are narrow, as every block keeps a copy, and they wrap.
+    pub turns: u32,
+    pub failures: u8,
+    pub phase: Phase,
+}
+
+impl Stage {
+    pub fn advance(&mut self, change: &Change) {
+        match *change {
+            Change::Step => self.steps = self.steps.saturating_add(1),
+            Change::Skipped(skipped) => self.steps = self.steps.saturating_add(skipped.steps),
+            Change::Failure { .. } => self.failures = self.failures.wrapping_add(1),
+            Change::Phase(phase) if phase != self.phase => {
+                (self.phase, self.turns) = (phase, self.turns.wrapping_add(1))
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Kind {
+    pub(super) const ALL: [Self; 9] = [
+        Self::Weights,
+        Self::Gradients,
+        Self::OptimizerState,
+        Self::Activations,
+        Self::Temporaries,
+        Self::Inputs,
+        Self::Kept,
+        Self::Lasting,
+        Self::Passing,
+    ];
+
+    /// `until` is the stage of its free, or else of the input's end.
+    pub(super) fn of(born: Stage, until: Stage, was_freed: bool, has_phases: bool) -> Self {
+        let steps_lived = until.steps - born.steps;
+        // A result that is only replaced during the next step has been through one step's end, so that is not lasting.
+        let lasts = steps_lived >= 2;
+        let is_early = born.steps == 0;
+        if !has_phases {
+            return match is_early {
+                true if lasts || !was_freed => Self::Lasting,
+                false if lasts => Self::Kept,
+                _ => Self::Passing,
+            };
+        }
+        // A failure unwinds its phase, and so frees early what was meant to outlive it.
+        let outlives_phase = !was_freed || until.turns != born.turns || until.failures != born.failures;
+        match born.phase {
+            Phase::Other if is_early && lasts => Self::Weights,
+            Phase::Other if is_early && born.turns == 0 && (!was_freed || until.turns > TURNS_OF_AN_INPUT) => {
+                Self::Weights
+            }
+            Phase::Optimizer if steps_lived > 0 || !was_freed => Self::OptimizerState,
+            Phase::Backward if outlives_phase && (is_early || !lasts) => Self::Gradients,
+            _ if lasts => Self::Kept,
+            Phase::Forward if outlives_phase => Self::Activations,
+            Phase::Other => Self::Inputs,
+            _ => Self::Temporaries,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Weights => "weights and buffers",
+            Self::Gradients => "gradients",
+            Self::OptimizerState => "optimizer state",
+            Self::Activations => "activations",
+            Self::Temporaries => "temporaries",
+            Self::Inputs => "inputs and other tensors",
+            Self::Kept => "tensors kept across steps",
+            Self::Lasting => "long-lived tensors",
+            Self::Passing => "short-lived tensors",
+        }
+    }
+}

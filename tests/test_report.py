@@ -1,0 +1,165 @@
+import json
+import os
+import pty
+import shutil
+import subprocess
+
+import pytest
+from conftest import ELBOWROOM, ROOT
+
+MiB = 2**20
+TRACE = ROOT / "bench/traces/unet3d.csv.gz"
+
+
+def trace(shell, name="trace.csv", work=100, leak=0, surge=0):
+    """50 MiB of weights, and twenty steps that each need `work` MiB. The twelfth needs `surge` more."""
+    rows = ["event,id,bytes,stream", f"alloc,0,{50 * MiB},0"]
+    for step in range(1, 21):
+        rows += [f"alloc,1,{(work + surge * (step == 12)) * MiB},0", "free,1,,"]
+        rows += [f"alloc,{10 + step},{leak * MiB},0", "step,,,"]
+    return shell.write("\n".join(rows), name)
+
+
+def report(shell, *arguments):
+    return json.loads(shell.elbowroom("report", *arguments, "--format", "json").stdout)
+
+
+def findings(figures):
+    return {finding["topic"]: finding["text"] for finding in figures["findings"]}
+
+
+def test_the_peaks_are_those_of_a_replay(shell):
+    figures, replay = report(shell, TRACE), json.loads(shell.elbowroom("replay", TRACE, "--format", "json").stdout)
+    assert figures["version"] == 1 and figures["peak_live_bytes"] == 5_262_181_264
+    assert figures["peak_reserved_bytes"] == replay["peak_reserved_bytes"]
+    peak = figures["inputs"][0]["devices"][0]["peak"]
+    assert sum(share["live_bytes"] for share in peak["by_kind"]) == peak["live_bytes"] == 5_262_181_264
+
+
+def test_the_text_says_what_is_unknown(shell):
+    result = shell.elbowroom("report", TRACE)
+    assert "Live memory peaks at 4.90 GiB" in result.stdout and "no clock" in result.stdout
+    assert "in a replay" in result.stdout and result.stderr == ""
+
+
+def test_growth_and_a_surge_are_found_only_where_they_are(shell):
+    assert list(findings(report(shell, trace(shell)))) == ["peak"]
+    found = findings(report(shell, trace(shell, leak=2, surge=400)))
+    assert "grows by 2.0 MiB a step" in found["growth"]
+    assert "in step 12: 402.0 MiB above the 170.0 MiB" in found["surge"]
+
+
+def test_several_files_give_the_highest_peak_and_the_earlier_run_does_not_count(shell):
+    files = [trace(shell, f"{work}.csv", work) for work in (100, 200, 450)]
+    figures = report(shell, *files[:2], "--compare", files[2])
+    assert figures["peak_live_bytes"] == 250 * MiB and len(figures["inputs"]) == 2
+    assert "fell by 250.0 MiB (50%)" in findings(figures)["comparison"]
+
+
+def test_the_format_follows_the_name_of_the_output(shell):
+    for name, start in {"a.HTML": "<!doctype", "a.json": "{\n", "a.perfetto.json": '{"display', "a": "trace"}.items():
+        assert shell.elbowroom("report", trace(shell), "-o", name).stdout == ""
+        assert (shell.directory / name).read_text().startswith(start)
+
+
+def test_perfetto_gets_every_change_and_step(shell):
+    output = shell.elbowroom("report", trace(shell), trace(shell, "b.csv", 7), "--format", "perfetto").stdout
+    events = json.loads(output)["traceEvents"]
+    for pid, peak in [(1, 150 * MiB), (2, 57 * MiB)]:
+        live = [event["args"]["bytes"] for event in events if event["ph"] == "C" and event["pid"] == pid]
+        assert (len(live), max(live)) == (61, peak)
+    steps = [(event["name"], event["ts"], event["dur"]) for event in events if event["ph"] == "X"]
+    assert steps[:2] == [("step 1", 0, 5), ("step 2", 5, 4)] and len(steps) == 40
+
+
+def test_absurd_sizes_and_an_empty_trace_are_reported(shell):
+    rows = "".join(f"alloc,{number},{2**63},0\n" for number in range(3))
+    figures = report(shell, shell.write("event,id,bytes,stream\n" + rows, "huge.csv"))
+    assert (figures["peak_live_bytes"], figures["peak_reserved_bytes"]) == (2**64 - 1, None)
+    empty = shell.write("event,id,bytes,stream\n", "empty.csv")
+    assert report(shell, empty)["peak_live_bytes"] == 0
+    assert "no allocations" in shell.elbowroom("report", empty).stdout
+
+
+@pytest.mark.parametrize("form", ["html", "perfetto"])
+def test_a_bad_file_is_named_and_the_output_is_left_alone(shell, form):
+    bad, old = shell.write("event,id,bytes,stream\nfree,3,,\n", "bad.csv"), shell.write("old", "out")
+    for name, words in [(bad, "line 2"), ("absent.csv", "No such file")]:
+        errors = shell.elbowroom("report", trace(shell), name, "--format", form, "-o", old, code=2).stderr
+        assert f"{name}: " in errors and words in errors
+    assert (shell.directory / old).read_text() == "old"
+
+
+def test_an_input_is_never_overwritten(shell):
+    name = trace(shell)
+    contents = (shell.directory / name).read_text()
+    (shell.directory / "link.html").symlink_to(name)
+    assert "is an input" in shell.elbowroom("report", TRACE, "--compare", name, "-o", "link.html", code=2).stderr
+    assert (shell.directory / name).read_text() == contents
+    assert "no/a.html: cannot write" in shell.elbowroom("report", name, "-o", "no/a.html", code=2).stderr
+
+
+def test_a_terminal_is_shown_progress(shell):
+    screen, terminal = pty.openpty()
+    shell.environment["TERM"] = "xterm"
+    command = [*ELBOWROOM, "report", ROOT / "bench/traces/generate.csv.gz"]
+    with shell.start(*command, stdout=subprocess.DEVNULL, stderr=terminal) as process:
+        os.close(terminal)
+        assert b"reading" in os.read(screen, 4096)
+    os.close(screen)
+    assert process.returncode == 0
+
+
+@pytest.fixture
+def page():
+    api = pytest.importorskip("playwright.sync_api", reason="needs playwright")
+    chromium = shutil.which("chromium") or pytest.skip("needs chromium")
+    with api.sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browser.new_page(viewport={"width": 1200, "height": 1400})
+        browser.close()
+
+
+def test_the_page_answers_clicks_in_a_browser(shell, page):
+    from playwright.sync_api import expect
+
+    markup = "<img src=x onerror=alert(1)><!--<script>.csv"
+    files = [trace(shell, leak=2, surge=400), trace(shell, markup, work=30)]
+    shell.elbowroom("report", *files, "--compare", TRACE, "-o", "report.html")
+    errors, requests = [], []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((shell.directory / "report.html").as_uri())
+    levels, shown = page.locator("#moment-levels"), page.locator("#range")
+    expect(page.locator("#findings")).to_contain_text("grows by 2.0 MiB a step")
+    expect(page.locator("#comparison")).to_contain_text("4.90 GiB")
+    expect(levels).to_contain_text("572.0 MiB live")
+
+    chart = page.locator(".u-over")
+    box = chart.bounding_box()
+    chart.click(position={"x": box["width"] * 6 / 81, "y": 100})
+    expect(page.locator("#moment-title")).to_contain_text("at event 6, in step 2")
+    expect(page.locator("#by-kind")).to_contain_text("short-lived tensors100.0 MiB")
+    page.click("#later")
+    expect(levels).to_contain_text("52.0 MiB live in 2 blocks")
+    page.click("#to-peak")
+    expect(levels).to_contain_text("572.0 MiB live")
+
+    box = chart.bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 40 / 81, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 60 / 81, box["y"] + 100, steps=3)
+    page.mouse.up()
+    expect(shown).to_have_text("events 40 to 60")
+    page.click("#theme")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(18, 21, 26)")
+    expect(shown).to_have_text("events 40 to 60")
+    page.click("#zoom-all")
+    expect(shown).to_have_text("events 0 to 81")
+
+    page.locator("#devices button", has_text=markup).click()
+    expect(page.locator("#timeline-title")).to_contain_text(markup)
+    expect(levels).to_contain_text("80.0 MiB live")
+    page.locator(".finding", has_text="one-off surge").get_by_role("button").click()
+    expect(levels).to_contain_text("572.0 MiB live")
+    assert page.locator("img").count() == 0 and errors == [] and len(requests) == 1
