@@ -174,7 +174,14 @@ class Timeline {
     ctx.font = `${11 * unit}px system-ui, sans-serif`;
     ctx.textAlign = "left";
     ctx.textBaseline = "alphabetic";
-    for (const [from, to, phase] of input.phases) band(from, to, bbox.top - 10 * unit, 7 * unit, colours[phase]);
+    const phases = input.phases.filter(([from, to]) => at(to) >= bbox.left && at(from) <= bbox.left + bbox.width);
+    // Any denser, and their colours would blend into one.
+    if (phases.length < bbox.width / unit / 3) {
+      for (const [from, to, phase] of phases) band(from, to, bbox.top - 10 * unit, 7 * unit, colours[phase]);
+    } else {
+      ctx.fillStyle = colours.quiet;
+      ctx.fillText("Zoom in to see phases", bbox.left, bbox.top - 5 * unit);
+    }
     for (const [from, to] of input.gaps) band(from, to, bbox.top, bbox.height, colours.quiet + "66");
 
     const steps = input.steps.filter(([x]) => isInView(x));
