@@ -156,7 +156,7 @@ impl<'a> Subject<'a> {
     fn waste(self) -> Option<Finding<'a>> {
         let reserved = self.device.peak_reserved_bytes?;
         let waste = reserved.saturating_sub(self.device.peak_live_bytes);
-        if waste < (reserved / 10).max(LEAST_WASTE) {
+        if waste < (reserved / 20).max(LEAST_WASTE) {
             return None;
         }
         let mut text = format!(

@@ -89,22 +89,22 @@ impl Names {
     }
 }
 
-/// The place on the timeline: microseconds, or the event where there is no clock.
-fn x(analysis: &Analysis, at: At) -> u64 {
-    if analysis.has_clock { at.nanos / 1000 } else { at.event }
+/// A place on each of the timeline's two axes: the event, and the time in microseconds.
+fn place(at: At) -> [u64; 2] {
+    [at.event, at.nanos / 1000]
 }
 
 fn input_data(Input { analysis, .. }: &Input) -> Value {
-    let x = |at| x(analysis, at);
     json!({
         "extent": extent(analysis),
         "command": analysis.command,
         "hasClock": analysis.has_clock,
-        "end": x(At { event: analysis.events, nanos: analysis.duration_nanos }),
-        "steps": analysis.step_ends.iter().map(|end| (x(end.at), end.step)).collect::<Vec<_>>(),
-        "phases": analysis.phases.iter().map(|span| json!((x(span.from), x(span.to), span.what))).collect::<Value>(),
-        "gaps": analysis.gaps.iter().map(|span| (x(span.from), x(span.to))).collect::<Vec<_>>(),
-        "marks": analysis.marks.iter().map(|mark| json!((x(mark.at), &mark.name, mark.at.event))).collect::<Value>(),
+        "end": place(At { event: analysis.events, nanos: analysis.duration_nanos }),
+        "stepCount": analysis.steps,
+        "steps": analysis.step_ends.iter().map(|end| (place(end.at), end.step)).collect::<Vec<_>>(),
+        "phases": analysis.phases.iter().map(|span| (place(span.from), place(span.to), span.what)).collect::<Vec<_>>(),
+        "gaps": analysis.gaps.iter().map(|span| (place(span.from), place(span.to))).collect::<Vec<_>>(),
+        "marks": analysis.marks.iter().map(|mark| (place(mark.at), &mark.name)).collect::<Vec<_>>(),
     })
 }
 
@@ -121,7 +121,8 @@ fn device_data(subject: Subject, input: usize, prefix: &str, names: &mut Names) 
         "failureCount": device.failure_count,
         "failures": device.failures,
         "holders": device.holders,
-        "x": differences(points().map(|point| x(analysis, point.at))),
+        "events": differences(points().map(|point| place(point.at)[0])),
+        "micros": differences(points().map(|point| place(point.at)[1])),
         "live": differences(points().map(|point| point.levels.live_bytes)),
         "reserved": has_reserved.then(|| differences(points().map(|point| point.levels.reserved_bytes))),
         "spilled": has_spilled.then(|| differences(points().map(|point| point.levels.spilled_bytes))),
@@ -144,7 +145,7 @@ fn moment_data(analysis: &Analysis, moment: &Moment, names: &mut Names) -> Value
         if is_known(shares) { shares.iter().map(row).collect() } else { Vec::new() }
     };
     json!({
-        "x": x(analysis, moment.at),
+        "place": place(moment.at),
         "event": moment.at.event,
         "reason": moment.reason,
         "when": when(analysis, moment.at, moment.step, moment.phase),

@@ -15,6 +15,7 @@ const TOPICS = {
 };
 
 let timeline = null;
+let wantsTime = true;
 
 const peakOf = (device) => device.moments.find(({ reason }) => reason === "peak");
 
@@ -27,17 +28,19 @@ function chooseMoment(moment) {
 }
 
 function chooseDevice(device, moment = peakOf(device)) {
-  const { extent, command } = report.inputs[device.input];
+  const { extent, command, hasClock } = report.inputs[device.input];
   $("#extent").textContent = [command, extent].filter(Boolean).join(" · ");
   $("#timeline").hidden = $("#moment").hidden = false;
   $("#timeline-title").textContent = `Memory over time: ${device.label}`;
+  $("#axis").hidden = !hasClock;
+  $("#axis").textContent = wantsTime ? "By event" : "By time";
   $("#holders").hidden = !device.holders.length;
   $("#holders div").replaceChildren(holdersTable(device.holders));
   [...$("#devices div").children].forEach((card, index) =>
     card.setAttribute("aria-pressed", report.devices[index] === device),
   );
   timeline?.plot.destroy();
-  timeline = new Timeline(device, chooseMoment);
+  timeline = new Timeline(device, wantsTime, chooseMoment);
   chooseMoment(moment);
 }
 
@@ -89,11 +92,17 @@ function deviceCard(device) {
 function repaint() {
   const ceiling = Math.max(...report.devices.map(highest));
   const canvases = document.querySelectorAll("#devices canvas");
-  canvases.forEach((canvas, index) => sketch(canvas, report.devices[index], ceiling));
+  canvases.forEach((canvas, index) => sketch(canvas, report.devices[index], wantsTime, ceiling));
   if (!timeline) return;
   const { device, chosen, range } = timeline;
   chooseDevice(device, chosen);
   timeline.plot.setScale("x", range);
+}
+
+function switchAxis() {
+  wantsTime = !wantsTime;
+  repaint();
+  timeline.show(0, Infinity);
 }
 
 function setDark(isDark) {
@@ -118,6 +127,7 @@ function listen(systemIsDark) {
   const move = (by) => chooseMoment(timeline.device.moments[timeline.device.moments.indexOf(timeline.chosen) + by]);
   const actions = {
     theme: () => setDark(!document.documentElement.classList.contains("dark")),
+    axis: switchAxis,
     "zoom-in": () => timeline.zoom(1 / 4),
     "zoom-out": () => timeline.zoom(4),
     "zoom-all": () => timeline.zoom(Infinity),
@@ -137,13 +147,15 @@ function listen(systemIsDark) {
 
 // Series arrive as differences.
 for (const device of report.devices) {
-  for (const name of ["x", ...SERIES]) {
+  for (const name of ["events", "micros", ...SERIES]) {
     let total = 0;
     device[name] = device[name]?.map((difference) => (total += difference));
   }
 }
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
+const main = report.devices[report.main ?? 0];
+if (main) wantsTime = !isCrowdedInTime(main);
 fill();
 listen(systemIsDark);
 setDark(systemIsDark.matches);
-if (report.devices.length) chooseDevice(report.devices[report.main ?? 0]);
+if (main) chooseDevice(main);

@@ -7,7 +7,7 @@ const REASONS = { peak: "The peak", failure: "A failure", most_reserved: "Most r
 
 function showMoment(device, moment) {
   const { live_bytes: live, reserved_bytes: reserved, spilled_bytes: spilled } = moment.levels;
-  const mark = report.inputs[device.input].marks.find(([, , event]) => event === moment.event);
+  const mark = report.inputs[device.input].marks.find(([[event]]) => event === moment.event);
   const reason = mark ? `Mark “${mark[1]}”` : (REASONS[moment.reason] ?? "Live memory");
   $("#moment-title").textContent = `${reason}, ${moment.when}`;
   const levels = [

@@ -13,6 +13,31 @@ function axisSize(bytes) {
   return bytes ? `${+(bytes / 1024 ** power).toFixed(2)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}` : "0";
 }
 
+// Sets a device and its input out along one axis: time if it is wanted and known, and otherwise events.
+function layOut(device, wantsTime) {
+  const input = report.inputs[device.input];
+  const isTime = wantsTime && input.hasClock;
+  const x = ([event, micros]) => (isTime ? micros : event);
+  return {
+    isTime,
+    x,
+    xs: isTime ? device.micros : device.events,
+    end: Math.max(x(input.end), 1),
+    stepCount: input.stepCount,
+    steps: input.steps.map(([place, step]) => [x(place), step]),
+    marks: input.marks.map(([place, name]) => [x(place), name]),
+    phases: input.phases.map(([from, to, phase]) => [x(from), x(to), phase]),
+    gaps: input.gaps.map((ends) => ends.map(x)),
+  };
+}
+
+// A short job is mostly start-up, which would leave its steps a sliver of the time axis.
+function isCrowdedInTime(device) {
+  const [events, micros] = report.inputs[device.input].end;
+  const timeAt = (share) => device.micros[device.events.findIndex((event) => event >= share * events)] ?? micros;
+  return timeAt(0.9) - timeAt(0.1) < micros / 4;
+}
+
 // Draws levels as steps, with one stroke from lowest to highest where many share a pixel. uPlot's own steps draw every
 // point, which takes a slow machine most of a second.
 function staircase(plot, series, first, last) {
@@ -41,10 +66,10 @@ function staircase(plot, series, first, last) {
 }
 
 class Timeline {
-  constructor(device, onChoose) {
+  constructor(device, wantsTime, onChoose) {
     this.device = device;
-    this.input = report.inputs[device.input];
-    this.end = Math.max(this.input.end, 1);
+    this.layout = layOut(device, wantsTime);
+    this.end = this.layout.end;
     this.colours = Object.fromEntries(
       [...SERIES, "forward", "backward", "optimizer", "failure", "mark", "quiet", "rule", "text", "card"].map(
         (name) => [name, colour(name)],
@@ -52,7 +77,7 @@ class Timeline {
     );
     const names = SERIES.filter((name) => device[name]);
     // Every series holds its last level to the end of the run.
-    const data = [[...device.x, this.end], ...names.map((name) => [...device[name], device[name].at(-1)])];
+    const data = [[...this.layout.xs, this.end], ...names.map((name) => [...device[name], device[name].at(-1)])];
     $("#chart").replaceChildren();
     this.plot = new uPlot(this.options(names), data, $("#chart"));
     this.listen(onChoose);
@@ -83,7 +108,7 @@ class Timeline {
         { ...axis, size: 72, incrs: BINARY_STEPS, values: (_, values) => values.map(axisSize) },
       ],
       series: [
-        { label: this.input.hasClock ? "time" : "event", value: (_, x) => (x == null ? "" : this.place(x)) },
+        { label: this.layout.isTime ? "time" : "event", value: (_, x) => (x == null ? "" : this.place(x)) },
         ...names.map(series),
       ],
       hooks: { draw: [(plot) => this.annotate(plot)] },
@@ -91,11 +116,11 @@ class Timeline {
   }
 
   place(x) {
-    return this.input.hasClock ? `${+(x / 1e6).toFixed(6)} s` : Math.round(x).toLocaleString("en");
+    return this.layout.isTime ? `${+(x / 1e6).toFixed(6)} s` : Math.round(x).toLocaleString("en");
   }
 
   describe() {
-    const { phases, marks, steps, gaps } = this.input;
+    const { phases, marks, steps, gaps } = this.layout;
     const present = new Set(phases.map((span) => span[2]));
     const key = [
       ...["forward", "backward", "optimizer"].filter((name) => present.has(name)).map((name) => swatch(name, name)),
@@ -108,15 +133,15 @@ class Timeline {
   }
 
   listen(onChoose) {
-    const { plot, device } = this;
+    const { plot, device, layout } = this;
     let pressedAt = null;
     plot.over.addEventListener("mousedown", (event) => (pressedAt = event.clientX));
     plot.over.addEventListener("mouseup", (event) => {
       if (pressedAt === null || Math.abs(event.clientX - pressedAt) >= 4) return;
       const clicked = event.clientX - plot.over.getBoundingClientRect().left;
       // Many moments can share a pixel, so the peak and failures are given a head start.
-      const distance = ({ x, reason }) =>
-        Math.abs(plot.valToPos(x, "x") - clicked) - (reason === "peak" || reason === "failure" ? 4 : 0);
+      const distance = ({ place, reason }) =>
+        Math.abs(plot.valToPos(layout.x(place), "x") - clicked) - (["peak", "failure"].includes(reason) ? 4 : 0);
       onChoose(device.moments.reduce((best, moment) => (distance(moment) < distance(best) ? moment : best)));
     });
   }
@@ -129,7 +154,8 @@ class Timeline {
   // Shows `factor` times as much, around the chosen moment if it is in view.
   zoom(factor) {
     const { min, max } = this.range;
-    const middle = this.chosen.x >= min && this.chosen.x <= max ? this.chosen.x : (min + max) / 2;
+    const x = this.layout.x(this.chosen.place);
+    const middle = x >= min && x <= max ? x : (min + max) / 2;
     this.show(middle, Math.max((max - min) * factor, 8));
   }
 
@@ -142,13 +168,14 @@ class Timeline {
   choose(moment) {
     this.chosen = moment;
     const { min, max } = this.range;
-    if (moment.x < min || moment.x > max) this.show(moment.x, max - min);
+    const x = this.layout.x(moment.place);
+    if (x < min || x > max) this.show(x, max - min);
     else this.plot.redraw(false);
   }
 
   annotate(plot) {
     const { ctx, bbox } = plot;
-    const { colours, input, device, chosen } = this;
+    const { colours, layout, device, chosen } = this;
     const unit = uPlot.pxRatio;
     const at = (x) => plot.valToPos(x, "x", true);
     const isInView = (x) => at(x) >= bbox.left - 1 && at(x) <= bbox.left + bbox.width + 1;
@@ -174,7 +201,7 @@ class Timeline {
     ctx.font = `${11 * unit}px system-ui, sans-serif`;
     ctx.textAlign = "left";
     ctx.textBaseline = "alphabetic";
-    const phases = input.phases.filter(([from, to]) => at(to) >= bbox.left && at(from) <= bbox.left + bbox.width);
+    const phases = layout.phases.filter(([from, to]) => at(to) >= bbox.left && at(from) <= bbox.left + bbox.width);
     // Any denser, and their colours would blend into one.
     if (phases.length < bbox.width / unit / 3) {
       for (const [from, to, phase] of phases) band(from, to, bbox.top - 10 * unit, 7 * unit, colours[phase]);
@@ -182,24 +209,26 @@ class Timeline {
       ctx.fillStyle = colours.quiet;
       ctx.fillText("Zoom in to see phases", bbox.left, bbox.top - 5 * unit);
     }
-    for (const [from, to] of input.gaps) band(from, to, bbox.top, bbox.height, colours.quiet + "66");
+    for (const [from, to] of layout.gaps) band(from, to, bbox.top, bbox.height, colours.quiet + "66");
 
-    const steps = input.steps.filter(([x]) => isInView(x));
+    const steps = layout.steps.filter(([x]) => isInView(x));
     const stride = Math.ceil(steps.length / (bbox.width / unit / 40));
     let free = 0;
     for (const [x, step] of steps.filter((_, index) => index % stride === 0)) {
       rule(x, colours.quiet + "44");
-      if (at(x) > free && at(x) < bbox.left + bbox.width - 50 * unit && x < input.end) {
+      if (at(x) > free && at(x) < bbox.left + bbox.width - 50 * unit && step < layout.stepCount) {
         free = label(`step ${step + 1}`, x, 0, colours.quiet) + 20 * unit;
       }
     }
     free = 0;
-    for (const [x, name] of input.marks.filter(([x]) => isInView(x))) {
+    for (const [x, name] of layout.marks.filter(([x]) => isInView(x))) {
       rule(x, colours.mark + "aa");
       if (at(x) > free) free = label(name.length > 32 ? `${name.slice(0, 32)}…` : name, x, 1, colours.mark);
     }
     free = 0;
-    for (const { x, event } of device.moments.filter(({ x }) => isInView(x))) {
+    for (const { place, event } of device.moments) {
+      const x = layout.x(place);
+      if (!isInView(x)) continue;
       band(x, x, bbox.top + bbox.height - 4 * unit, 4 * unit, colours.text + "99");
       if (device.failures.some((failure) => failure.event === event)) {
         rule(x, colours.failure);
@@ -207,28 +236,29 @@ class Timeline {
       }
     }
     if (chosen) {
-      rule(chosen.x, colours.text + "99");
+      const x = layout.x(chosen.place);
+      rule(x, colours.text + "99");
       ctx.beginPath();
-      ctx.arc(at(chosen.x), plot.valToPos(chosen.levels.live_bytes, "y", true), 4 * unit, 0, 2 * Math.PI);
+      ctx.arc(at(x), plot.valToPos(chosen.levels.live_bytes, "y", true), 4 * unit, 0, 2 * Math.PI);
       ctx.fillStyle = colours.text;
       ctx.fill();
     }
     ctx.restore();
     const { min, max } = this.range;
-    $("#range").textContent = `${input.hasClock ? "" : "events "}${this.place(min)} to ${this.place(max)}`;
+    $("#range").textContent = `${layout.isTime ? "" : "events "}${this.place(min)} to ${this.place(max)}`;
   }
 }
 
 // Each column of pixels shows the highest level within it.
-function sketch(canvas, device, ceiling) {
+function sketch(canvas, device, wantsTime, ceiling) {
   const { context, width, height } = brush(canvas);
-  const end = Math.max(report.inputs[device.input].end, 1);
+  const { xs, end } = layOut(device, wantsTime);
   const column = (x) => Math.min(Math.floor((x / end) * width), width - 1);
   for (const name of SERIES.filter((name) => device[name])) {
     const tops = new Array(width).fill(0);
     device[name].forEach((bytes, index) => {
-      const last = column(device.x[index + 1] ?? end);
-      for (let at = column(device.x[index]); at <= last; at++) tops[at] = Math.max(tops[at], bytes);
+      const last = column(xs[index + 1] ?? end);
+      for (let at = column(xs[index]); at <= last; at++) tops[at] = Math.max(tops[at], bytes);
     });
     context.fillStyle = colour(name) + (name === "reserved" ? "44" : "cc");
     tops.forEach((bytes, at) => context.fillRect(at, height, 1, (-bytes / ceiling) * height));
