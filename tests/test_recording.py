@@ -63,6 +63,8 @@ with pytest.raises(KeyError), elbowroom.record("outer.elbow") as path:
         block(2)
     raise KeyError
 block(60)
+inline = elbowroom.report(path)
+assert inline.peak_live_bytes == 12 * MiB and inline._repr_html_().count("<") == 2 and "12.0 MiB" in str(inline)
 assert path.name == "outer.elbow" and elbowroom.why(block(1)).origin is None
 for error, words, arguments in [
     (FileNotFoundError, "writable directory", ["missing/a.elbow"]),

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from elbowroom._destroying import destroy
     from elbowroom._purging import purge
     from elbowroom._reclaiming import reclaim
-    from elbowroom._recording import mark, record
+    from elbowroom._recording import mark, record, report
     from elbowroom._summary import summary
     from elbowroom._tokens import TokenStream
 
@@ -41,6 +41,7 @@ __all__ = [
     "reclaim",
     "record",
     "recover",
+    "report",
     "resume",
     "save",
     "stats",
@@ -55,6 +56,7 @@ _ON_FIRST_USE = {
     "load": "_checkpoints",
     "mark": "_recording",
     "record": "_recording",
+    "report": "_recording",
     "save": "_checkpoints",
     "summary": "_summary",
     "destroy": "_destroying",

@@ -1,4 +1,4 @@
-"""`record` and `mark`."""
+"""`record`, `mark` and `report`."""
 
 import contextlib
 import os
@@ -9,7 +9,10 @@ from pathlib import Path
 
 from elbowroom import _native
 from elbowroom._install import follow_stock_allocator, install, noting_origins
+from elbowroom._results import Result
 from elbowroom._role import current_rank
+
+_Path = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
@@ -25,7 +28,7 @@ def recording(path: Path, limit: int | None, rank: int | None, is_lazy: bool) ->
 
 
 @contextlib.contextmanager
-def record(path: str | os.PathLike[str], limit: int | str | None = None) -> Iterator[Path]:
+def record(path: _Path, limit: int | str | None = None) -> Iterator[Path]:
     """Record every allocation and free within the block, for `elbowroom report`. It installs elbowroom if need be.
 
     Args:
@@ -42,6 +45,21 @@ def record(path: str | os.PathLike[str], limit: int | str | None = None) -> Iter
 def mark(name: str) -> None:
     """Put a named mark on the timeline of any recording that is running. With none, it does nothing."""
     _native.mark(str(name).encode(errors="replace").decode())
+
+
+class Report(Result):
+    peak_live_bytes: int
+    peak_reserved_bytes: int | None
+
+
+def report(file: _Path, *others: _Path, compare: _Path | None = None) -> Report:
+    """What `elbowroom report` gives: the page in Jupyter, the text in a terminal, and the JSON's keys as attributes.
+
+    Raises:
+        ValueError: A file cannot be read. The message names it and the cause.
+    """
+    earlier = [] if compare is None else [Path(compare).expanduser()]
+    return Report(_native.report([Path(path).expanduser() for path in (file, *others)], earlier))
 
 
 def module_names() -> dict[int, tuple[str, str]]:

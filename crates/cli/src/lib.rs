@@ -3,7 +3,9 @@
 
 mod answers;
 mod doctor;
+mod progress;
 mod replay;
+mod report;
 mod run;
 mod settings;
 mod status;
@@ -24,6 +26,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Report(report::Report),
     Replay(replay::Replay),
     Status(status::Status),
     Doctor(doctor::Doctor),
@@ -52,6 +55,7 @@ pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
     };
     let outcome = match parsed.command {
         Command::Run(run) => Err(run.execute(&arguments, python)),
+        Command::Report(report) => report.execute(),
         Command::Replay(replay) => replay.execute(),
         Command::Status(status) => status.execute(python),
         Command::Doctor(doctor) => doctor.execute(python),

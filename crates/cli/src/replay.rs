@@ -1,22 +1,17 @@
 //! `elbowroom replay`.
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-};
+use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use elbowroom_core::{Limits, Size};
 use elbowroom_report::{replay_failure, replay_json, replay_text};
 use elbowroom_trace::replay_file;
 
-use crate::{Spill, Stop};
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
+use crate::{
+    Spill, Stop,
+    answers::{Format, print_line},
+    progress::{progress_bar, show},
+};
 
 /// Run an allocation trace through the allocator on a simulated GPU
 #[derive(Args)]
@@ -62,17 +57,15 @@ impl Replay {
             Spill::UpTo(size) => absolute(size).map_err(Stop::bad_input)?,
         };
         let limits = Limits { budget: self.budget, cap: None, spill };
-        let result = replay_file(&self.trace, limits, &mut |_| ())
+        let bar = progress_bar();
+        let result = replay_file(&self.trace, limits, &mut |share| show(&bar, share))
             .map_err(|error| Stop::bad_input(format!("{}: {error}", self.trace.display())))?;
         let report = match self.format {
             Format::Text => replay_text(&result),
             Format::Json => replay_json(&result),
         };
-        match io::stdout().write_all(report.as_bytes()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Stop::bad_input(format!("cannot print the figures: {error}")))
-            }
-            _ => result.failure.map_or(Ok(()), |failure| Err(Stop { code: 1, message: replay_failure(&failure) })),
-        }
+        bar.finish_and_clear();
+        print_line(report.trim_end())?;
+        result.failure.map_or(Ok(()), |failure| Err(Stop { code: 1, message: replay_failure(&failure) }))
     }
 }

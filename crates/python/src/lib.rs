@@ -62,7 +62,7 @@ mod _native {
         recorder::{Recorder, mark, note_optimizer},
         recovery::{locals_of, related_errors, release_frames, release_tracebacks, release_when_needed},
         reporting::{SummaryWriter, summary_json, summary_text},
-        results::{Shown, parse_size, plot_cells, size_text},
+        results::{Shown, parse_size, plot_cells, report, size_text},
         room::{Room, context_bytes, release_idle_pages, rooms},
         saved::{Saved, pack, unpack},
         status::{cuda_order, freest_device, probe_driver, survey_devices},

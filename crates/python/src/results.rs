@@ -1,7 +1,9 @@
 //! Results on their way to Python.
 
+use std::path::PathBuf;
+
 use elbowroom_core::{Bytes, Size};
-use elbowroom_report::{Answer, Cell, Page, cells_svg, cells_text};
+use elbowroom_report::{Answer, Cell, Page, Report, cells_svg, cells_text, escape};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 /// Three strings, so that returning one gives the collector no cause to run.
@@ -56,6 +58,21 @@ impl Shown {
 pub fn size_text(bytes: i64, signed: bool) -> String {
     let sign = if bytes < 0 { "-" } else { &"+"[..usize::from(signed)] };
     format!("{sign}{}", Bytes(bytes.unsigned_abs()))
+}
+
+/// The page goes in a frame of its own, since a notebook's page has other styles and scripts.
+#[pyfunction]
+pub fn report(py: Python<'_>, files: Vec<PathBuf>, compare: Vec<PathBuf>) -> PyResult<Shown> {
+    py.detach(|| {
+        let report =
+            Report::read(&files, &compare, &mut |_| ()).map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let style = "width:100%;height:900px;border:0";
+        let html = format!(
+            "<iframe sandbox=\"allow-scripts\" style=\"{style}\" srcdoc=\"{}\"></iframe>",
+            escape(&report.html())
+        );
+        Ok(Shown { json: report.json(), text: report.text(), html })
+    })
 }
 
 /// Each cell is its number, its live bytes at the end, and its peak.

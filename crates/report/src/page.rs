@@ -88,7 +88,7 @@ fn is_numeric(rows: &[Vec<String>], column: usize) -> bool {
     rows.iter().all(|row| row[column].chars().next().is_none_or(|c| c.is_ascii_digit() || "+-".contains(c)))
 }
 
-pub(crate) fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 

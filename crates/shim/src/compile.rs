@@ -3,10 +3,10 @@
 use std::{
     env, fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
 };
 
-use crate::{BuildError, Kind, Torch};
+use crate::{BuildError, Kind, Torch, compiler::run_compiler};
 
 /// As major × 100 + minor.
 const OLDEST_TORCH: u32 = 209;
@@ -75,15 +75,7 @@ pub fn compile(kind: Kind, torch: &Torch, directory: &Path, output: &Path, log: 
             arguments.arg("-idirafter").arg(cuda_include(torch, header)?);
         }
     }
-    let named = env::var("CXX").ok().filter(|name| !name.trim().is_empty());
-    let compilers = named.map_or(["g++", "c++", "clang++"].map(String::from).to_vec(), |name| vec![name]);
-    let run = |compiler: &String| {
-        // CXX may be a command with arguments, such as "ccache g++", or a path with spaces.
-        let words =
-            if Path::new(compiler).is_file() { vec![&**compiler] } else { compiler.split_whitespace().collect() };
-        Command::new(words[0]).args(&words[1..]).args(arguments.get_args()).stdin(Stdio::null()).output().ok()
-    };
-    let ran = compilers.iter().find_map(run).ok_or_else(|| BuildError::NoCompiler(compilers[0].clone()))?;
+    let (_, ran) = run_compiler(&Vec::from_iter(arguments.get_args())).map_err(BuildError::NoCompiler)?;
     if ran.status.success() {
         return Ok(());
     }

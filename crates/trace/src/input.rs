@@ -2,7 +2,14 @@
 
 use std::path::Path;
 
-use crate::{CsvTrace, Source, TraceError, csv_source::CsvSource, foreign, recording::{MAGIC, Recording}, snapshot::Snapshot, stream::Stream};
+use crate::{
+    CsvTrace, Source, TraceError,
+    csv_source::CsvSource,
+    foreign,
+    recording::{MAGIC, Recording},
+    snapshot::Snapshot,
+    stream::Stream,
+};
 
 /// Starts every pickle of protocol 2 or later, and no UTF-8 text.
 const PICKLE_MAGIC: u8 = 0x80;

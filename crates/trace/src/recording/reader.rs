@@ -31,8 +31,8 @@ pub struct Recording {
 impl Recording {
     pub fn open(path: &Path) -> Result<Self, TraceError> {
         if !path.is_file() {
- return Err(TraceError::Refused("a recording cannot be read from a pipe. Save it to a file first".into()));
-}
+            return Err(TraceError::Refused("a recording cannot be read from a pipe. Save it to a file first".into()));
+        }
         let mut file = File::open(path)?;
         frames::check_signature(&mut file)?;
         Ok(Self { length: file.metadata()?.len(), file })
@@ -54,11 +54,13 @@ impl Checked<'_> {
     fn give(&mut self, mut event: Event) -> Result<(), TraceError> {
         match event.change {
             Change::Alloc { id, site, bytes, .. } => {
- self.bytes = self.bytes.saturating_add(bytes);
+                self.bytes = self.bytes.saturating_add(bytes);
                 let live = self.live.entry(event.device).or_default();
                 let is_too_much = site >= MOST_SITES || live.len() >= MOST_LIVE_BLOCKS || self.bytes > MOST_LIVE_BYTES;
-if live.insert(id, bytes).is_some() || is_too_much {
-                    return Err(corrupt("a block is allocated twice, or is past the limits on blocks, bytes and sites"));
+                if live.insert(id, bytes).is_some() || is_too_much {
+                    return Err(corrupt(
+                        "a block is allocated twice, or is past the limits on blocks, bytes and sites",
+                    ));
                 }
                 self.sites = self.sites.max(site + 1);
             }
@@ -90,7 +92,9 @@ if live.insert(id, bytes).is_some() || is_too_much {
             ids.into_iter().try_for_each(|id| self.give(Event { nanos, device, change: Change::Free { id } }))?;
         }
         columns::decode(content, |event| match event.change {
-            Change::Alloc { id, .. } if self.live.get(&event.device).is_some_and(|live| live.contains_key(&id)) => Ok(()),
+            Change::Alloc { id, .. } if self.live.get(&event.device).is_some_and(|live| live.contains_key(&id)) => {
+                Ok(())
+            }
             _ => self.give(event),
         })
     }
