@@ -15,7 +15,7 @@ mod summary;
 pub use cells::{Cell, cells_svg, cells_text};
 pub use diagnosis::{Crowd, Explanation};
 pub use fixes::fix;
-pub use history::{InputError, Perfetto, Report, report_html};
+pub use history::{InputError, Perfetto, Report};
 pub use holders::{Answer, growth_warning, holders_answer, leaks_answer, peak_page, why_answer};
 pub use out_of_memory::out_of_memory;
 pub use page::{Page, escape};

@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use csv::{ByteRecord, ReaderBuilder, Trim};
+use csv::{ByteRecord, ReaderBuilder};
 
 use crate::{
     PROGRESS_EVENTS,
@@ -129,7 +129,6 @@ impl CsvTrace {
                     .terminator(csv::Terminator::Any(b'\n'))
                     .has_headers(false)
                     .flexible(true)
-                    .trim(Trim::All)
                     .from_reader(Box::new(text) as Box<dyn Read>);
                 return Ok(Self { reader, record: ByteRecord::new(), columns, header_line, gauge });
             }
@@ -153,13 +152,16 @@ impl CsvTrace {
 
     fn cell(&self, column: usize) -> &[u8] {
         let cell = self.record.get(column).unwrap_or_default();
-        // With CRLF line ends, a quoted last cell keeps the carriage return.
+        // The reader's own trimming would allocate for every row.
         cell.trim_ascii()
     }
 
     fn number(&self, column: usize, name: &str) -> Result<u64, String> {
-        let text = String::from_utf8_lossy(self.cell(column));
-        text.parse().map_err(|_| format!("{name} is {text:?}; write a whole number in plain digits"))
+        let cell = self.cell(column);
+        let number = str::from_utf8(cell).ok().and_then(|text| text.parse().ok());
+        number.ok_or_else(|| {
+            format!("{name} is {:?}; write a whole number in plain digits", String::from_utf8_lossy(cell))
+        })
     }
 
     fn action(&self) -> Result<Action, String> {
@@ -184,7 +186,7 @@ impl Iterator for CsvTrace {
         loop {
             match self.reader.read_byte_record(&mut self.record) {
                 Ok(false) => return None,
-                Ok(true) if self.record.iter().all(<[u8]>::is_empty) => continue,
+                Ok(true) if self.record.iter().all(|cell| cell.trim_ascii().is_empty()) => continue,
                 Ok(true) => break,
                 Err(error) => return Some(Err(io::Error::other(error.to_string()).into())),
             }

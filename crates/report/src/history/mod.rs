@@ -23,11 +23,6 @@ use elbowroom_trace::{
 };
 pub use perfetto::Perfetto;
 
-/// Reads the files and gives one self-contained HTML page. `before` is a run to compare with, or empty.
-pub fn report_html(paths: &[PathBuf], before: &[PathBuf]) -> Result<String, InputError> {
-    Ok(Report::read(paths, before, &mut |_| ())?.html())
-}
-
 #[derive(Debug)]
 pub struct InputError {
     pub path: PathBuf,
