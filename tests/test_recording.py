@@ -35,7 +35,7 @@ kept_to_the_end = block(3)
 train(3)
 elbowroom.mark("halfway there")
 with pytest.raises(torch.OutOfMemoryError):
-    block(4096)
+    block(2**20)
 list(torch.utils.data.DataLoader([torch.ones(4)] * 4, num_workers=1))
 train(2)
 print(figures()["peak_live_bytes"], figures()["peak_reserved_bytes"], line_of("return self.layers"))
