@@ -1,15 +1,20 @@
 """What it costs to read a large PyTorch snapshot."""
 
+import importlib.util
 import json
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import elbowroom
+import torch
 from harness import MIB, once, table, verdict
 
 # The frames in a stack, and the blocks that make a pickle of about 500 MB.
@@ -71,3 +76,46 @@ def snapshot(names: list[str]) -> None:
 
     header = ["Stacks", "File, MB", "report, MB", "pickle.load, MB", "report, s", "pickle.load, s", "Target"]
     table("A 500 MB snapshot: reported in less memory than Python needs to unpickle it", header, map(row, STACKS))
+
+
+def _record(path: Path, events: int) -> Iterator[None]:
+    """A loop whose steps each make and free 2000 tensors."""
+    elbowroom.install(device="cpu")
+    torch.set_num_threads(1)
+    tensors = [torch.ones(1 + index % 97) for index in range(1000)]
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+    with elbowroom.record(path):
+        for _ in range(events // 4000):
+            torch._foreach_neg(torch._foreach_neg(tensors))
+            optimizer.step()
+    yield None
+
+
+def _seconds_to_open(page: Path) -> float | None:
+    """Until the timeline has been drawn, in a browser that is running already."""
+    if not (importlib.util.find_spec("playwright") and (chromium := shutil.which("chromium"))):
+        return None
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=chromium).new_page()
+        start = time.perf_counter()
+        tab.goto(page.as_uri())
+        tab.wait_for_selector("canvas")
+        return time.perf_counter() - start
+
+
+def report(names: list[str]) -> None:
+    def row(millions: int) -> list[Any]:
+        with tempfile.TemporaryDirectory() as directory:
+            path, page = Path(directory, "run.elbow"), Path(directory, "run.html")
+            once(_record, path, millions * 10**6)
+            _, memory, seconds = _measure("-m", "elbowroom", "report", str(path), "-o", str(page))
+            size, opening = page.stat().st_size, _seconds_to_open(page)
+        met = seconds < millions / 2 and memory < 500e6 and size < 5e6 and (opening or 0) < 1
+        opens = "no browser" if opening is None else f"{opening:.2f}"
+        return [millions, f"{seconds:.1f}", f"{memory / 1e6:.0f}", f"{size / 1e6:.1f}", opens, verdict(met)]
+
+    header = ["Million events", "Seconds", "Memory, MB", "Page, MB", "Opens in, s", "Targets"]
+    title = "A recording's report: 5 s for each ten million events, 500 MB, and a page of 5 MB that opens in 1 s"
+    table(title, header, map(row, (10, 100)))

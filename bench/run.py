@@ -33,10 +33,11 @@ SECTIONS = {
     "loading": loading.loading,
     "summary": predicting.summary,
     "tokens": predicting.tokens,
+    "report": reading.report,
     "snapshot": reading.snapshot,
     "results": results.results,
 }
-WITHOUT_A_GPU = ("holders", "notebook", "loading", "tokens", "snapshot")
+WITHOUT_A_GPU = ("holders", "notebook", "loading", "tokens", "report", "snapshot")
 
 
 def main() -> None:

@@ -18,8 +18,10 @@ from elbowroom._install import TorchBuild
 from elbowroom._optimizers import all_optimizers, forget, parameter_lists
 from elbowroom._parts import parts_of
 from elbowroom._shell import hollow_out, is_destroyed
-from elbowroom._tensors import blocks_of
+from elbowroom._tensors import each_storage
 
+# By address. Torch keeps a storage's Python object for as long as the storage.
+_Storages = dict[int, weakref.ref[torch.UntypedStorage]]
 # The children under which torch.compile and the parallel wrappers keep the model.
 _WRAPPED = (["_orig_mod"], ["module"])
 
@@ -34,26 +36,34 @@ def destroy(obj: object) -> Freed:
         return Freed(report(0, None, ["It was destroyed already."]))
     _native.load_inspector(TorchBuild())
     before = live_bytes()
-    blocks, model, parameters, notes = _take_apart(obj)
-    gc.collect()
+    storages, model, parameters, notes = _take_apart(obj)
+    # Collecting and walking take a while on a large heap, and most often everything has gone already.
+    if _addresses(storages):
+        gc.collect()
     if (spared := model()) is not None and not is_destroyed(spared):
         notes = notes or ["Its model is in use elsewhere, and was left intact."]
         if vars(spared).get("_trainer") is obj:
             vars(spared)["_trainer"] = None
     del spared
     _empty_orphans([found for found in map(weakref.ref.__call__, parameters) if found is not None])
-    return Freed(report(before - live_bytes(), Holders(_native.holders_of(blocks)), notes))
+    left = _addresses(storages)
+    return Freed(report(before - live_bytes(), Holders(_native.holders_of(left)) if left else None, notes))
 
 
-def _take_apart(obj: object) -> tuple[list[int], Any, list[weakref.ref[nn.Parameter]], list[str]]:
-    """Returns the blocks that it had, its model and parameters as weak references, and any reason for sparing it."""
+def _addresses(storages: _Storages) -> list[int]:
+    return [address for address, reference in storages.items() if reference() is not None]
+
+
+def _take_apart(obj: object) -> tuple[_Storages, Any, list[weakref.ref[nn.Parameter]], list[str]]:
+    """Returns its storages, its model and its parameters as weak references, and any reason for sparing it."""
     parts = parts_of(obj, "destroy")
     modules = list(nn.Module.modules(parts.model)) if parts.model is not None else []
-    blocks = blocks_of([modules[:1], [optimizer.state for optimizer in parts.optimizers]])
+    owned = each_storage([modules[:1], [optimizer.state for optimizer in parts.optimizers]])
+    storages = {storage.data_ptr(): weakref.ref(storage) for storage in owned}
     _native.release_tracebacks([obj, *modules, *parts.optimizers])
     if parts.framework == "module" and (parent := _parent_of(obj)):
         return (
-            blocks,
+            storages,
             weakref.ref(obj),
             [],
             [f"It is part of a live {parent}, and was left intact. Destroy that instead."],
@@ -63,7 +73,7 @@ def _take_apart(obj: object) -> tuple[list[int], Any, list[weakref.ref[nn.Parame
         _empty_tables(modules[0])
     for shell in {id(found): found for found in (obj, *(parts.optimizers if parts.model is None else ()))}.values():
         hollow_out(shell)
-    return blocks, weakref.ref(modules[0]) if modules else lambda: None, parameters, []
+    return storages, weakref.ref(modules[0]) if modules else lambda: None, parameters, []
 
 
 def _empty_tables(module: nn.Module) -> None:

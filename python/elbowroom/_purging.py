@@ -38,7 +38,7 @@ def purge(obj: object, keep_optimizer: bool = True) -> Freed:
     else:
         parameters += [found for optimizer in optimizers for found in parameters_of(optimizer)]
 
-    _native.release_tracebacks([obj, *modules, *optimizers])
+    has_failed = _native.release_tracebacks([obj, *modules, *optimizers])
     drop_batch(obj, parts.framework)
     for parameter in parameters:
         parameter.grad = None
@@ -49,7 +49,8 @@ def purge(obj: object, keep_optimizer: bool = True) -> Freed:
         attributes = vars(owner)
         attributes.update({name: _detached(attributes[name]) for name in attributes.keys() - _MODULE_TABLES})
         _detached(attributes.get("_buffers"))
-    gc.collect()
+    if has_failed:
+        gc.collect()
     return Freed(report(before - live_bytes(), None, []))
 
 

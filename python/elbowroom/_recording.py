@@ -19,7 +19,7 @@ _Path = str | os.PathLike[str]
 def recording(path: Path, limit: int | None, rank: int | None, is_lazy: bool) -> Iterator[_native.Recorder]:
     with noting_origins():
         follow_stock_allocator()
-        command = shlex.join(sys.orig_argv).encode(errors="replace").decode()
+        command = shlex.join([os.path.basename(sys.executable), *sys.orig_argv[1:]]).encode(errors="replace").decode()
         recorder = _native.Recorder(path, limit, rank, command, is_lazy)
         try:
             yield recorder

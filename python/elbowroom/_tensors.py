@@ -32,18 +32,21 @@ def _with_gradients(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
             yield tensor.grad
 
 
-def storages_in(value: object) -> dict[int, tuple[int, torch.device]]:
-    """The size and device of each storage, by its address."""
-    found = {}
+def each_storage(value: object) -> Iterator[torch.UntypedStorage]:
     with torch._C.DisableTorchFunction():
         for tensor in tensors_in(value):
             try:
                 storage = tensor.untyped_storage()
-                found[storage.data_ptr()] = (storage.nbytes(), storage.device)
+                address = storage.data_ptr()
             except (RuntimeError, NotImplementedError, ValueError):
                 continue  # Compressed, wrapped or not yet initialised: no single block.
-    found.pop(0, None)
-    return found
+            if address:
+                yield storage
+
+
+def storages_in(value: object) -> dict[int, tuple[int, torch.device]]:
+    """The size and device of each storage, by its address."""
+    return {storage.data_ptr(): (storage.nbytes(), storage.device) for storage in each_storage(value)}
 
 
 def blocks_of(value: object) -> list[int]:

@@ -80,11 +80,13 @@ pub fn release_frames(error: Object<'_>) -> PyResult<()> {
 }
 
 /// Releases the frames of every traceback in the process, or only of those in which a variable is one of `involving`.
+/// Returns whether there were any.
 #[pyfunction]
 #[pyo3(signature = (involving=None))]
-pub fn release_tracebacks(py: Python<'_>, involving: Option<Vec<Object<'_>>>) -> PyResult<()> {
+pub fn release_tracebacks(py: Python<'_>, involving: Option<Vec<Object<'_>>>) -> PyResult<bool> {
     let tracebacks = moving::instances(&py.get_type::<PyTraceback>())?;
-    let Some(involving) = involving else { return release(&finished_frames(tracebacks)) };
+    let mut has_released = !tracebacks.is_empty() && involving.is_none();
+    let Some(involving) = involving else { return release(&finished_frames(tracebacks)).map(|()| has_released) };
     let wanted: FxHashSet<_> = involving.iter().map(Bound::as_ptr).collect();
     let later: FxHashSet<_> =
         tracebacks.iter().flat_map(|entry| entry.getattr("tb_next")).map(|entry| entry.as_ptr()).collect();
@@ -92,9 +94,10 @@ pub fn release_tracebacks(py: Python<'_>, involving: Option<Vec<Object<'_>>>) ->
         let frames = finished_frames([first]);
         if frames.iter().flat_map(values).any(|value| wanted.contains(&value.as_ptr())) {
             release(&frames)?;
+            has_released = true;
         }
     }
-    Ok(())
+    Ok(has_released)
 }
 
 fn referents<'py>(object: &Object<'py>) -> Vec<Object<'py>> {
