@@ -1,4 +1,4 @@
-"""What it costs to read a large PyTorch snapshot."""
+"""What it costs to report on a large snapshot, and on a long recording."""
 
 import importlib.util
 import json

@@ -16,6 +16,9 @@ ROOT = Path(__file__).parent.parent
 
 TIMEOUT = float(os.environ.get("TEST_TIMEOUT", 300))
 
+# Test processes share the cores, and a thread that spins would take them from its neighbour.
+THREADS = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+
 PRELUDE = """\
 import faulthandler, os, sys, gc, threading, time
 import pytest, torch, elbowroom
@@ -53,7 +56,7 @@ def zygote():
     environment = {name: value for name, value in os.environ.items() if "ELBOWROOM" not in name}
     command = [sys.executable, ROOT / "tests/zygote.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(command, env=environment | {"OMP_NUM_THREADS": "2"}, text=True, **pipes)
+    return subprocess.Popen(command, env=environment | THREADS, text=True, **pipes)
 
 
 class Shell:
@@ -61,7 +64,7 @@ class Shell:
         self.directory = directory
         self.device = device
         self.environment = {name: value for name, value in os.environ.items() if "ELBOWROOM" not in name}
-        self.environment |= {"TEST_DEVICE": device, "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "OMP_NUM_THREADS": "2"}
+        self.environment |= {"TEST_DEVICE": device, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"} | THREADS
         if device == "cpu":
             self.environment["CUDA_VISIBLE_DEVICES"] = ""
 

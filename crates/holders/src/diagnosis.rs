@@ -112,15 +112,16 @@ impl Moment {
                 }));
             };
             match self.verdict(holder) {
-                Verdict::Step if self.is_building && holder.cause == Cause::Unexplained => {
-                    let path = "the model being built".into();
+                Verdict::Step
+                    if holder.cause == Cause::Unexplained
+                        && (self.is_building || (!has_step && self.is_newest(holder))) =>
+                {
+                    let (verdict, path) = match self.is_building {
+                        true => (Verdict::Model, "the model being built".into()),
+                        false => (Verdict::Step, "what the running operation has made".into()),
+                    };
                     let (bytes, origin) = (holder.bytes, holder.origin());
-                    rows.push(Row {
-                        verdict: Verdict::Model,
-                        bytes,
-                        origin,
-                        holder: Some(Holder { path, ..holder.clone() }),
-                    });
+                    rows.push(Row { verdict, bytes, origin, holder: Some(Holder { path, ..holder.clone() }) });
                 }
                 // It is about to be replaced by a slightly larger copy, as `torch.cat([all, new])` does.
                 Verdict::Held | Verdict::Step if self.is_outgrown(holder, requested) => {
@@ -212,6 +213,10 @@ impl Moment {
 
     fn marks(&self, device: Device) -> &[u64] {
         self.steps.iter().find(|steps| steps.0 == device).map_or(&[], |steps| &steps.1)
+    }
+
+    fn is_newest(&self, holder: &Holder) -> bool {
+        matches!(&holder.blocks[..], [block] if self.marks(block.device).last() == Some(&block.serial))
     }
 
     fn is_new(&self, block: &Block) -> bool {
