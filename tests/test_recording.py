@@ -36,7 +36,7 @@ train(3)
 elbowroom.mark("halfway there")
 with pytest.raises(torch.OutOfMemoryError):
     block(2**20)
-list(torch.utils.data.DataLoader([torch.ones(4)] * 4, num_workers=1))
+list(torch.utils.data.DataLoader([torch.ones(4)] * 4, num_workers=1, multiprocessing_context="fork"))
 train(2)
 print(figures()["peak_live_bytes"], figures()["peak_reserved_bytes"], line_of("return self.layers"))
 """
@@ -44,7 +44,7 @@ print(figures()["peak_live_bytes"], figures()["peak_reserved_bytes"], line_of("r
     found = report(shell, "a run é.elbow")
     assert (found["peak_live_bytes"], found["peak_reserved_bytes"]) == (int(live), int(reserved))
     text = json.dumps(found)
-    for expected in ("Net.layers.1", f"script.py:{line}", "halfway there", "This one request", "kept_to_the_end"):
+    for expected in ("Net.layers.*", f"script.py:{line}", "halfway there", "This one request", "kept_to_the_end"):
         assert expected in text, expected
     assert '"steps": 5' in text and "cut short" not in report(shell, "a run é.elbow", kind="text")
     names = [str(event.get("name")).lower() for event in report(shell, "a run é.elbow", kind="perfetto")["traceEvents"]]
