@@ -1,12 +1,10 @@
 """Results equal the stock allocator's, bit for bit, at every budget."""
 
 import json
-import sys
 
 import pytest
 from conftest import ROOT
 
-PROGRAMS = ROOT / "tests/programs.py"
 ON_GPU = pytest.mark.gpu
 GROUPS = [
     "plain autocast accumulation data_loader",
@@ -22,12 +20,12 @@ CASES = [
 
 @pytest.mark.parametrize(("device", "group"), CASES)
 def test_results_equal_stocks(shell, device, group):
-    command = [PROGRAMS, *group.split()]
-    stock = shell.call(sys.executable, *command).stdout
-    assert shell.call(sys.executable, *command).stdout == stock, "stock differs from itself"
+    source = f"sys.path.append({str(ROOT / 'tests')!r})\nimport programs\nprograms.main({group.split()})"
+    stock = shell.python(source).stdout
     for budget in [None, 72, 36] if device == "cpu" else [None, 300, 200]:
         flags = [f"--budget={budget}MiB"] if budget else []
-        assert shell.elbowroom("run", "--summary=out.json", *flags, *command).stdout == stock, f"budget {budget}"
+        ours = shell.run(source, "--summary=out.json", *flags).stdout
+        assert ours == stock, f"budget {budget}; stock equals itself: {shell.python(source).stdout == stock}"
         (figures,) = json.loads((shell.directory / "out.json").read_text())["devices"]
         assert (figures["peak_spilled_bytes"] > 0) == (budget is not None), f"budget {budget}: {figures}"
         assert budget is None or figures["peak_reserved_bytes"] <= budget * 2**20

@@ -37,21 +37,16 @@ def destroy(obj: object) -> Freed:
     _native.load_inspector(TorchBuild())
     before = live_bytes()
     storages, model, parameters, notes = _take_apart(obj)
-    # Collecting and walking take a while on a large heap, and most often everything has gone already.
-    if _addresses(storages):
-        gc.collect()
+    gc.collect()
     if (spared := model()) is not None and not is_destroyed(spared):
         notes = notes or ["Its model is in use elsewhere, and was left intact."]
         if vars(spared).get("_trainer") is obj:
             vars(spared)["_trainer"] = None
     del spared
     _empty_orphans([found for found in map(weakref.ref.__call__, parameters) if found is not None])
-    left = _addresses(storages)
+    # Walking takes a while on a large heap, and most often nothing is left to explain.
+    left = [address for address, reference in storages.items() if reference() is not None]
     return Freed(report(before - live_bytes(), Holders(_native.holders_of(left)) if left else None, notes))
-
-
-def _addresses(storages: _Storages) -> list[int]:
-    return [address for address, reference in storages.items() if reference() is not None]
 
 
 def _take_apart(obj: object) -> tuple[_Storages, Any, list[weakref.ref[nn.Parameter]], list[str]]:
