@@ -1,13 +1,22 @@
 //! One suite, run against each backend.
 #![cfg(not(feature = "shuttle"))]
 
+#[path = "support/ledger.rs"]
+mod ledger;
 #[path = "support/rigs.rs"]
 mod rigs;
+#[path = "support/soak.rs"]
+mod soak;
 
-use std::{ops::Range, sync::Mutex, thread};
+use std::{
+    ops::Range,
+    sync::{Mutex, RwLock},
+    thread,
+};
 
 use elbowroom_core::{Address, Allocator, Bound, Limits, MIB, NoRelief, Refusal, Shared, Stream};
 use rigs::{CudaRig, HostRig, Rig, SimulatedRig};
+use soak::nothing_drifts_in_a_soak;
 
 struct Bench<R> {
     rig: R,
@@ -180,21 +189,36 @@ fn blocks_keep_their_patterns_between_threads_and_streams<R: Rig>() {
     }
 }
 
+/// The soak measures the whole process, so it locks this for writing.
+static PROCESS: RwLock<()> = RwLock::new(());
+
 macro_rules! on_every_backend {
-    ($($test:ident),* $(,)?) => {
-        mod simulated { $(#[test] fn $test() { super::$test::<super::SimulatedRig>() })* }
-        mod host { $(#[test] fn $test() { super::$test::<super::HostRig>() })* }
-        mod cuda { $(#[test] #[ignore = "needs an NVIDIA GPU"] fn $test() { super::$test::<super::CudaRig>() })* }
+    ($($lock:ident: [$($test:ident),* $(,)?]),* $(,)?) => {
+        on_every_backend!(simulated, SimulatedRig, $($(#[test] $lock $test)*)*);
+        on_every_backend!(host, HostRig, $($(#[test] $lock $test)*)*);
+        on_every_backend!(cuda, CudaRig, $($(#[test] #[ignore = "needs an NVIDIA GPU"] $lock $test)*)*);
+    };
+    ($backend:ident, $rig:ident, $($(#[$attribute:meta])+ $lock:ident $test:ident)*) => {
+        mod $backend {$(
+            $(#[$attribute])+
+            fn $test() {
+                let _process = super::PROCESS.$lock();
+                super::$test::<super::$rig>()
+            }
+        )*}
     };
 }
 
 on_every_backend!(
-    scattered_pages_serve_one_large_block,
-    a_refusal_gives_the_figures_and_leaves_the_allocator_usable,
-    an_absurd_request_reserves_nothing,
-    emptying_the_cache_keeps_live_blocks_and_the_gaps_fill_again,
-    a_stream_takes_over_the_memory_of_an_idle_one,
-    what_passes_the_budget_spills_up_to_the_limit,
-    parked_blocks_keep_their_addresses_and_contents,
-    blocks_keep_their_patterns_between_threads_and_streams,
+    read: [
+        scattered_pages_serve_one_large_block,
+        a_refusal_gives_the_figures_and_leaves_the_allocator_usable,
+        an_absurd_request_reserves_nothing,
+        emptying_the_cache_keeps_live_blocks_and_the_gaps_fill_again,
+        a_stream_takes_over_the_memory_of_an_idle_one,
+        what_passes_the_budget_spills_up_to_the_limit,
+        parked_blocks_keep_their_addresses_and_contents,
+        blocks_keep_their_patterns_between_threads_and_streams,
+    ],
+    write: [nothing_drifts_in_a_soak],
 );
