@@ -6,10 +6,11 @@
 mod spill_file;
 mod system;
 
-use std::ops::Range;
+use std::{collections::HashSet, ops::Range};
 
 use elbowroom_core::{Address, Backend, Event, Fault, Geometry, Loan, MIB, Page, Stream, Tier};
 use spill_file::SpillFile;
+use system::Move;
 
 use crate::machine;
 
@@ -21,12 +22,14 @@ pub struct Host {
     largest_request: u64,
     reservation: Range<Address>,
     spill: SpillFile,
+    /// The pages of views that have taken the frames of their homes.
+    borrowers: HashSet<Address>,
 }
 
 impl Default for Host {
     fn default() -> Self {
         let (capacity, largest_request) = (machine::memory_total(), machine::commit_limit());
-        Self { capacity, largest_request, reservation: 0..0, spill: SpillFile::default() }
+        Self { capacity, largest_request, reservation: 0..0, spill: SpillFile::default(), borrowers: HashSet::new() }
     }
 }
 
@@ -59,7 +62,11 @@ impl Backend for Host {
     }
 
     fn reserve(&mut self, bytes: u64) -> Result<Address, Fault> {
-        let start = system::reserve(bytes + PAGE)?;
+        // Under `ulimit -v`, the rest of the program needs addresses too.
+        let spared = bytes / 4;
+        let start = system::reserve(bytes + PAGE + spared)?;
+        // SAFETY: it has just been reserved.
+        unsafe { system::unreserve(start + bytes + PAGE, spared) };
         self.reservation = start..start + bytes + PAGE;
         Ok(start.next_multiple_of(PAGE))
     }
@@ -103,9 +110,11 @@ impl Backend for Host {
         self.assert_owns(loan.home, loan.page.bytes);
         // SAFETY: checked above, and the used part of the page is free at home.
         unsafe {
-            // What cannot move is dropped at home, and faults in afresh in the view.
-            if !(is_whole(loan) && system::move_frames(loan.home, at, loan.page.bytes)) {
-                system::discard(loan.home + loan.used.start, loan.used.end - loan.used.start);
+            match if is_whole(loan) { system::move_frames(loan.home, at, loan.page.bytes) } else { Move::Refused } {
+                Move::Done => _ = self.borrowers.insert(at),
+                // What cannot move is dropped at home, and faults in afresh in the view.
+                Move::Refused => system::discard(loan.home + loan.used.start, loan.used.end - loan.used.start),
+                Move::LostTarget => return system::vacate(at, loan.page.bytes).and(Err(Fault::Exhausted)),
             }
         }
         Ok(())
@@ -114,9 +123,11 @@ impl Backend for Host {
     fn take_back(&mut self, at: Address, loan: &Loan) {
         self.assert_owns(at, loan.page.bytes);
         self.assert_owns(loan.home, loan.page.bytes);
-        if loan.page.tier == Tier::Device && is_whole(loan) {
-            // SAFETY: checked above, and the page is still unused at home.
-            unsafe { system::move_frames(at, loan.home, loan.page.bytes) };
+        // SAFETY: checked above, the page is still unused at home, and `unmap` comes next.
+        unsafe {
+            if self.borrowers.remove(&at) && system::move_frames(at, loan.home, loan.page.bytes) == Move::LostTarget {
+                system::move_mapping(at, loan.home, loan.page.bytes);
+            }
         }
     }
 

@@ -9,7 +9,10 @@ use std::{
 };
 
 use elbowroom_core::{Address, Fault, GIB};
-use rustix::fs::{FallocateFlags, fallocate, statfs, statvfs};
+use rustix::{
+    fs::{FallocateFlags, fallocate, statfs, statvfs},
+    io::retry_on_intr,
+};
 
 use super::system;
 
@@ -49,7 +52,8 @@ pub struct SpillFile {
     /// By handle. A slot in an earlier file is frozen.
     slots: HashMap<u64, Slot>,
     last_handle: u64,
-    mappings: BTreeMap<Address, u64>,
+    /// The mappings through which writes reach a file, with their handles.
+    shared: BTreeMap<Address, u64>,
 }
 
 impl SpillFile {
@@ -71,7 +75,8 @@ impl SpillFile {
         let current = self.current.insert(current);
         let gaps = current.gaps.entry(bytes).or_default();
         let offset = gaps.last().copied().unwrap_or(current.length);
-        fallocate(&current.file, FallocateFlags::empty(), offset, bytes).map_err(|_| Fault::Exhausted)?;
+        retry_on_intr(|| fallocate(&current.file, FallocateFlags::empty(), offset, bytes))
+            .map_err(|_| Fault::Exhausted)?;
         gaps.pop();
         current.length = current.length.max(offset + bytes);
         self.last_handle += 1;
@@ -92,29 +97,34 @@ impl SpillFile {
     /// # Safety
     /// As for the functions in `system`, until `forget_mapping`.
     pub unsafe fn map(&mut self, at: Address, handle: u64) -> Result<(), Fault> {
-        let slot = &self.slots[&handle];
+        let (slot, is_shared) = (&self.slots[&handle], !self.is_frozen(handle));
         // SAFETY: passed on to the caller.
-        unsafe { system::map_file(at, slot.bytes, &slot.file, slot.offset, !self.is_frozen(handle)) }?;
-        self.mappings.insert(at, handle);
+        unsafe { system::map_file(at, slot.bytes, &slot.file, slot.offset, is_shared) }?;
+        if is_shared {
+            self.shared.insert(at, handle);
+        }
         Ok(())
     }
 
     pub fn forget_mapping(&mut self, at: Address) {
-        self.mappings.remove(&at);
+        self.shared.remove(&at);
     }
 
     /// Turns every mapping into a private one of a file that is never written again, so that parent and child each
     /// keep their own writes. A private mapping in the child alone would still show the parent's.
     pub fn freeze(&mut self) -> Result<(), Fault> {
-        let shared: Vec<_> = self
-            .mappings
-            .iter()
-            .filter(|&(_, &handle)| !self.is_frozen(handle))
-            .map(|(&at, &handle)| (at, handle))
-            .collect();
         self.current = None;
-        // SAFETY: these addresses already map the same contents.
-        shared.into_iter().try_for_each(|(at, handle)| unsafe { self.map(at, handle) })
+        // Private pages count against limits on memory. What is refused stays listed, for the next fork to try again.
+        while let Some((&at, &handle)) = self.shared.first_key_value() {
+            // SAFETY: this address already maps the same contents.
+            if let Err(fault) = unsafe { self.map(at, handle) } {
+                let slot = &self.slots[&handle];
+                // SAFETY: as above. Before Linux 6.12, the refusal may have left the address unmapped.
+                return unsafe { system::map_file(at, slot.bytes, &slot.file, slot.offset, true) }.and(Err(fault));
+            }
+            self.shared.remove(&at);
+        }
+        Ok(())
     }
 
     pub fn is_frozen(&self, handle: u64) -> bool {

@@ -40,7 +40,9 @@ unsafe fn map(
 
 pub fn reserve(bytes: u64) -> Result<Address, Fault> {
     // SAFETY: with no fixed address, nothing is replaced.
-    unsafe { map(0, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, (-1, 0)) }
+    let reserved = unsafe { map(0, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, (-1, 0)) };
+    // Only the size can be wrong, though Valgrind calls that an invalid argument.
+    reserved.map_err(|_| Fault::Exhausted)
 }
 
 pub unsafe fn unreserve(at: Address, bytes: u64) {
@@ -82,20 +84,39 @@ pub unsafe fn discard(at: Address, bytes: u64) {
     }
 }
 
-/// Moves a page's private frames and leaves `from` mapped but empty. Fails before Linux 5.7.
-pub unsafe fn move_frames(from: Address, to: Address, bytes: u64) -> bool {
-    let (bytes, flags) = (bytes as usize, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP);
+#[derive(PartialEq, Eq)]
+pub enum Move {
+    Done,
+    Refused,
+    /// Refused for want of memory, with nothing left mapped at the target.
+    LostTarget,
+}
+
+unsafe fn remap(from: Address, to: Address, bytes: u64, flags: c_int) -> bool {
+    let (bytes, flags) = (bytes as usize, flags | libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
     // SAFETY: the module's requirement, for both ranges.
-    if unsafe { libc::mremap(from as *mut c_void, bytes, bytes, flags, to as *mut c_void) } != libc::MAP_FAILED {
-        return true;
+    unsafe { libc::mremap(from as *mut c_void, bytes, bytes, flags, to as *mut c_void) != libc::MAP_FAILED }
+}
+
+/// Moves a page's private frames and leaves `from` mapped but empty. Refused before Linux 5.7.
+pub unsafe fn move_frames(from: Address, to: Address, bytes: u64) -> Move {
+    // SAFETY: the module's requirement, for both ranges.
+    if unsafe { remap(from, to, bytes, libc::MREMAP_DONTUNMAP) } {
+        return Move::Done;
     }
     // A call that fails late has already unmapped `to`. This fills that gap, and otherwise does nothing.
     // SAFETY: it replaces no mapping.
-    match unsafe { map(to, bytes as u64, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE, (-1, 0)) }
-    {
+    match unsafe { map(to, bytes, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE, (-1, 0)) } {
         // SAFETY: kernels before 4.17 ignore the flag and have just mapped this elsewhere.
-        Ok(elsewhere) if elsewhere != to => unsafe { unreserve(elsewhere, bytes as u64) },
+        Ok(elsewhere) if elsewhere != to => unsafe { unreserve(elsewhere, bytes) },
+        Err(Fault::Exhausted) => return Move::LostTarget,
         _ => {}
     }
-    false
+    Move::Refused
+}
+
+/// Moves the mapping itself, which takes no more memory. `from` must be vacated at once.
+pub unsafe fn move_mapping(from: Address, to: Address, bytes: u64) {
+    // SAFETY: the module's requirement, for both ranges.
+    unsafe { remap(from, to, bytes, 0) };
 }
