@@ -16,6 +16,7 @@ int cuInit(unsigned) {
   return *devices ? kOk : kNoDevice;
 }
 int cuGetErrorName(int, const char** out) { return *out = "CUDA_ERROR_NO_DEVICE", kOk; }
+int cuGetErrorString(int, const char** out) { return *out = "no CUDA-capable device is detected", kOk; }
 int cuDeviceGetCount(int* out) { return devices ? (*out = strlen(devices), kOk) : kNotInitialized; }
 int cuDeviceGet(int* out, int ordinal) { return *out = devices[ordinal] - '0', kOk; }
 int cuDeviceGetUuid_v2(char* out, int device) { return memset(out, device * 0x11, 16), kOk; }

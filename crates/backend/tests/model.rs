@@ -5,7 +5,7 @@
 mod model;
 
 use elbowroom_core::{Limits, MIB};
-use model::{Model, Operation, STREAMS};
+use model::{CAPACITY, Model, Operation, PEER_STREAMS, STREAMS};
 use proptest::{
     prelude::*,
     strategy::ValueTree,
@@ -19,6 +19,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         24 => (bytes, stream()).prop_map(|(bytes, stream)| Operation::Allocate { bytes, stream }),
         18 => any::<usize>().prop_map(Operation::Free),
         6 => (any::<usize>(), 0..STREAMS.len()).prop_map(|(block, stream)| Operation::Lend { block, stream }),
+        3 => (any::<usize>(), 0..PEER_STREAMS.len()).prop_map(|(block, stream)| Operation::LendToPeer { block, stream }),
         4 => stream().prop_map(Operation::Drain),
         10 => any::<usize>().prop_map(Operation::Save),
         6 => (any::<usize>(), stream()).prop_map(|(block, stream)| Operation::Recall { block, stream }),
@@ -29,6 +30,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         1 => Just(Operation::EmptyCache),
         1 => Just(Operation::ToggleCapture),
         1 => (0..20 * MIB).prop_map(Operation::ForeignHolds),
+        1 => (0..2 * CAPACITY).prop_map(Operation::OthersHold),
     ]
 }
 

@@ -4,7 +4,9 @@
 use std::time::Duration;
 
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, Allocator, Bound, GIB, Limits, MIB, Refusal, Stream};
+use elbowroom_core::{
+    Address, Allocator, Bound, Fault, GIB, Holder, Limits, MIB, NoRelief, Refusal, Roles, Shared, Storages, Stream,
+};
 
 const MAIN: Stream = Stream::new(0);
 const SIDE: Stream = Stream::new(1);
@@ -12,6 +14,12 @@ const SIDE: Stream = Stream::new(1);
 fn gpu(budget: Option<u64>) -> (Simulated, Allocator) {
     let backend = Simulated::new(64 * GIB);
     (backend.clone(), Allocator::new(Box::new(backend), Limits { budget, ..Limits::default() }).unwrap())
+}
+
+fn spilling_gpu(budget: Option<u64>) -> (Simulated, Allocator) {
+    let (backend, mut allocator) = gpu(budget);
+    allocator.set_limits(Limits { spill: GIB, ..allocator.limits() }).unwrap();
+    (backend, allocator)
 }
 
 /// Leaves 32 holes of 32 MiB in a heap of 2 GiB.
@@ -114,4 +122,64 @@ fn each_device_has_its_own_budget_and_may_lend_to_anothers_stream() {
     first.free(block);
     first.allocate(MIB, MAIN).unwrap();
     assert!(backend.device().follows(MAIN, copy));
+}
+
+#[test]
+fn an_offload_waits_for_an_external_stream_of_another_device() {
+    struct Only(Address);
+    impl Storages for Only {
+        fn exclusive_block(&self, _: u64, _: &[Holder]) -> Option<Address> {
+            Some(self.0)
+        }
+        fn repoint(&self, _: u64, _: Address) {}
+    }
+    let (backend, mut allocator) = spilling_gpu(Some(64 * MIB));
+    let (block, theirs) =
+        (allocator.allocate(64 * MIB, MAIN).unwrap(), Stream { handle: 7, device: 1, transient: true });
+    let kernel = backend.device().launch(theirs, block..block + 1);
+    allocator.record_stream(block, theirs);
+    allocator.note_saved(Box::leak(Box::new(Only(block))), (1, Holder { object: 1, tensor: 1 }), block, MAIN);
+    assert_eq!(allocator.allocate_spilled(64 * MIB, MAIN), Ok(block));
+    assert!(backend.device().follows(MAIN, kernel));
+}
+
+#[test]
+fn a_job_spills_while_another_process_has_the_card_and_comes_home_afterwards() {
+    let (backend, allocator) = spilling_gpu(None);
+    let allocator = Shared::new(allocator);
+    let taken = std::mem::take(&mut backend.device().available[0]);
+    let block = allocator.allocate(100 * MIB, MAIN, &NoRelief).unwrap();
+    backend.device().write(MAIN, block..block + 100 * MIB, 7);
+    let spilled_after_some_steps = || {
+        let mut allocator = allocator.lock();
+        for _ in 0..4 {
+            if allocator.end_step().unwrap() {
+                allocator.rebalance(&Roles::default()).unwrap();
+            }
+        }
+        allocator.counters().spilled.current
+    };
+    assert_eq!(spilled_after_some_steps(), 100 * MIB);
+    backend.device().available[0] = taken;
+    assert_eq!(spilled_after_some_steps(), 0);
+    assert!(backend.device().holds(MAIN, block..block + 100 * MIB, 7));
+}
+
+#[test]
+fn after_a_sticky_error_requests_report_it_and_frees_go_on() {
+    for (backend, allocator) in [gpu(Some(64 * MIB)), spilling_gpu(Some(64 * MIB))] {
+        let allocator = Shared::new(allocator);
+        let blocks: Vec<_> = (0..2048).map(|_| allocator.allocate(32 << 10, MAIN, &NoRelief).unwrap()).collect();
+        backend.device().failing = 0..u64::MAX;
+        let is_broken =
+            |bytes| matches!(allocator.allocate(bytes, MAIN, &NoRelief), Err(Refusal::Fault(Fault::Failed(_))));
+        assert!(is_broken(MIB) && is_broken(1 << 50));
+        for block in blocks {
+            let mut allocator = allocator.lock();
+            assert!(allocator.record_stream(block, SIDE) && allocator.free(block).is_some());
+        }
+        assert!(is_broken(MIB) && allocator.lock().empty_cache().is_err());
+        assert_eq!(allocator.lock().counters().failures, 0);
+        allocator.lock().validate();
+    }
 }

@@ -20,6 +20,8 @@ enum Debris {
 pub struct Driver {
     pub backend: Box<dyn Backend>,
     pub counters: Counters,
+    /// Set while spill pages are held, and for as long as anything about spilling is remembered by address.
+    pub has_spilled: bool,
     /// Bytes of pages, by tier.
     held: [u64; 2],
     debris: VecDeque<Debris>,
@@ -29,7 +31,14 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self { backend, counters: Counters::default(), held: [0; 2], debris: VecDeque::new(), spare: Vec::new() }
+        Self {
+            backend,
+            counters: Counters::default(),
+            has_spilled: false,
+            held: [0; 2],
+            debris: VecDeque::new(),
+            spare: Vec::new(),
+        }
     }
 
     pub fn held(&self, tier: Tier) -> u64 {
@@ -47,6 +56,7 @@ impl Driver {
         }
         let page = self.backend.create(tier, bytes)?;
         self.held[tier as usize] += bytes;
+        self.has_spilled |= tier == Tier::Spill;
         if tier == Tier::Device {
             self.counters.reserved.add(bytes);
             self.counters.segments.add(1);

@@ -77,6 +77,7 @@ macro_rules! driver_table {
 driver_table! {
     cuInit(c_uint);
     cuGetErrorName(Status, *mut *const c_char);
+    cuGetErrorString(Status, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut c_int, c_int);
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
@@ -125,13 +126,16 @@ impl Api {
             SUCCESS => Ok(()),
             OUT_OF_MEMORY => Err(Fault::Exhausted),
             _ => {
-                let mut name = ptr::null();
-                // SAFETY: the driver writes null or a pointer to a static C string.
-                let name = unsafe {
-                    (self.cuGetErrorName)(status, &mut name);
-                    if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
-                };
-                Err(Fault::Failed(format!("{call} failed with {} ({status})", name.to_string_lossy())))
+                let [name, meaning] = [self.cuGetErrorName, self.cuGetErrorString].map(|describe| {
+                    let mut text = ptr::null();
+                    // SAFETY: the driver writes null or a pointer to a static C string.
+                    unsafe {
+                        describe(status, &mut text);
+                        if text.is_null() { c"an unknown error" } else { CStr::from_ptr(text) }.to_string_lossy()
+                    }
+                });
+                // A kernel's failure shows in whatever call comes next, so this has the words that torch would use.
+                Err(Fault::Failed(format!("{call} failed with {name} ({status}; CUDA error: {meaning})")))
             }
         }
     }

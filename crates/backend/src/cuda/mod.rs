@@ -181,8 +181,8 @@ impl Backend for Cuda {
         let _entered = self.enter(self.ordinal)?;
         let (mut handle, properties) = (0, self.properties(tier));
         match call!(self.api, cuMemCreate(&mut handle, bytes, &properties, 0)) {
-            // Drivers before CUDA 12.2 have no host pages, which leaves nowhere to spill.
-            Err(_) if tier == Tier::Spill => Err(Fault::Exhausted),
+            // Drivers before CUDA 12.2 have no host pages, which leaves nowhere to spill. A broken device is another matter.
+            Err(_) if tier == Tier::Spill => self.available(Tier::Device).and(Err(Fault::Exhausted)),
             created => created.map(|()| Page { handle, bytes, tier }),
         }
     }

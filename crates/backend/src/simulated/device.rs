@@ -1,7 +1,7 @@
 //! The state of a simulated GPU: pages, mappings, contents, and the order of work on its streams.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     ops::Range,
     time::Duration,
 };
@@ -36,7 +36,8 @@ fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
 
 pub(super) struct Mapping {
     pub(super) page: Page,
-    pub(super) granted: bool,
+    /// Once granted, how many of the peers were known by then.
+    pub(super) granted: Option<usize>,
     pub(super) users: Clock,
 }
 
@@ -59,6 +60,9 @@ pub struct SimulatedDevice {
     pub(super) pages: HashMap<u64, u32>,
     pub(super) mappings: BTreeMap<Address, Mapping>,
     pub(super) streams: HashMap<u64, Clock>,
+    /// The streams of other devices, which `synchronize` does not wait for.
+    pub(super) visitors: HashSet<u64>,
+    pub(super) peers: Vec<i32>,
     pub(super) finished: Clock,
     pub(super) events: HashMap<Event, Clock>,
     last_id: u64,
@@ -69,6 +73,7 @@ pub struct SimulatedDevice {
 impl SimulatedDevice {
     /// Queues a kernel that uses `range`.
     pub fn launch(&mut self, stream: Stream, range: Range<Address>) -> Moment {
+        self.visitors.extend((stream.device != 0).then_some(stream.handle));
         let count = self.streams.entry(stream.handle).or_default().entry(stream.handle).or_default();
         *count += 1;
         let moment = (stream.handle, *count);
@@ -148,6 +153,12 @@ impl SimulatedDevice {
         self.mapped_over(range.clone()).into_iter().map(part).collect()
     }
 
+    /// Whether another device's kernels may use `range`.
+    pub fn is_open_to(&self, peer: i32, range: Range<Address>) -> bool {
+        let admits = |at| self.mappings[at].granted.is_some_and(|known| self.peers[..known].contains(&peer));
+        self.mapped_over(range).iter().all(admits)
+    }
+
     /// How many pages, mappings and events exist.
     pub fn resources(&self) -> [usize; 3] {
         [self.pages.len(), self.mappings.len(), self.events.len()]
@@ -157,7 +168,8 @@ impl SimulatedDevice {
         let mut at = self.mappings.range(..=range.start).next_back().map_or(range.start, |(&at, _)| at);
         let mut starts = Vec::new();
         while at < range.end {
-            let mapping = self.mappings.get(&at).filter(|mapping| mapping.granted).expect("use of an unmapped address");
+            let mapping =
+                self.mappings.get(&at).filter(|mapping| mapping.granted.is_some()).expect("use of an unmapped address");
             starts.push(at);
             at += mapping.page.bytes;
         }

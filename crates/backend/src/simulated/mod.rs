@@ -98,7 +98,7 @@ impl Backend for Simulated {
         let below = device.mappings.range(..end).next_back();
         assert!(below.is_none_or(|(start, mapping)| start + mapping.page.bytes <= at), "mapped over a mapping");
         *device.pages.get_mut(&page.handle).expect("mapped after destruction") += 1;
-        device.mappings.insert(at, Mapping { page, granted: false, users: Clock::new() });
+        device.mappings.insert(at, Mapping { page, granted: None, users: Clock::new() });
         Ok(())
     }
 
@@ -112,13 +112,17 @@ impl Backend for Simulated {
     }
 
     fn grant(&mut self, range: Range<Address>) -> Result<(), Fault> {
-        let mut granted = 0;
-        for (_, mapping) in self.call()?.mappings.range_mut(range.clone()) {
-            mapping.granted = true;
+        let (device, mut granted) = (&mut *self.call()?, 0);
+        for (_, mapping) in device.mappings.range_mut(range.clone()) {
+            mapping.granted = Some(device.peers.len());
             granted += mapping.page.bytes;
         }
         assert_eq!(granted, range.end - range.start, "granted a range that is not whole mapped pages");
         Ok(())
+    }
+
+    fn add_peer(&mut self, device: i32) {
+        self.device().peers.push(device);
     }
 
     fn copy_stream(&mut self, to: Tier) -> Result<Stream, Fault> {
@@ -175,7 +179,8 @@ impl Backend for Simulated {
 
     fn synchronize(&mut self) -> Result<(), Fault> {
         let device = &mut *self.stream_call()?;
-        device.streams.values().for_each(|work| advance(&mut device.finished, work));
+        let own = device.streams.iter().filter(|(handle, _)| !device.visitors.contains(handle));
+        own.for_each(|(_, work)| advance(&mut device.finished, work));
         Ok(())
     }
 }

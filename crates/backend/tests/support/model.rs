@@ -17,6 +17,10 @@ const HOLDER: Holder = Holder { object: 1, tensor: 1 };
 pub const STREAMS: [Stream; 4] =
     [Stream::new(0), Stream::new(1), Stream::new(2), Stream { handle: 3, device: 0, transient: true }];
 
+/// Another device's, which use blocks and make none.
+pub const PEER_STREAMS: [Stream; 2] =
+    [Stream { handle: 4, device: 1, transient: false }, Stream { handle: 5, device: 1, transient: true }];
+
 /// A `usize` names a block by an index that wraps around the live ones, and a `u64` picks some by its bits.
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
@@ -29,10 +33,16 @@ pub enum Operation {
         block: usize,
         stream: usize,
     },
+    LendToPeer {
+        block: usize,
+        stream: usize,
+    },
     Drain(usize),
     EmptyCache,
     ToggleCapture,
     ForeignHolds(u64),
+    /// Other processes take this much of the card, as far as it is free.
+    OthersHold(u64),
     /// Leaves the block to autograd alone.
     Save(usize),
     Recall {
@@ -75,13 +85,23 @@ pub struct Model {
     live: Vec<Block>,
     pointers: &'static Pointers,
     foreign: u64,
+    others: u64,
+    has_peer: bool,
 }
 
 impl Model {
     pub fn new(limits: Limits) -> Self {
         let backend = Simulated::new(CAPACITY);
         let allocator = Allocator::new(Box::new(backend.clone()), limits).unwrap();
-        Self { backend, allocator, live: Vec::new(), pointers: Box::leak(Box::default()), foreign: 0 }
+        Self {
+            backend,
+            allocator,
+            live: Vec::new(),
+            pointers: Box::leak(Box::default()),
+            foreign: 0,
+            others: 0,
+            has_peer: false,
+        }
     }
 
     pub fn apply(&mut self, operation: Operation) {
@@ -110,9 +130,17 @@ impl Model {
 
     fn perform(&mut self, operation: Operation) -> Result<(), Fault> {
         let count = self.live.len();
+        // Whoever moves live pages must first wait for the other devices.
+        if matches!(operation, Operation::Park(_) | Operation::Resume(_) | Operation::EndStep(_)) {
+            PEER_STREAMS.into_iter().for_each(|stream| self.backend.device().drain(stream));
+        }
         match operation {
             Operation::Allocate { bytes, stream } => self.allocate(bytes, STREAMS[stream])?,
-            Operation::Free(_) | Operation::Lend { .. } | Operation::Save(_) | Operation::Recall { .. }
+            Operation::Free(_)
+            | Operation::Lend { .. }
+            | Operation::LendToPeer { .. }
+            | Operation::Save(_)
+            | Operation::Recall { .. }
                 if count == 0 => {}
             Operation::Free(index) => {
                 let block = self.live.remove(index % count);
@@ -122,6 +150,19 @@ impl Model {
                 assert_eq!(self.allocator.free(self.range(block).start), None, "freed twice");
             }
             Operation::Lend { block, stream } => self.lend(self.live[block % count], STREAMS[stream]),
+            Operation::LendToPeer { block, stream } => {
+                if !self.has_peer {
+                    self.allocator.add_peer(1)?;
+                    self.has_peer = true;
+                }
+                self.lend(self.live[block % count], PEER_STREAMS[stream]);
+            }
+            Operation::OthersHold(wanted) => {
+                let available = &mut self.backend.device().available[Tier::Device as usize];
+                let unowned = *available + self.others;
+                self.others = wanted.min(unowned);
+                *available = unowned - self.others;
+            }
             Operation::Save(index) => {
                 let block = self.live[index % count];
                 if !block.is_saved {
@@ -216,7 +257,8 @@ impl Model {
                 // Each live block can strand the rest of a page at each of its few ends.
                 let stranded = (self.live.len() as u64 * 4 + 2) * 2 * MIB + CAPACITY / 32;
                 let Limits { budget, spill, .. } = self.allocator.limits();
-                let is_honest = shortfall.live + self.foreign + bytes + stranded > budget.unwrap_or(CAPACITY);
+                let room = budget.unwrap_or(CAPACITY).min(CAPACITY - self.others);
+                let is_honest = shortfall.live + self.foreign + bytes + stranded > room;
                 assert!(is_honest || spill > 0 || self.may_fail() || self.allocator.is_capturing(), "{shortfall:?}");
                 self.allocator.allocate_spilled(bytes, stream)
             }
@@ -226,6 +268,7 @@ impl Model {
             Ok(address) => address,
             Err(Refusal::Fault(fault)) => return Err(fault),
             Err(Refusal::Full(shortfall)) => {
+                assert!(!self.is_broken(), "a broken device was called full");
                 assert!(self.allocator.limits().spill < 2048 * MIB || shortfall.live > 1024 * MIB || self.may_fail());
                 return Ok(());
             }
@@ -250,7 +293,11 @@ impl Model {
         assert_eq!(counters.all().live.current, sum(|block| block.bytes));
         assert_eq!(counters.all().allocated.current, sum(|block| block.bytes.next_multiple_of(512)));
         assert_eq!(counters.all().blocks.current, sum(|_| 1));
-        assert_eq!(counters.reserved.current - self.foreign, CAPACITY - device.available[Tier::Device as usize]);
+        assert_eq!(
+            counters.reserved.current - self.foreign,
+            CAPACITY - self.others - device.available[Tier::Device as usize]
+        );
+        assert!(!self.has_peer || self.live.iter().all(|&block| device.is_open_to(1, self.range(block))));
         assert!(counters.reserved.peak <= limits.budget.unwrap_or(u64::MAX), "the budget was passed");
         assert!(u64::MAX / 2 - device.available[Tier::Spill as usize] <= limits.spill, "the spill limit was passed");
         let parts = self.live.iter().flat_map(|&block| device.physical(self.range(block)));

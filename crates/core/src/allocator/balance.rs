@@ -52,6 +52,7 @@ impl Allocator {
         self.balance.steps.rotate_right(1);
         self.balance.steps[0] = Step::default();
         self.balance.spilled_at_start = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
+        self.forget_spilling_if_over();
         if self.captures > 0 || self.driver.held(Tier::Spill) == 0 {
             return Ok(false);
         }
@@ -94,6 +95,7 @@ impl Allocator {
         let (hot, cold) = (FxHashSet::from_iter(&roles.hot), FxHashSet::from_iter(&roles.cold));
         let idle = self.named_or_all(Some(&roles.idle));
         self.residence.idle.extend(idle);
+        self.driver.has_spilled = true;
         let is_urgent = |address: &Address| {
             let is_small = !cold.contains(address) && self.size_of(*address).is_some_and(|bytes| bytes <= SMALL);
             (hot.contains(address) || is_small) && !self.residence.idle.contains(address)

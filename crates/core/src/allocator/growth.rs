@@ -111,7 +111,11 @@ impl Allocator {
 
     #[cold]
     pub(super) fn shortfall(&mut self, requested: u64, spill_limit: Option<u64>) -> Refusal {
-        let available = self.driver.backend.available(Tier::Device).unwrap_or(0);
+        let available = match self.driver.backend.available(Tier::Device) {
+            // A broken device must not pass for a full one, or the program would retry with less.
+            Err(fault @ Fault::Failed(_)) => return fault.into(),
+            available => available.unwrap_or(0),
+        };
         let counters = &self.driver.counters;
         let reserved = counters.reserved.current;
         let came_first = |bound: &Bound| bound.bytes().saturating_sub(reserved) <= available;

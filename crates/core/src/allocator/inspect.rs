@@ -117,6 +117,7 @@ impl Allocator {
                 "a leaked page"
             );
         }
+        assert!(self.residence.blocks().all(|address| self.live.contains_key(address)), "a freed block is remembered");
         let counters = &self.driver.counters;
         assert_eq!(counters.reserved.current, self.driver.held(Tier::Device) + self.foreign.reserved);
         assert_eq!(self.own_live, self.live.values().map(|block| block.requested).sum());

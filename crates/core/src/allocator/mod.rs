@@ -38,6 +38,8 @@ use crate::{
 
 /// Addresses to reserve, as a multiple of the device's size: half for the heap and half for views.
 const ADDRESS_MULTIPLE: u64 = 16;
+/// Keeps every quarter of the addresses aligned for the largest pages.
+const SPAN_STEP: u64 = GIB / 4;
 /// Each pending block holds events, so they are checked at this interval even if memory is plentiful.
 const PENDING_INTERVAL: usize = 1024;
 
@@ -116,7 +118,7 @@ impl Allocator {
         // A limit on address space (ulimit -v, a sanitizer, a 39-bit kernel) may allow only less.
         let start = loop {
             match backend.reserve(span) {
-                Err(Fault::Exhausted) if span > GIB => span /= 2,
+                Err(Fault::Exhausted) if span > GIB => span = (span - span / 8) / SPAN_STEP * SPAN_STEP,
                 reserved => break reserved?,
             }
         };
@@ -163,7 +165,7 @@ impl Allocator {
     /// Frees a block and returns its allocated size, or `None` if no block starts at `address`.
     #[inline]
     pub fn free(&mut self, address: Address) -> Option<u64> {
-        if self.driver.held(Tier::Spill) > 0 {
+        if self.driver.has_spilled {
             self.forget_spilling(address);
         }
         let block = self.live.remove(&address)?;
@@ -233,6 +235,11 @@ impl Allocator {
     /// Every address that this allocator may ever return.
     pub fn addresses(&self) -> Range<Address> {
         self.addresses.clone()
+    }
+
+    /// The bytes of device pages that there are addresses for.
+    pub fn addressable(&self) -> u64 {
+        (self.addresses.end - self.addresses.start) / 4
     }
 
     pub fn geometry(&self) -> Geometry {

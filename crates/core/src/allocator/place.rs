@@ -136,7 +136,8 @@ impl Allocator {
         if stream == earlier {
             return Ok(());
         }
-        if earlier.transient {
+        // Another device's can only be a live block's guest, which must last until that block is freed.
+        if earlier.transient && earlier.device == stream.device {
             return self.driver.synchronize();
         }
         let event = self.driver.backend.record(earlier)?;

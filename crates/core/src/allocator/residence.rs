@@ -22,6 +22,10 @@ impl Residence {
         self.idle.remove(&address);
     }
 
+    pub(super) fn blocks(&self) -> impl Iterator<Item = &Address> {
+        self.settled.iter().chain(&self.parked).chain(&self.idle)
+    }
+
     pub(super) fn is_long_lived(&self, address: Address) -> bool {
         self.settled.contains(&address) || self.parked.contains(&address)
     }
@@ -33,6 +37,7 @@ impl Allocator {
     pub fn park(&mut self, blocks: Option<&[Address]>, limit: u64) -> Result<(), Fault> {
         let blocks = self.named_or_all(blocks);
         self.residence.parked.extend(&blocks);
+        self.driver.has_spilled = true;
         self.move_out(&blocks, u64::MAX, limit)?;
         self.shrink(Tier::Device, u64::MAX).map(drop)
     }
@@ -42,6 +47,13 @@ impl Allocator {
         let blocks = self.named_or_all(blocks);
         self.residence.parked.retain(|address| blocks.binary_search(address).is_err());
         if self.holds_spill_pages() { self.move_home(&blocks, u64::MAX) } else { Ok(()) }
+    }
+
+    /// With no spill pages every block is at home, and frees can take the short way again.
+    pub(super) fn forget_spilling_if_over(&mut self) {
+        if !self.holds_spill_pages() {
+            (self.residence, self.driver.has_spilled) = (Residence::default(), false);
+        }
     }
 
     /// The bytes of a live block that are off the device.

@@ -33,6 +33,7 @@ impl Allocator {
         let Some(first) = lanes.next() else { return Ok(0) };
         lanes.for_each(|other| self.heap.layout.merge_pools(pool(other, tier), pool(first, tier)));
         let released = self.heap.shrink(&mut self.driver, pool(first, tier), enough);
+        self.forget_spilling_if_over();
         self.driver.sweep().map(|()| released)
     }
 

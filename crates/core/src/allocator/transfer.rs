@@ -16,7 +16,11 @@ impl Allocator {
     /// Starts copying the block, which nothing may write to from now on. Returns whether there was room.
     pub(super) fn start_transfer(&mut self, address: Address, to: Tier) -> Result<bool, Fault> {
         let Some(&Block { requested, lane, .. }) = self.live.get(&address) else { return Ok(false) };
-        let stream = self.driver.backend.copy_stream(to)?;
+        let stream = match self.driver.backend.copy_stream(to) {
+            // Another process may have left no memory for a stream. Spill pages need none.
+            Err(Fault::Exhausted) => return Ok(false),
+            stream => stream?,
+        };
         let body = match to {
             Tier::Device => self.place(lane, self.rounded(requested))?,
             Tier::Spill => self.place_off_device(lane, self.rounded(requested))?,
