@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def no_spill() -> Iterator[None]:
     """Within this block, on every thread, what does not fit raises `torch.OutOfMemoryError`."""
-    _native.suspend_spilling(True)
     try:
+        _native.suspend_spilling(True)  # Ctrl-C may come just as this returns.
         yield
     finally:
         _native.suspend_spilling(False)

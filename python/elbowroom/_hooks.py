@@ -18,14 +18,9 @@ def use_hooks(wanted: bool) -> None:
     if not _autograd._saved_tensors_hooks_is_enabled():
         return
     wanted = wanted and not _has_compiled_autograd() and _spare_custom_functions()
-    stack = []
-    while (hooks := _autograd._top_saved_tensors_default_hooks(True)) is not None:
-        stack.append(hooks)
-        _autograd._pop_saved_tensors_default_hooks()
     if wanted:
         _yield_to_torch_func()
-    for hooks in [_HOOKS] * wanted + [hooks for hooks in reversed(stack) if hooks != _HOOKS]:
-        _autograd._push_saved_tensors_default_hooks(*hooks)
+    _native.restack_hooks(_autograd, _HOOKS, wanted)
 
 
 @functools.cache
@@ -52,8 +47,8 @@ def _spare_custom_functions() -> bool:
         def forward(context: Any) -> bool:
             return bool(_autograd._top_saved_tensors_default_hooks(True) != _HOOKS)
 
-    _autograd._push_saved_tensors_default_hooks(*_HOOKS)
     try:
+        _autograd._push_saved_tensors_default_hooks(*_HOOKS)
         return bool(Probe.apply())  # type: ignore[no-untyped-call]
     finally:
         _autograd._pop_saved_tensors_default_hooks()

@@ -9,13 +9,13 @@ use std::{
     time::Instant,
 };
 
-use elbowroom_core::{Bound as Limit, Device, GIB, Shortfall, Tier};
+use elbowroom_core::{Bound as Limit, Bytes, Device, GIB, Shortfall, Tier};
 use elbowroom_holders::{Block, Holder, Moment};
 use elbowroom_report::{Crowd, Explanation, out_of_memory};
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
-use crate::{devices, helper, looking, recorder, walk::Asker};
+use crate::{devices, helper, interruption::unless_failed, looking, recorder, walk::Asker};
 
 const MOST_FAILURES: usize = 8;
 /// After a walk that explained too little, the next waits for this multiple of what it took.
@@ -74,7 +74,16 @@ pub fn message(device: Device, shortfall: &Shortfall, moment: Option<Moment>) ->
             has_walked: false,
         });
     }
-    message
+    message + &note_on_addresses(device)
+}
+
+fn note_on_addresses(device: Device) -> String {
+    let scarce = devices::get(device).and_then(|managed| {
+        let allocator = managed.allocator.lock();
+        let wanted = allocator.limits().budget.unwrap_or(allocator.geometry().capacity);
+        Some(Bytes(allocator.addressable())).filter(|room| room.0 < wanted)
+    });
+    scarce.map_or(String::new(), |room| format!("\nThere are addresses for only {room}. Raise or remove `ulimit -v`."))
 }
 
 /// The text of an out-of-memory error, with the gaps in its diagnosis filled.
@@ -94,8 +103,8 @@ pub fn complete_diagnosis(error: &Bound<'_, PyAny>, text: &str) -> Option<String
             let first = error.getattr("__traceback__").ok();
             let entries = std::iter::successors(first, |entry| entry.getattr("tb_next").ok());
             let unwound = entries.flat_map(|entry| entry.getattr("tb_frame")).map(Bound::unbind).collect();
-            let found =
-                looking::fill_gaps(error.py(), Asker::this_thread(), unwound, &mut failure.moment).unwrap_or_default();
+            let found = looking::fill_gaps(error.py(), Asker::this_thread(), unwound, &mut failure.moment);
+            let found = unless_failed(error.py(), found).unwrap_or_default();
             let mut failures = failures();
             failures.next_walk = failure.moment.has_gaps().then(|| Instant::now() + PAUSE * start.elapsed());
             failures.found = found;

@@ -8,10 +8,11 @@ use std::{
 use elbowroom_core::Locked;
 
 use crate::{
+    collector,
     devices::{self, Policy},
     failure,
     helper::{self, Helper},
-    meters, origins, pressure, recorder, steps,
+    meters, origins, pressure, recorder, stderr, steps,
 };
 
 struct Held {
@@ -69,14 +70,11 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     if !release() {
-        let message =
-            b"elbowroom: this child would share spilled tensors with its parent. Use the spawn start method\n";
-        // SAFETY: both calls are safe after fork, and the buffer outlives the write.
-        unsafe {
-            libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());
-            libc::_exit(1);
-        }
+        stderr::say("elbowroom: this child would share spilled tensors with its parent. Use the spawn start method\n");
+        // SAFETY: it is safe after fork.
+        unsafe { libc::_exit(1) };
     }
     devices::policy().start_in_child();
     recorder::queues().forget_in_child();
+    collector::resume();
 }

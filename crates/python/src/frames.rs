@@ -1,11 +1,8 @@
 //! What the process's Python threads are doing. Nothing here runs Python code, so the GIL is never given up.
 
-use pyo3::{intern, prelude::*, types::PyDict};
+use pyo3::{prelude::*, types::PyDict};
 
-use crate::{
-    interpreter,
-    walk::raw::{self, CollectorPause},
-};
+use crate::{collector::CollectorPause, interned::intern, interpreter, walk::raw};
 
 /// The end of a file's path, and a function in it.
 type Site = (&'static str, &'static str);
@@ -37,7 +34,8 @@ fn is_at(frame: &Bound<'_, PyAny>, sites: &[Site]) -> PyResult<bool> {
     let function = code.getattr(intern!(py, "co_name"))?;
     let function = function.extract::<&str>()?;
     for (file, _) in sites.iter().filter(|site| site.1 == function) {
-        if code.getattr(intern!(py, "co_filename"))?.str()?.to_string_lossy().ends_with(file) {
+        // Not `str`, which would run signal handlers.
+        if raw::text(&code.getattr(intern!(py, "co_filename"))?).is_some_and(|path| path.ends_with(file)) {
             return Ok(true);
         }
     }
@@ -46,7 +44,6 @@ fn is_at(frame: &Bound<'_, PyAny>, sites: &[Site]) -> PyResult<bool> {
 
 /// Each thread's innermost frame, by its identifier.
 pub fn current_frames(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
-    // Allocating could start a collection, and with it any finalizer.
     let _pause = CollectorPause::new(py);
     Ok(py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_current_frames"))?.cast_into()?)
 }

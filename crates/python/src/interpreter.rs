@@ -8,9 +8,10 @@ use std::{
 
 use pyo3::{
     ffi::{self, PyObject},
-    intern,
     prelude::*,
 };
+
+use crate::interned::intern;
 
 /// Byte offsets, from the headers of each version.
 #[derive(Clone, Copy)]

@@ -1,6 +1,7 @@
 //! `elbowroom._native`. It is the only shared library with the allocator in it, so a process has one state.
 
 mod abi;
+mod collector;
 mod custom_functions;
 mod devices;
 mod failure;
@@ -11,7 +12,9 @@ mod helper;
 mod hooks;
 mod inspector;
 mod install;
+mod interned;
 mod interpreter;
+mod interruption;
 mod leaks;
 mod looking;
 mod meters;
@@ -28,6 +31,7 @@ mod room;
 mod saved;
 mod sources;
 mod status;
+mod stderr;
 mod steps;
 mod tokens;
 mod walk;
@@ -64,7 +68,7 @@ mod _native {
         reporting::{SummaryWriter, summary_json, summary_text},
         results::{Shown, parse_size, plot_cells, report, size_text},
         room::{Room, context_bytes, release_idle_pages, rooms},
-        saved::{Saved, pack, unpack},
+        saved::{Saved, pack, restack_hooks, unpack},
         status::{cuda_order, freest_device, probe_driver, survey_devices},
         steps::mark_step,
         tokens::{TokenEpoch, TokenIndex},
@@ -73,6 +77,11 @@ mod _native {
 
     #[pymodule_export]
     const PARENT_VARIABLE: &str = elbowroom_cli::PARENT_VARIABLE;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::interned::prepare(module.py())
+    }
 
     #[pyfunction]
     fn main(arguments: Vec<OsString>, python: PathBuf) -> i32 {

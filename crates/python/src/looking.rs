@@ -7,15 +7,12 @@ use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
+    collector::CollectorPause,
     frames,
     results::Shown,
     sources::{self, Source, source_of},
     steps,
-    walk::{
-        Asker, Plan, Reach, Torch, live_blocks,
-        raw::{self, CollectorPause},
-        walk,
-    },
+    walk::{Asker, Plan, Reach, Torch, live_blocks, raw, walk},
 };
 
 const MOST_PATHS: usize = 5;
@@ -77,9 +74,7 @@ pub fn fill_gaps(py: Python<'_>, asker: Asker, unwound: Vec<Py<PyAny>>, moment: 
 /// A block in which the collector does not start by itself.
 #[pyclass]
 #[derive(Default)]
-pub struct NoCollection {
-    was_enabled: bool,
-}
+pub struct NoCollection(Option<CollectorPause>);
 
 #[pymethods]
 impl NoCollection {
@@ -88,16 +83,12 @@ impl NoCollection {
         Self::default()
     }
 
-    fn __enter__(&mut self) {
-        // SAFETY: the GIL is held.
-        self.was_enabled = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
+    fn __enter__(&mut self, py: Python<'_>) {
+        self.0 = Some(CollectorPause::new(py));
     }
 
-    fn __exit__(&self, _class: Py<PyAny>, _error: Py<PyAny>, _traceback: Py<PyAny>) {
-        if self.was_enabled {
-            // SAFETY: the GIL is held.
-            unsafe { pyo3::ffi::PyGC_Enable() };
-        }
+    fn __exit__(&mut self, _class: Py<PyAny>, _error: Py<PyAny>, _traceback: Py<PyAny>) {
+        self.0 = None;
     }
 }
 

@@ -13,7 +13,9 @@ use elbowroom_holders::Moment;
 use pyo3::prelude::*;
 
 use crate::{
-    devices, frames, helper, hooks, looking,
+    devices, frames, helper, hooks,
+    interruption::unless_failed,
+    looking,
     results::Shown,
     walk::{self, Asker},
     watch,
@@ -104,7 +106,8 @@ pub fn sample(may_look: bool) {
     drop(meters);
     for excess in exceeded {
         let asker = Asker::this_thread();
-        helper::ask(move |py| excess.lock().map(|mut excess| excess.look(py, asker)).is_ok());
+        // Only in a forked child can the lock be held, by a look that will never end.
+        helper::ask(move |py| excess.try_lock().map(|mut excess| excess.look(py, asker)).is_ok());
     }
 }
 
@@ -189,7 +192,7 @@ impl Meter {
     fn holders(&mut self, py: Python<'_>) -> Option<Shown> {
         let Excess { moment, frame, .. } = std::mem::take(&mut *self.stopped.as_ref()?.excess.try_lock().ok()?);
         let mut moment = moment?;
-        looking::fill_gaps(py, Asker::this_thread(), frame.into_iter().collect(), &mut moment).ok();
+        unless_failed(py, looking::fill_gaps(py, Asker::this_thread(), frame.into_iter().collect(), &mut moment));
         Some(Shown::of(&elbowroom_report::peak_page(&moment.holders)))
     }
 }

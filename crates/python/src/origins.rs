@@ -47,6 +47,7 @@ pub struct Table {
     /// By the forward number. The text is the module's class.
     stacks: FxHashMap<u32, (StackKey, String)>,
     scratch: StackKey,
+    is_retired: bool,
 }
 
 /// Nothing else is locked while this is held.
@@ -71,6 +72,11 @@ pub fn prepare(py: Python<'_>) -> PyResult<()> {
     Ok(())
 }
 
+/// Waits for any thread that is reading its frames. The interpreter's shutdown frees them under daemon threads.
+pub fn retire() {
+    table().is_retired = true;
+}
+
 #[pyfunction]
 pub fn name_file(file: String, name: String) {
     let mut table = table();
@@ -85,6 +91,9 @@ pub fn current(is_deep: bool) -> (u32, Option<Phase>) {
     let known = (interpreter::layout(), inspector::autograd_position(), FUNCTIONS.get());
     let (Some(layout), Some(position), Some(&[backward, module_call, step])) = known else { return (0, None) };
     let mut table = table();
+    if table.is_retired {
+        return (0, None);
+    }
     let mut stack = std::mem::take(&mut table.scratch.0);
     stack.clear();
     let (mut library, mut module, mut is_in_step) = (None, None, false);

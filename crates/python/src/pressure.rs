@@ -3,7 +3,6 @@
 
 use std::{
     ffi::{c_int, c_void},
-    io::Write,
     sync::{
         Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering},
@@ -21,7 +20,7 @@ use pyo3::{
     types::{PyDict, PyTuple},
 };
 
-use crate::{devices, failure, helper, steps};
+use crate::{devices, failure, helper, interruption::call_until_exit, origins, stderr, steps};
 
 const TICK: Duration = Duration::from_millis(50);
 /// The timer takes over when the last backward is this long ago, and three times as long as its pass took.
@@ -32,6 +31,7 @@ const LINGER: Duration = Duration::from_secs(20);
 static IS_ACTIVE: AtomicBool = AtomicBool::new(false);
 static HAS_RUN_BACKWARD: AtomicBool = AtomicBool::new(false);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 static IS_TICK_QUEUED: AtomicBool = AtomicBool::new(false);
 /// Python's `review(after_backward)`.
 static REVIEW: OnceLock<Py<PyAny>> = OnceLock::new();
@@ -97,14 +97,17 @@ fn warn(after_backward: bool, may_look: bool) {
     let warnings: Vec<SpillWarning> = state().warnings.iter_mut().filter_map(due).collect();
     for warning in warnings {
         let explanation = if may_look { failure::explain_spilling(warning.device) } else { Explanation::default() };
-        // Not Python's stderr: this may run inside an allocation.
-        let _ = std::io::stderr().write_all(warning.text(explanation).as_bytes());
+        stderr::say(&warning.text(explanation));
     }
 }
 
 fn run_timer() {
     extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
         IS_TICK_QUEUED.store(false, Ordering::Release);
+        // A child may inherit the call, and cannot use its parent's GPU.
+        if state().timer_process != std::process::id() {
+            return 0;
+        }
         let reviewed =
             std::panic::catch_unwind(|| Python::attach(|py| review(py, false).map_err(|error| error.restore(py))));
         if matches!(reviewed, Ok(Err(()))) { -1 } else { 0 }
@@ -136,6 +139,7 @@ pub fn prepare_for_exit() {
     IS_EXITING.store(true, Ordering::Release);
     drop(state);
     helper::retire();
+    origins::retire();
 }
 
 /// Only an interrupt gets through: a review is never worth the job.
@@ -144,12 +148,17 @@ fn review(py: Python<'_>, after_backward: bool) -> PyResult<()> {
     // Inside a compiled function, dynamo would try to compile the review's own frames.
     let set_eval_frame = py.import("torch._C")?.getattr("_dynamo")?.getattr("eval_frame")?.getattr("set_eval_frame")?;
     let compiler = set_eval_frame.call1((py.None(),))?;
-    let result = review.call1(py, (after_backward,));
+    let result = call_until_exit(review.bind(py), &PyTuple::new(py, [after_backward])?, None);
     set_eval_frame.call1((compiler,))?;
     match result {
-        Err(error) if !error.is_instance_of::<PyException>(py) => return Err(error),
-        Err(error) => error.write_unraisable(py, Some(review.bind(py))),
-        Ok(_) => {}
+        Err(error) if !error.is_instance_of::<PyException>(py) => {
+            // The hooks may be due to go, which only another review would see to.
+            IS_ACTIVE.store(true, Ordering::Release);
+            return Err(error);
+        }
+        // On a broken device every review fails, twenty times a second.
+        Err(error) if !HAS_FAILED.swap(true, Ordering::Relaxed) => error.write_unraisable(py, Some(review.bind(py))),
+        _ => {}
     }
     // Between steps the activations are gone, and a diagnosis would blame the model.
     warn(after_backward, false);
@@ -209,7 +218,7 @@ impl ReviewedBackward {
     #[pyo3(signature = (*arguments, **options))]
     fn __call__(&self, arguments: &Bound<'_, PyTuple>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
         HAS_RUN_BACKWARD.store(true, Ordering::Relaxed);
-        let result = self.run.call(arguments.py(), arguments, options)?;
+        let result = call_until_exit(self.run.bind(arguments.py()), arguments, options)?.unbind();
         if self.current_task.bind(arguments.py()).call0()?.eq(-1)? {
             steps::mark_step();
             crate::recorder::backward_ended();

@@ -5,14 +5,17 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::{
     exceptions::PyBaseException,
     ffi::{self, PyObject},
-    intern,
     prelude::*,
     types::{PyFunction, PyTraceback},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
-    devices, interpreter, moving,
+    devices,
+    interned::intern,
+    interpreter,
+    interruption::call0_until_exit,
+    moving,
     walk::raw::{self, Object, Traversal},
 };
 
@@ -168,7 +171,7 @@ pub fn release_when_needed(release: Option<Py<PyAny>>) {
 pub fn release_for_room(py: Python<'_>) {
     let releaser =
         RELEASER.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|releaser| releaser.clone_ref(py));
-    if let Some(Err(error)) = releaser.map(|releaser| releaser.call0(py)) {
+    if let Some(Err(error)) = releaser.map(|releaser| call0_until_exit(releaser.bind(py))) {
         error.write_unraisable(py, None);
     }
 }

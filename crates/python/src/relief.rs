@@ -6,7 +6,7 @@ use elbowroom_core::{Device, Relief};
 use elbowroom_holders::Moment;
 use pyo3::prelude::*;
 
-use crate::{devices, failure, frames, helper, hooks, pressure, recovery};
+use crate::{devices, failure, frames, helper, hooks, interruption::call0_until_exit, pressure, recovery};
 
 /// The sizes of a CUDA and a CPU generator's state. `get_state` allocates them under both the GIL and the generator's
 /// lock, so lending the GIL then could deadlock beyond the reach of any deadline.
@@ -53,7 +53,7 @@ impl Relief for ProcessRelief {
         let collect = |py: Python<'_>| {
             recovery::release_for_room(py);
             // Through `gc`, since the C function does nothing while the collector is disabled.
-            py.import("gc").and_then(|gc| gc.call_method0("collect")).is_ok()
+            py.import("gc").and_then(|gc| call0_until_exit(&gc.getattr("collect")?)).is_ok()
         };
         may_collect && self.ask(collect).is_some()
     }

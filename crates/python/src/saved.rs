@@ -1,12 +1,19 @@
 //! Autograd's saved-tensor hooks. They keep what autograd would keep and check what it would check; the allocator may
 //! move the storage underneath. Being native, they add no frame for `torch.compile` to trace.
 
+use std::sync::OnceLock;
+
 use elbowroom_core::{Holder, Stream};
-use pyo3::{exceptions::PyRuntimeError, intern, prelude::*, sync::PyOnceLock, types::PyType};
+use pyo3::{
+    exceptions::PyRuntimeError,
+    prelude::*,
+    types::{PyTuple, PyType},
+};
 
 use crate::{
     devices::{self, Managed},
     frames, hooks,
+    interned::intern,
 };
 
 struct Torch {
@@ -19,10 +26,11 @@ struct Torch {
 }
 
 fn torch(py: Python<'_>) -> PyResult<&'static Torch> {
-    static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
-    TORCH.get_or_try_init(py, || {
+    static TORCH: OnceLock<Torch> = OnceLock::new();
+    // Looked up outside the cell's lock, which a `fork` by another thread would leave held.
+    let look_up = || {
         let (torch, native) = (py.import("torch")?, py.import("torch._C")?);
-        Ok(Torch {
+        PyResult::Ok(Torch {
             tensor: torch.getattr("Tensor")?.cast_into()?.unbind(),
             parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into()?.unbind(),
             forward_ad: py.import("torch.autograd.forward_ad")?.into_any().unbind(),
@@ -30,7 +38,23 @@ fn torch(py: Python<'_>) -> PyResult<&'static Torch> {
             next_sequence_number: native.getattr("_autograd")?.getattr("_get_sequence_nr")?.unbind(),
             disable_torch_function: native.getattr("DisableTorchFunction")?.unbind(),
         })
-    })
+    };
+    TORCH.get().map_or_else(|| look_up().map(|torch| TORCH.get_or_init(|| torch)), Ok)
+}
+
+/// Takes `hooks` out of this thread's stack, and puts them at its bottom if they are wanted. Ctrl-C cannot come between
+/// these calls, as it could in Python, and lose the user's hooks.
+#[pyfunction]
+pub fn restack_hooks(autograd: &Bound<'_, PyAny>, hooks: &Bound<'_, PyTuple>, is_wanted: bool) -> PyResult<()> {
+    let mut stack = Vec::new();
+    while let Ok(top) = autograd.call_method1("_top_saved_tensors_default_hooks", (true,))?.cast_into::<PyTuple>() {
+        autograd.call_method0("_pop_saved_tensors_default_hooks")?;
+        if !top.get_item(0)?.is(hooks.get_item(0)?) {
+            stack.push(top);
+        }
+    }
+    stack.extend(is_wanted.then(|| hooks.clone()));
+    stack.iter().rev().try_for_each(|pair| autograd.call_method1("_push_saved_tensors_default_hooks", pair).map(drop))
 }
 
 /// Runs `call` with a tensor subclass's own code switched off.

@@ -1,7 +1,7 @@
 //! One recording's thread, and Python's handle on it.
 
 use std::{
-    io::{self, Write},
+    io,
     path::PathBuf,
     sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     thread::{self, JoinHandle},
@@ -14,7 +14,7 @@ use elbowroom_trace::{Header, RecordingWriter, SMALLEST_LIMIT};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use super::{close_queue, holders_change, naming::Naming, open_queue, queues, take_events};
-use crate::{devices, looking};
+use crate::{devices, interruption::unless_failed, looking, stderr};
 
 /// The most that `kill -9` can lose.
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -114,7 +114,7 @@ impl Recorder {
                     "elbowroom: warning: the recording {} has stopped: {error}. The job goes on.\n",
                     path.display()
                 );
-                let _ = io::stderr().write_all(text.as_bytes());
+                stderr::say(&text);
             }
         };
         let thread =
@@ -135,7 +135,8 @@ impl Recorder {
             return std::mem::forget((orders, thread));
         }
         let used: Vec<_> = devices::all().filter(|managed| managed.allocator.lock().serial() > 0).collect();
-        let holders = if used.is_empty() { Vec::new() } else { looking::everything(py, false).unwrap_or_default() };
+        let holders = if used.is_empty() { Ok(Vec::new()) } else { looking::everything(py, false) };
+        let holders = unless_failed(py, holders).unwrap_or_default();
         for queue in queues().all.iter_mut().filter(|queue| queue.id == self.queue) {
             used.iter().for_each(|managed| queue.push(managed.device, holders_change(managed.device, &holders)));
         }

@@ -6,7 +6,7 @@ use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
 
 use super::Walker;
-use crate::{devices, inspector::StorageFacts, origins};
+use crate::{devices, inspector::StorageFacts, interruption::call0_until_exit, origins};
 
 pub struct Blocks {
     nodes: FxHashMap<(Device, u64), Node>,
@@ -40,7 +40,7 @@ pub fn live_blocks(py: Python<'_>) -> PyResult<Vec<Block>> {
     if (has_foreign || !crate::hooks::is_registered(elbowroom_shim::Kind::Cuda))
         && cuda.getattr("_initialized")?.is_truthy()?
     {
-        for segment in cuda.call_method0("memory_snapshot")?.try_iter()? {
+        for segment in call0_until_exit(&cuda.getattr("memory_snapshot")?)?.try_iter()? {
             add_stock_blocks(&segment?.cast_into()?, &mut blocks)?;
         }
     }

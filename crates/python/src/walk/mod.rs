@@ -21,12 +21,12 @@ use pyo3::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use blocks::live_blocks;
-use raw::{CollectorPause, Object};
+use raw::Object;
 pub use roots::Asker;
 pub use tensors::Torch;
 use types::{TypeInfo, Types};
 
-use crate::sources;
+use crate::{collector::CollectorPause, sources};
 
 /// A glance follows this many references at most: near tensors, models and graphs, and elsewhere in each stage.
 const NEAR_BUDGET: usize = 600_000;

@@ -3,7 +3,6 @@
 use elbowroom_holders::{Cause, Class, Key, Names, Node, ROOT, Step};
 use pyo3::{
     ffi::PyObject,
-    intern,
     prelude::*,
     types::{PyBool, PyBytes, PyFloat, PyInt, PyString, PyTuple},
 };
@@ -15,7 +14,7 @@ use super::{
     tensors::array_referents,
     types::{Special, TypeInfo},
 };
-use crate::interpreter;
+use crate::{interned::intern, interpreter, interruption::unless_failed};
 
 const LONGEST_KEY: usize = 40;
 
@@ -212,7 +211,7 @@ impl<'py> Walker<'py> {
         // Any other key's repr is the user's code.
         let is_plain =
             is_atom(key) || key.cast_exact::<PyTuple>().is_ok_and(|tuple| tuple.iter().all(|item| is_atom(&item)));
-        let Some(mut text) = is_plain.then(|| raw::text(key.repr().ok()?.as_any())).flatten() else {
+        let Some(mut text) = is_plain.then(|| raw::text(unless_failed(self.py, key.repr())?.as_any())).flatten() else {
             return Key::Other(format!("<{}>", self.types.name(&key.get_type())));
         };
         if let Some((end, _)) = text.char_indices().nth(LONGEST_KEY) {

@@ -10,28 +10,6 @@ use pyo3::{
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
-/// Keeps the collector from starting, and with it every finalizer, until it is dropped.
-pub struct CollectorPause<'py> {
-    was_enabled: bool,
-    _gil: Python<'py>,
-}
-
-impl<'py> CollectorPause<'py> {
-    pub fn new(py: Python<'py>) -> Self {
-        // SAFETY: the GIL is held.
-        Self { was_enabled: unsafe { ffi::PyGC_Disable() } != 0, _gil: py }
-    }
-}
-
-impl Drop for CollectorPause<'_> {
-    fn drop(&mut self) {
-        if self.was_enabled {
-            // SAFETY: the GIL is held.
-            unsafe { ffi::PyGC_Enable() };
-        }
-    }
-}
-
 /// How to list an object's references, for a type that the collector knows.
 #[derive(Clone, Copy)]
 pub struct Traversal {

@@ -3,7 +3,6 @@
 use elbowroom_core::Device;
 use elbowroom_holders::{Cause, Class, Node, ROOT, Step};
 use pyo3::{
-    intern,
     prelude::*,
     types::{PyDict, PyModule},
 };
@@ -13,7 +12,9 @@ use super::{
     raw::{self, Object},
 };
 use crate::{
-    devices, frames, interpreter,
+    devices, frames,
+    interned::intern,
+    interpreter,
     sources::{Source, source_of},
 };
 

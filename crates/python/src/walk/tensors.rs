@@ -3,7 +3,6 @@
 use elbowroom_holders::{Class, Kind, Node, Shape, Tensor};
 use pyo3::{
     exceptions::PyRuntimeError,
-    intern,
     prelude::*,
     types::{PyList, PyTuple},
 };
@@ -15,6 +14,7 @@ use super::{
 };
 use crate::{
     inspector::{self, Inspector, StorageFacts, TensorFacts},
+    interned::intern,
     saved::Saved,
 };
 
