@@ -1,37 +1,11 @@
 """Small training programs. `python programs.py NAME...` prints a digest of each one's results."""
 
-import hashlib
-import os
 import sys
 
 import torch
+from real.common import DEVICE, ROWS, WIDTH, batch, mlp, show, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")
-# The CPU is slow, and a GPU's fixed workspaces would dwarf small activations.
-ROWS = 32768 if DEVICE == "cuda" else 8192
-WIDTH = 128
-
-
-def mlp(depth=8):
-    return nn.Sequential(
-        *(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.LayerNorm(WIDTH)) for _ in range(depth))
-    )
-
-
-def batch(step=0):
-    return torch.randn(ROWS - step * 389 % 1000, WIDTH, device=DEVICE)
-
-
-def train(model, backward, steps=4):
-    model.to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    for step in range(steps):
-        optimizer.zero_grad()
-        backward(model, step)
-        optimizer.step()
-    return list(model.parameters())
 
 
 def plain():
@@ -156,14 +130,10 @@ def graphed():
 
 
 def main(names):
-    torch.use_deterministic_algorithms(True)
     for name in names:
         torch.manual_seed(0)
-        digest = hashlib.sha256()
-        for tensor in globals()[name]():
-            assert tensor.isfinite().all()
-            digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
-        print(name, digest.hexdigest())
+        print(name, end=" ")
+        show(globals()[name]())
 
 
 if __name__ == "__main__":

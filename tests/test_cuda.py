@@ -145,14 +145,3 @@ def test_raw_memory_and_history(shell):
     assert [entry["addr"] for entry in trace if entry["action"] == "alloc"] == [kept.data_ptr()]
     assert torch.cuda.memory_allocated() == 3 * MiB
     """)
-
-
-def test_sharing_with_another_process_names_a_remedy_that_works(shell):
-    shell.run("""
-    with pytest.raises(RuntimeError, match="use_mem_pool"):
-        block(1).untyped_storage()._share_cuda_()
-    pool = torch.cuda.MemPool()
-    with torch.cuda.use_mem_pool(pool):
-        shared = block(1)
-    assert shared.untyped_storage()._share_cuda_()[2] == MiB
-    """)

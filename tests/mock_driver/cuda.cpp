@@ -29,5 +29,5 @@ NOTHING(cuCtxSynchronize) NOTHING(cuThreadExchangeStreamCaptureMode) NOTHING(cuM
 NOTHING(cuMemAddressFree) NOTHING(cuMemCreate) NOTHING(cuMemRelease) NOTHING(cuMemMap) NOTHING(cuMemUnmap)
 NOTHING(cuMemSetAccess) NOTHING(cuEventCreate) NOTHING(cuEventRecord) NOTHING(cuEventQuery) NOTHING(cuEventSynchronize)
 NOTHING(cuStreamWaitEvent) NOTHING(cuStreamCreate) NOTHING(cuMemcpyAsync) NOTHING(cuStreamQuery)
-NOTHING(cuStreamIsCapturing)
+NOTHING(cuStreamIsCapturing) NOTHING(cuMemExportToShareableHandle) NOTHING(cuMemImportFromShareableHandle)
 }

@@ -2,6 +2,7 @@
 
 mod bulletin;
 mod cuda;
+mod handover;
 mod host;
 mod machine;
 mod nvml;
@@ -9,7 +10,8 @@ mod simulated;
 mod users;
 
 pub use bulletin::Bulletin;
-pub use cuda::{Cuda, CudaDevice, cuda_devices, start_cuda};
+pub use cuda::{Cuda, CudaDevice, Import, cuda_devices, start_cuda};
+pub use handover::{Arrival, Shares, offer};
 pub use host::Host;
 pub use machine::{fair_share, has_gpu, memory_available, memory_total};
 pub use nvml::{Client, Gpu, Management, Memory, Process, Unavailable, other_processes};

@@ -115,3 +115,25 @@ fn each_device_has_its_own_budget_and_may_lend_to_anothers_stream() {
     first.allocate(MIB, MAIN).unwrap();
     assert!(backend.device().follows(MAIN, copy));
 }
+
+#[test]
+fn a_shared_block_stays_on_its_pages_until_it_is_freed() {
+    let (_, mut allocator) = gpu(Some(2 * GIB));
+    fragment(&mut allocator);
+    let (neighbour, block) = (allocator.allocate(512, MAIN).unwrap(), allocator.allocate(100 * MIB, MAIN).unwrap());
+    let (share, offset) = allocator.share(block).unwrap();
+    let pages = allocator.shared_pages(share).unwrap();
+    assert!(pages.iter().map(|page| page.bytes).sum::<u64>() >= offset + 100 * MIB && allocator.share(1).is_none());
+    allocator.park(None, 4 * GIB).unwrap();
+    assert_eq!((allocator.placement(Some(&[block])), allocator.shared_pages(share)), ([100 * MIB, 0], Ok(pages)));
+
+    allocator.free(block);
+    allocator.free(neighbour);
+    let later = allocator.allocate(100 * MIB, MAIN).unwrap();
+    assert!(allocator.shared_pages(share).is_err());
+    allocator.park(None, 4 * GIB).unwrap();
+    assert_eq!(allocator.placement(Some(&[later])), [0, 100 * MIB]);
+    allocator.share(later).unwrap();
+    allocator.resume(None).unwrap();
+    assert_eq!(allocator.placement(Some(&[later])), [0, 100 * MIB]);
+}

@@ -2,6 +2,7 @@
 
 use std::{
     ops::Range,
+    os::fd::OwnedFd,
     sync::LazyLock,
     time::{Duration, Instant},
 };
@@ -116,6 +117,11 @@ pub trait Backend: Send {
 
     /// Includes another device in later grants.
     fn add_peer(&mut self, _device: i32) {}
+
+    /// A descriptor by which another process can map the page.
+    fn export(&mut self, _page: Page) -> Result<OwnedFd, Fault> {
+        Err(Fault::Failed("this memory cannot be shared".into()))
+    }
 
     /// Runs before `fork`, after which neither process may see the other's writes.
     fn prepare_for_fork(&mut self) -> Result<(), Fault> {

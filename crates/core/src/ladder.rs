@@ -9,7 +9,7 @@ use crate::{
 
 /// The process's other ways to free memory. They run with no lock held, and may allocate and free.
 pub trait Relief {
-    /// Empties the cache of the foreign allocator, and reports what it still holds.
+    /// Frees what other processes have finished with, empties the foreign allocator's cache, and reports what it holds.
     fn trim_foreign(&self) {}
 
     /// Collects garbage within a deadline. Returns whether a collection ran to its end.
@@ -83,7 +83,12 @@ impl Shared {
             let mut allocator = self.lock();
             allocator.counters_mut().retries += 1;
             let is_due = allocator.backend().now() >= allocator.backoff.next;
-            (allocator.foreign().reserved > 0, !allocator.is_capturing(), is_due, allocator.may_spill(0))
+            (
+                allocator.foreign().reserved > 0 || allocator.has_shared(),
+                !allocator.is_capturing(),
+                is_due,
+                allocator.may_spill(0),
+            )
         };
         if has_foreign {
             relief.trim_foreign();

@@ -22,7 +22,7 @@ mod stitch;
 mod streams;
 mod views;
 
-pub use allocator::{Allocator, BlockState, Holder, LiveBlock, Roles, Segment, SegmentBlock, Storages};
+pub use allocator::{Allocator, BlockState, Holder, LiveBlock, Roles, Segment, SegmentBlock, Share, Storages};
 pub use backend::{Address, Backend, Event, Fault, Geometry, Loan, Page, Stream, Tier};
 pub use batch_search::BatchSearch;
 pub use counters::{Class, Counters, Foreign, ForeignClass, Gauge, Peaks, Tally};

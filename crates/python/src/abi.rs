@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    ffi::{CString, c_char, c_void},
+    ffi::{CStr, CString, c_char, c_void},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::atomic::{AtomicBool, Ordering},
 };
@@ -12,7 +12,7 @@ use elbowroom_core::{
     Stream, Tier,
 };
 
-use crate::{devices, failure, meters, pressure, recorder, relief::ProcessRelief, watch};
+use crate::{devices, failure, meters, pressure, recorder, relief::ProcessRelief, sharing, watch};
 
 const NO_LIMIT: u64 = u64::MAX;
 
@@ -35,6 +35,13 @@ struct Room {
     unreserved: u64,
     cached: u64,
     may_spill: bool,
+}
+
+#[repr(C)]
+struct Sharing {
+    /// The caller has zeroed it.
+    handle: [u8; 128],
+    offset: u64,
 }
 
 #[repr(u8)]
@@ -67,6 +74,9 @@ pub struct Api {
     add_peer: extern "C" fn(i32, i32) -> bool,
     lend_spill_pages: extern "C" fn(i32, u64, Stream) -> Address,
     take_back_spill_pages: extern "C" fn(Address) -> bool,
+    share: extern "C" fn(i32, Address, &mut Sharing) -> bool,
+    open_shared: unsafe extern "C" fn(i32, *const c_char) -> Address,
+    close_shared: extern "C" fn(Address),
 }
 
 pub static API: Api = Api {
@@ -85,6 +95,9 @@ pub static API: Api = Api {
     add_peer,
     lend_spill_pages,
     take_back_spill_pages,
+    share,
+    open_shared,
+    close_shared,
 };
 
 /// Set by a panic. The bookkeeping can no longer be trusted, so nothing more is handed out.
@@ -266,7 +279,7 @@ extern "C" fn set_foreign(index: i32, foreign: &Foreign, earlier_peaks: Option<&
 }
 
 extern "C" fn add_peer(index: i32, peer: i32) -> bool {
-    with_allocator(index, |mut allocator| allocator.add_peer(peer))
+    with_allocator(index, |mut allocator| allocator.add_peer(peer).and_then(|()| sharing::add_peer(index, peer)))
 }
 
 extern "C" fn lend_spill_pages(index: i32, bytes: u64, stream: Stream) -> Address {
@@ -284,4 +297,26 @@ extern "C" fn take_back_spill_pages(address: Address) -> bool {
     // If the device has failed, the pages stay lent until the process ends.
     unless_panic(|| managed.allocator.lock().take_back_spill_pages(address));
     true
+}
+
+extern "C" fn share(index: i32, address: Address, sharing: &mut Sharing) -> bool {
+    let share = || {
+        let handle;
+        (handle, sharing.offset) = sharing::share(address)?;
+        sharing.handle[..handle.len()].copy_from_slice(handle.as_bytes());
+        Ok(())
+    };
+    fallible(Device::at(index), None, share).is_some()
+}
+
+/// # Safety
+/// `handle` is a C string.
+unsafe extern "C" fn open_shared(index: i32, handle: *const c_char) -> Address {
+    // SAFETY: the caller's promise.
+    let handle = unsafe { CStr::from_ptr(handle) }.to_string_lossy();
+    fallible(Device::at(index), None, || Ok(sharing::open(index, &handle)?)).unwrap_or(0)
+}
+
+extern "C" fn close_shared(start: Address) {
+    unless_panic(|| sharing::close(start));
 }

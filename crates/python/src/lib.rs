@@ -26,6 +26,7 @@ mod reporting;
 mod results;
 mod room;
 mod saved;
+mod sharing;
 mod sources;
 mod status;
 mod steps;

@@ -55,6 +55,11 @@ struct Room {
   bool may_spill;
 };
 
+struct Sharing {
+  char handle[128];
+  uint64_t offset;  // Of the block, from what `open_shared` returns.
+};
+
 enum class BlockState : uint8_t { Free, Live, Pending };
 
 struct Block {
@@ -86,6 +91,10 @@ struct Api {
   // For the stock allocator's pools. Taking back returns false if the address is not elbowroom's.
   void* (*lend_spill_pages)(int32_t device, uint64_t bytes, Stream stream);
   bool (*take_back_spill_pages)(void* address);
+  // For tensors sent between processes. Every handle starts with "elbowroom".
+  bool (*share)(int32_t device, void* address, Sharing* sharing);
+  void* (*open_shared)(int32_t device, const char* handle);
+  void (*close_shared)(void* start);
 };
 
 struct StorageInfo {

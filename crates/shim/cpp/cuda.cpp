@@ -4,11 +4,13 @@
 // recorded or caching is off. Every pointer gets one deleter, which tells the two apart by address.
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/env.h>
 
 #include <algorithm>
 #include <mutex>
 #include <set>
 
+#include "observers.h"
 #include "pool_source.h"
 #include "statistics.h"
 #include "storages.h"
@@ -49,6 +51,7 @@ struct DeviceState {
   std::atomic<bool> stock_changed{false};
   std::atomic<bool> stock_freed{false};
   std::atomic<size_t> route_count{0};
+  std::atomic<int64_t> survived_failures{0};  // The stock allocator's, which the program never saw.
   std::mutex mutex;
   std::vector<Route> routes;
   std::set<MempoolId_t> spilling_pools;
@@ -68,7 +71,7 @@ class CudaAllocator final : public Forwarding {
       devices_[entry.device_].stock_changed = true;
       if (entry.action_ == TraceEntry::FREE_COMPLETED) devices_[entry.device_].stock_freed = true;
     });
-    caching_ = stock_->isEnabled();
+    follow_caching();
     history_ = stock_->isHistoryEnabled();
     for (DeviceIndex device = 0; device < device_count; ++device) {
       if (stock_->getDeviceStats(device).reserved_bytes[0].peak == 0) continue;
@@ -96,11 +99,12 @@ class CudaAllocator final : public Forwarding {
   }
 
   void raw_delete(void* address) override {
-    if (address == nullptr) return;
-    int32_t device = kCpu;
-    const uint64_t bytes = api->free(address, &device);
-    if (bytes == 0) return stock_->raw_delete(address);
-    if (C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(address, -int64_t(bytes), device);
+    if (!free_own(address)) stock_->raw_delete(address);
+  }
+
+  // A tensor made while caching was on goes back to the cache, even if caching is off by now.
+  void free_cached(void* address) {
+    if (!free_own(address)) stock_cached_deleter_.load()(address);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return caching_ ? &release : stock_->raw_deleter(); }
@@ -109,18 +113,17 @@ class CudaAllocator final : public Forwarding {
     if (pointer.get() == nullptr || api->record_stream(pointer.get(), to_stream(stream))) return;
     if (pointer.get_deleter() != &release) return stock_->recordStream(pointer, stream);
     // The stock allocator ignores a pointer without its deleter. With no context, this one frees nothing.
-    stock_->recordStream({pointer.get(), nullptr, stock_->raw_deleter(), pointer.device()}, stream);
+    stock_->recordStream({pointer.get(), nullptr, stock_cached_deleter_, pointer.device()}, stream);
   }
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
     DeviceState& state = open(device);
-    // Only a new pool can be given a source. Its extra reference is dropped once the route holds one.
-    const bool is_new = room_on(device).may_spill && try_create_pool(device, pool, source_);
+    // The new pool's extra reference is dropped once the route holds one.
+    const bool is_new = create_spilling_pool(device, pool);
     stock_->beginAllocateToPool(device, pool, filter);
     if (is_new) stock_->releasePool(device, pool);
     check(api->act(device, Action::BeginCapture));
     const std::lock_guard lock(state.mutex);
-    if (is_new) state.spilling_pools.insert(pool);
     state.routes.push_back({pool, std::move(filter), state.spilling_pools.count(pool) > 0});
     ++state.route_count;
   }
@@ -155,11 +158,13 @@ class CudaAllocator final : public Forwarding {
     Stats own{};
     check(api->stats(device, &own));
     overlay(stats, own);
+    stats.num_ooms -= devices_[device].survived_failures;
     return stats;
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     stock_->resetAccumulatedStats(device);
+    devices_[device].survived_failures = 0;
     act_if_open(device, Action::ResetTotals);
   }
 
@@ -192,21 +197,26 @@ class CudaAllocator final : public Forwarding {
   }
 
   ShareableHandle shareIpcHandle(void* address) override {
-    TORCH_CHECK(!is_own(address),
-                "elbowroom cannot share this CUDA tensor with another process. Send tensor.cpu(), or make the tensor "
-                "inside `with torch.cuda.use_mem_pool(pool):`, where the stock allocator serves it.");
-    return stock_->shareIpcHandle(address);
+    if (!is_own(address)) return stock_->shareIpcHandle(address);
+    Sharing sharing{};
+    check(api->share(c10::cuda::current_device(), address, &sharing));
+    return {ptrdiff_t(sharing.offset), sharing.handle};
+  }
+
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    if (handle.rfind("elbowroom", 0) != 0) return stock_->getIpcDevPtr(std::move(handle));
+    void* start = api->open_shared(c10::cuda::current_device(), handle.c_str());
+    check(start != nullptr);
+    return {start, api->close_shared};
   }
 
   void enable(bool value) override {
     stock_->enable(value);
-    caching_ = stock_->isEnabled();
+    follow_caching();
   }
 
   void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
-    stock_->attachOutOfMemoryObserver(observer);
-    const std::lock_guard lock(observers_mutex_);
-    observers_.push_back(std::move(observer));
+    stock_->attachOutOfMemoryObserver(observers_.add(std::move(observer)));
   }
 
   void enablePeerAccess(DeviceIndex device, DeviceIndex accessed) override {
@@ -233,18 +243,35 @@ class CudaAllocator final : public Forwarding {
   }
 
  private:
+  bool free_own(void* address) {
+    if (address == nullptr) return true;
+    int32_t device = kCpu;
+    const uint64_t bytes = api->free(address, &device);
+    if (bytes > 0 && C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(address, -int64_t(bytes), device);
+    return bytes > 0;
+  }
+
+  void follow_caching() {
+    const bool caching = stock_->isEnabled() && c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") != true;
+    if (caching) stock_cached_deleter_ = stock_->raw_deleter();
+    caching_ = caching;
+  }
+
   void* serve(DeviceIndex device, size_t bytes, Stream stream) {
     if (bytes == 0) return nullptr;
     DeviceState& state = enter(device);
     if (C10_UNLIKELY(state.route_count > 0 || needs_stock())) {
-      const auto handle = reinterpret_cast<cudaStream_t>(stream.handle);
-      const Target target = target_of(state, handle);
-      if (target != Target::Own) return serve_from_stock(device, bytes, handle, target);
+      const Target target = target_of(state, reinterpret_cast<cudaStream_t>(stream.handle));
+      if (target != Target::Own) return serve_from_stock(device, bytes, stream, target);
     }
     if (C10_UNLIKELY(state.stock_changed)) {
       if (state.stock_freed) empty_stock_cache(device);
       follow_stock(device);
     }
+    return serve_own(device, bytes, stream);
+  }
+
+  C10_ALWAYS_INLINE void* serve_own(DeviceIndex device, size_t bytes, Stream stream) {
     void* address = api->allocate(device, bytes, stream);
     if (C10_UNLIKELY(address == nullptr)) throw_last_error([&] { announce_failure(device, bytes); });
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(address, api->size_of(address), device);
@@ -254,7 +281,7 @@ class CudaAllocator final : public Forwarding {
   bool needs_stock() const { return history_ || !caching_ || c10::impl::GPUTrace::get_trace() != nullptr; }
 
   // The stock allocator may have what the limit leaves, then elbowroom's idle pages, then spill pages.
-  void* serve_from_stock(DeviceIndex device, size_t bytes, cudaStream_t stream, Target target) {
+  void* serve_from_stock(DeviceIndex device, size_t bytes, Stream stream, Target target) {
     const auto attempt = [&](bool may_spill) {
       follow_stock(device);
       const Room room = room_on(device);
@@ -264,18 +291,34 @@ class CudaAllocator final : public Forwarding {
         stock_->setMemoryFraction(std::min(1.0, share), device);
       }
       PoolSource::may_spill = may_spill;
-      void* address = stock_->raw_alloc_with_stream(bytes, stream);
+      void* address = stock_->raw_alloc_with_stream(bytes, reinterpret_cast<cudaStream_t>(stream.handle));
       follow_stock(device);
       return address;
     };
     // A route may be a capture, during which nothing may wait for the device. Only this stream's is known.
     if (is_capturing() || devices_[device].route_count > size_t(target != Target::Stock)) return attempt(true);
-    try {
-      return attempt(false);
-    } catch (const c10::OutOfMemoryError&) {
-      check(api->act(device, Action::ReleaseIdle));
+    const auto attempt_quietly = [&]() -> void* {
+      try {
+        const Observers::Muted muted;
+        return attempt(false);
+      } catch (const c10::OutOfMemoryError&) {
+        ++devices_[device].survived_failures;
+        return nullptr;
+      }
+    };
+    if (void* address = attempt_quietly()) return address;
+    check(api->act(device, Action::ReleaseIdle));
+    if (target != Target::Stock || !history_ || !room_on(device).may_spill) return attempt(true);
+    if (void* address = attempt_quietly()) return address;
+    empty_stock_cache(device);
+    follow_stock(device);
+    // If this fails too, the job has run out of memory as it would have under stock, and the history goes on.
+    void* address = serve_own(device, bytes, stream);
+    if (history_.exchange(false)) {
+      TORCH_WARN("elbowroom: torch's memory history ends here, where the stock allocator runs out of memory. "
+                 "`elbowroom run --record FILE` records the whole run.");
     }
-    return attempt(true);
+    return address;
   }
 
   Target target_of(DeviceState& state, cudaStream_t stream) {
@@ -353,9 +396,7 @@ class CudaAllocator final : public Forwarding {
     c10::reportOutOfMemoryToProfiler(bytes, stats.allocated_bytes[0].current, stats.reserved_bytes[0].current,
                                      c10::Device(c10::kCUDA, device));
     const auto [free, total] = memory_info(device);
-    // Copied, since an observer may run Python.
-    const auto observers = (std::lock_guard(observers_mutex_), observers_);
-    for (const auto& observer : observers) observer(device, bytes, total, free);
+    observers_.notify(device, bytes, total, free);
   }
 
   SnapshotInfo complete(SnapshotInfo snapshot, MempoolId_t pool) override {
@@ -372,10 +413,19 @@ class CudaAllocator final : public Forwarding {
     return {room.free, room.total};
   }
 
+  // Only a new pool can be given a source.
+  bool create_spilling_pool(DeviceIndex device, MempoolId_t pool) override {
+    DeviceState& state = open(device);
+    if (!room_on(device).may_spill || !try_create_pool(device, pool, source_)) return false;
+    const std::lock_guard lock(state.mutex);
+    state.spilling_pools.insert(pool);
+    return true;
+  }
+
   bool is_own(const void* address) const override { return api->size_of(address) > 0; }
 
   c10::DataPtr adopt(c10::DataPtr pointer) override {
-    std::ignore = pointer.compare_exchange_deleter(stock_->raw_deleter(), &release);
+    std::ignore = pointer.compare_exchange_deleter(stock_cached_deleter_, &release);
     return pointer;
   }
 
@@ -383,15 +433,15 @@ class CudaAllocator final : public Forwarding {
   PoolSource* const source_ = new PoolSource(stock_);
   std::atomic<int> device_count_{0};
   std::atomic<bool> caching_{true};
+  std::atomic<c10::DeleterFnPtr> stock_cached_deleter_{nullptr};
   std::atomic<bool> history_{false};
-  std::mutex observers_mutex_;
-  std::vector<OutOfMemoryObserver> observers_;
+  Observers observers_;
 };
 
 // Never destroyed: tensors outlive static destructors.
 CudaAllocator* instance = nullptr;
 
-void release(void* address) { instance->raw_delete(address); }
+void release(void* address) { instance->free_cached(address); }
 
 void trim_foreign(int32_t device) noexcept {
   try {

@@ -78,7 +78,7 @@ class Forwarding : public CUDAAllocator {
 #if SINCE(11)
   SnapshotInfo snapshot(MempoolId_t pool, bool traces) override { return complete(stock_->snapshot(pool, traces), pool); }
   void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) override {
-    stock_->createOrIncrefPool(device, pool, std::move(source));
+    if (source || !create_spilling_pool(device, pool)) stock_->createOrIncrefPool(device, pool, std::move(source));
   }
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use) override { stock_->setUseOnOOM(device, pool, use); }
   void recordHistory(bool enabled, CreateContextFn recorder, size_t entries, RecordContext when, bool clear,
@@ -89,7 +89,7 @@ class Forwarding : public CUDAAllocator {
 #else
   SnapshotInfo snapshot(MempoolId_t pool) override { return complete(stock_->snapshot(pool), pool); }
   void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, CUDAAllocator* source) override {
-    stock_->createOrIncrefPool(device, pool, source);
+    if (source || !create_spilling_pool(device, pool)) stock_->createOrIncrefPool(device, pool, source);
   }
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool) override { stock_->setUseOnOOM(device, pool); }
   void recordHistory(bool enabled, CreateContextFn recorder, size_t entries, RecordContext when, bool clear) override {
@@ -149,6 +149,7 @@ class Forwarding : public CUDAAllocator {
   virtual SnapshotInfo complete(SnapshotInfo stock_snapshot, MempoolId_t) { return stock_snapshot; }
   virtual void on_history(bool) {}
   virtual std::pair<size_t, size_t> memory_info(DeviceIndex) { return {0, 0}; }
+  virtual bool create_spilling_pool(DeviceIndex, MempoolId_t) { return false; }
   virtual bool is_own(const void*) const { return false; }
   // Gives a stock pointer this allocator's deleter.
   virtual c10::DataPtr adopt(c10::DataPtr pointer) { return pointer; }

@@ -20,6 +20,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "api.h",
     "errors.h",
     "forwarding.h",
+    "observers.h",
     "pool_source.h",
     "statistics.h",
     "storages.h",

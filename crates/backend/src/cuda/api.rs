@@ -18,11 +18,13 @@ pub const OUT_OF_MEMORY: Status = 2;
 pub const NOT_READY: Status = 600;
 
 pub const ATTRIBUTE_VIRTUAL_MEMORY: c_int = 102;
+pub const ATTRIBUTE_DESCRIPTORS: c_int = 103;
 pub const ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY: c_int = 110;
 pub const ATTRIBUTE_HOST_NUMA_ID: c_int = 134;
 pub const LOCATION_DEVICE: c_int = 1;
 pub const LOCATION_HOST_NUMA: c_int = 3;
 pub const ALLOCATION_PINNED: c_int = 1;
+pub const HANDLE_DESCRIPTOR: c_int = 1;
 pub const ACCESS_READ_WRITE: c_int = 3;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
@@ -93,6 +95,8 @@ driver_table! {
     cuMemAddressFree(Handle, u64);
     cuMemCreate(*mut Handle, u64, *const AllocationProperties, u64);
     cuMemRelease(Handle);
+    cuMemExportToShareableHandle(*mut c_int, Handle, c_int, u64);
+    cuMemImportFromShareableHandle(*mut Handle, Handle, c_int);
     cuMemMap(Handle, u64, u64, Handle, u64);
     cuMemUnmap(Handle, u64);
     cuMemSetAccess(Handle, u64, *const Access, usize);

@@ -2,7 +2,12 @@
 
 mod api;
 
-use std::{collections::HashMap, ffi::c_int, ops::Range};
+use std::{
+    collections::HashMap,
+    ffi::c_int,
+    ops::Range,
+    os::fd::{FromRawFd, OwnedFd},
+};
 
 use api::{Access, AllocationProperties, Api, Handle, Location};
 use elbowroom_core::{Address, Backend, Event, Fault, Geometry, MIB, Page, Stream, Tier};
@@ -21,9 +26,11 @@ macro_rules! call {
     }};
 }
 
-// Below `call!`, which it uses.
+// Below `call!`, which they use.
 mod census;
+mod import;
 pub use census::{CudaDevice, cuda_devices, start_cuda};
+pub use import::Import;
 
 /// The address by which NVML knows a device, whatever `CUDA_VISIBLE_DEVICES` says.
 pub(crate) fn bus_id(ordinal: i32) -> Option<String> {
@@ -54,6 +61,8 @@ pub struct Cuda {
     ordinal: i32,
     geometry: Geometry,
     rdma_capable: bool,
+    /// By tier, whether pages are made so that other processes can map them.
+    exportable: [bool; 2],
     host_node: i32,
     peers: Vec<i32>,
     /// By the tier copied to, made on first use.
@@ -88,6 +97,7 @@ impl Cuda {
             ordinal,
             geometry: Geometry { alignment: 512, granule: 0, largest_page: LARGEST_PAGE, capacity: 0, aliases: true },
             rdma_capable: attribute(api::ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY) != 0,
+            exportable: [attribute(api::ATTRIBUTE_DESCRIPTORS) != 0; 2],
             host_node: attribute(api::ATTRIBUTE_HOST_NUMA_ID).max(0),
             peers: Vec::new(),
             copy_streams: [0; 2],
@@ -134,7 +144,14 @@ impl Cuda {
             Tier::Spill => Location { kind: api::LOCATION_HOST_NUMA, id: self.host_node },
         };
         let rdma_capable = u8::from(self.rdma_capable && tier == Tier::Device);
-        AllocationProperties { kind: api::ALLOCATION_PINNED, location, rdma_capable, ..Default::default() }
+        let handle_kinds = if self.exportable[tier as usize] { api::HANDLE_DESCRIPTOR } else { 0 };
+        AllocationProperties {
+            kind: api::ALLOCATION_PINNED,
+            handle_kinds,
+            location,
+            rdma_capable,
+            ..Default::default()
+        }
     }
 
     fn is_capturing(&self, stream: Stream) -> bool {
@@ -181,6 +198,11 @@ impl Backend for Cuda {
         let _entered = self.enter(self.ordinal)?;
         let (mut handle, properties) = (0, self.properties(tier));
         match call!(self.api, cuMemCreate(&mut handle, bytes, &properties, 0)) {
+            // Some drivers offer descriptors, and then refuse them for one kind of memory.
+            Err(Fault::Failed(_)) if self.exportable[tier as usize] => {
+                self.exportable[tier as usize] = false;
+                self.create(tier, bytes).inspect_err(|_| self.exportable[tier as usize] = true)
+            }
             // Drivers before CUDA 12.2 have no host pages, which leaves nowhere to spill.
             Err(_) if tier == Tier::Spill => Err(Fault::Exhausted),
             created => created.map(|()| Page { handle, bytes, tier }),
@@ -208,6 +230,16 @@ impl Backend for Cuda {
             |&id| Access { location: Location { kind: api::LOCATION_DEVICE, id }, flags: api::ACCESS_READ_WRITE };
         let accesses: Vec<_> = [self.ordinal].iter().chain(&self.peers).map(access).collect();
         call!(self.api, cuMemSetAccess(range.start, range.end - range.start, accesses.as_ptr(), accesses.len()))
+    }
+
+    fn export(&mut self, page: Page) -> Result<OwnedFd, Fault> {
+        if !self.exportable[page.tier as usize] {
+            return Err(Fault::Failed("the driver cannot share such memory. Send tensor.cpu()".into()));
+        }
+        let (_entered, mut descriptor) = (self.enter(self.ordinal)?, -1);
+        call!(self.api, cuMemExportToShareableHandle(&mut descriptor, page.handle, api::HANDLE_DESCRIPTOR, 0))?;
+        // SAFETY: the driver has opened it for the caller to close.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
     }
 
     fn add_peer(&mut self, device: i32) {

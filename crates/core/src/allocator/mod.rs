@@ -8,6 +8,7 @@ mod offload;
 mod place;
 mod relocate;
 mod residence;
+mod sharing;
 mod shrink;
 mod spill;
 mod transfer;
@@ -23,6 +24,7 @@ pub use inspect::{BlockState, LiveBlock, Segment, SegmentBlock};
 use offload::Saved;
 pub use offload::{Holder, Storages};
 use residence::Residence;
+pub use sharing::Share;
 use transfer::Transfer;
 
 use crate::{
@@ -91,6 +93,8 @@ pub struct Allocator {
     transfers: FxHashMap<Address, Transfer>,
     /// Spill pages that back the foreign allocator's pools.
     lent: FxHashMap<Address, Block>,
+    /// The serial numbers of blocks that other processes may map. Some have been freed since.
+    shared: FxHashMap<Address, u64>,
     saved: Saved,
     arming: Arming,
     balance: Balance,
@@ -138,6 +142,7 @@ impl Allocator {
             recent_peak: 0,
             transfers: FxHashMap::default(),
             lent: FxHashMap::default(),
+            shared: FxHashMap::default(),
             saved: Saved::default(),
             arming: Arming::default(),
             balance: Balance::default(),

@@ -21,6 +21,8 @@ struct Tenants {
     /// The piece of a stitched block that each alias is for.
     pieces: Vec<ExtentId>,
     contents: Vec<(Range<Address>, u64)>,
+    /// Another process would go on using the old page.
+    is_shared: bool,
 }
 
 impl Allocator {
@@ -29,7 +31,7 @@ impl Allocator {
     pub(super) fn move_out(&mut self, blocks: &[Address], enough: u64, limit: u64) -> Result<(), Fault> {
         let (tenants, chosen) = (self.prepare_to_relocate(Tier::Device)?, FxHashSet::from_iter(blocks));
         let mut pages = self.pages_under(blocks, Tier::Device);
-        pages.retain(|(at, _)| tenants[at].blocks.iter().all(|block| chosen.contains(block)));
+        pages.retain(|(at, _)| !tenants[at].is_shared && tenants[at].blocks.iter().all(|block| chosen.contains(block)));
         let wanted = total(&pages).min(enough);
         if self.spill_room(limit)? < wanted {
             self.shrink(Tier::Spill, u64::MAX)?;
@@ -43,7 +45,7 @@ impl Allocator {
         let tenants = self.prepare_to_relocate(Tier::Spill)?;
         let lent = self.pages_of(self.lent.values()).map(|(at, _)| at).collect::<FxHashSet<_>>();
         let mut pages = self.pages_under(blocks, Tier::Spill);
-        pages.retain(|(at, _)| !lent.contains(at));
+        pages.retain(|(at, _)| !tenants[at].is_shared && !lent.contains(at));
         let pages = first_bytes(pages, u64::MAX, most);
         let missing = total(&pages).saturating_sub(self.room_to_grow()?);
         self.shrink(Tier::Device, missing)?;
@@ -75,6 +77,7 @@ impl Allocator {
                     let bytes = piece.end.min(home + page.bytes) - start;
                     let on_page = tenants.entry(home).or_default();
                     on_page.blocks.push(address);
+                    on_page.is_shared |= self.shared.get(&address) == Some(&block.serial);
                     on_page.contents.push((seen_at..seen_at + bytes, start - home));
                     if let Body::Stitched(_) = block.body {
                         on_page.aliases.push(seen_at - (start - home));
@@ -94,7 +97,10 @@ impl Allocator {
         pages.filter(|&(at, page)| page.tier == tier && seen.insert(at)).collect()
     }
 
-    fn pages_of<'a>(&'a self, blocks: impl Iterator<Item = &'a Block>) -> impl Iterator<Item = (Address, Page)> {
+    pub(super) fn pages_of<'a>(
+        &'a self,
+        blocks: impl Iterator<Item = &'a Block>,
+    ) -> impl Iterator<Item = (Address, Page)> {
         blocks.flat_map(|block| block.body.extents()).flat_map(|&id| self.heap.pages(self.heap.layout[id].range()))
     }
 
