@@ -42,12 +42,14 @@ def test_statistics_agree_with_the_snapshot_through_a_random_history(both):
             assert before == (cuda.memory_allocated(), cuda.max_memory_allocated(), cuda.max_memory_reserved())
         else:
             cuda.reset_peak_memory_stats()
-            assert (cuda.max_memory_allocated(), cuda.max_memory_reserved()) == (cuda.memory_allocated(), cuda.memory_reserved())
+            assert cuda.max_memory_allocated() == cuda.memory_allocated()
+            assert cuda.max_memory_reserved() == cuda.memory_reserved()
         stats, segments = cuda.memory_stats(), cuda.memory_snapshot()
         for name, key in [("reserved", "total"), ("allocated", "allocated"), ("active", "active")]:
             assert stats[f"{name}_bytes.all.current"] == sum(segment[f"{key}_size"] for segment in segments), name
-        for name in ("allocation", "allocated_bytes", "reserved_bytes", "requested_bytes", "active", "active_bytes", "segment"):
-            current, peak, added, freed = (stats[f"{name}.all.{key}"] for key in ("current", "peak", "allocated", "freed"))
+        for name in "allocation allocated_bytes reserved_bytes requested_bytes active active_bytes segment".split():
+            keys = ("current", "peak", "allocated", "freed")
+            current, peak, added, freed = (stats[f"{name}.all.{key}"] for key in keys)
             assert current == added - freed <= peak, name
             assert current == stats[f"{name}.small_pool.current"] + stats[f"{name}.large_pool.current"], name
         assert stats["allocation.all.current"] == len(tensors)
@@ -187,19 +189,21 @@ def test_history_has_stacks_and_the_failure_that_observers_hear_of_once(both):
     both("""
     torch.cuda.memory._record_memory_history(stacks="python")
     seen = []
-    torch._C._cuda_attach_out_of_memory_observer(lambda *figures: seen.append((figures[1], torch.cuda.memory._snapshot())))
+    observer = lambda device, size, *_: seen.append((size, torch.cuda.memory._snapshot()))
+    torch._C._cuda_attach_out_of_memory_observer(observer)
     kept = block(3)
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(2**42, dtype=torch.uint8, device=device)
     ((size, snapshot),) = seen
     assert size == 2**42 and torch.cuda.memory_stats()["num_ooms"] == 1
     assert "oom" in [entry["action"] for entry in snapshot["device_traces"][0]]
-    (entry,) = [entry for segment in snapshot["segments"] for entry in segment["blocks"] if entry["address"] == kept.data_ptr()]
-    assert entry["frames"][0]["name"] == "block"
+    blocks = {entry["address"]: entry for segment in snapshot["segments"] for entry in segment["blocks"]}
+    assert blocks[kept.data_ptr()]["frames"][0]["name"] == "block"
     from torch.cuda._memory_viz import segment_plot, segsum, trace_plot
     assert all(draw(snapshot) for draw in (segment_plot, segsum, trace_plot))
     block(1)
-    assert torch.cuda.memory._snapshot()["device_traces"][0][-2]["action"] == "free_completed"
+    trace = torch.cuda.memory._snapshot()["device_traces"][0]
+    assert [entry["action"] for entry in trace if entry["size"] == MiB] == ["alloc", "free_requested", "free_completed"]
     """)
 
 

@@ -154,6 +154,8 @@ def _with_whole_diagnosis(error: RuntimeError) -> str:
 @functools.cache
 def _narrow_mem_get_info() -> None:
     """`device_map="auto"` plans from `mem_get_info`, which asks the driver and would overlook the budget."""
+    from traceback import walk_stack
+
     import torch
 
     runtime: Any = torch._C._cudart  # type: ignore[attr-defined]
@@ -161,6 +163,11 @@ def _narrow_mem_get_info() -> None:
 
     def within_budget(device: int) -> tuple[int, int]:
         free, total = from_driver(device)
-        return _native.within_budget(free, total, torch.cuda.memory_reserved(device))
+        free, total = _native.within_budget(free, total, torch.cuda.memory_reserved(device))
+        # Transformers allocates up to the total less 1.2 GiB, and does not expect a card that small.
+        callers = (frame.f_code.co_name for frame, _ in walk_stack(sys._getframe()))
+        if total < 2**31 and "caching_allocator_warmup" in callers:
+            return free, 2**31
+        return free, total
 
     runtime.cudaMemGetInfo = within_budget
