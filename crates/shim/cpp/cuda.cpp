@@ -1,18 +1,9 @@
 // Puts elbowroom under torch's CUDA tensors.
 //
-// The stock allocator keeps what only it can serve: graph pools, memory pools, and everything while its history is
-// recorded or caching is off. Every pointer gets one deleter, which tells the two apart by address.
-#include <c10/core/impl/GPUTrace.h>
+// Every pointer gets one deleter, which tells elbowroom's from the stock allocator's by address.
 #include <c10/cuda/CUDAFunctions.h>
-#include <c10/util/env.h>
 
-#include <algorithm>
-#include <mutex>
-#include <set>
-
-#include "observers.h"
-#include "pool_source.h"
-#include "statistics.h"
+#include "beside_stock.h"
 #include "storages.h"
 #include "tensors.h"
 
@@ -23,14 +14,6 @@ void release(void* address);
 
 Stream current_stream(c10::Device device) { return to_stream(c10::cuda::getCurrentCUDAStream(device.index())); }
 
-bool is_capturing() { return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None; }
-
-Room room_on(DeviceIndex device) {
-  Room room{};
-  check(api->room(device, &room));
-  return room;
-}
-
 void report_to_profiler(void* address, int64_t change, DeviceIndex device) {
   Stats stats{};
   if (!api->stats(device, &stats)) return;
@@ -38,47 +21,9 @@ void report_to_profiler(void* address, int64_t change, DeviceIndex device) {
                                    c10::Device(c10::kCUDA, device));
 }
 
-// Sends some streams' or threads' allocations to a pool, for a graph capture or for use_mem_pool.
-struct Route {
-  MempoolId_t pool;
-  std::function<bool(cudaStream_t)> filter;
-  bool may_spill;
-};
-
-enum class Target { Own, Stock, Pool, SpillingPool };
-
-struct DeviceState {
-  std::atomic<bool> stock_changed{false};
-  std::atomic<bool> stock_freed{false};
-  std::atomic<size_t> route_count{0};
-  std::atomic<int64_t> survived_failures{0};  // The stock allocator's, which the program never saw.
-  std::mutex mutex;
-  std::vector<Route> routes;
-  std::set<MempoolId_t> spilling_pools;
-  double fraction = 1.0;
-};
-
-class CudaAllocator final : public Forwarding {
+class CudaAllocator final : public BesideStock {
  public:
-  using Forwarding::Forwarding;
-
-  void init(int device_count) override {
-    stock_->init(device_count);
-    if (device_count_.exchange(device_count) > 0) return;
-    // Tensors from before the install go back to the stock allocator directly. This runs under its lock.
-    stock_->attachAllocatorTraceTracker([this](const TraceEntry& entry) {
-      if (entry.action_ == TraceEntry::SNAPSHOT) return;
-      devices_[entry.device_].stock_changed = true;
-      if (entry.action_ == TraceEntry::FREE_COMPLETED) devices_[entry.device_].stock_freed = true;
-    });
-    follow_caching();
-    history_ = stock_->isHistoryEnabled();
-    for (DeviceIndex device = 0; device < device_count; ++device) {
-      if (stock_->getDeviceStats(device).reserved_bytes[0].peak == 0) continue;
-      devices_[device].stock_freed = true;
-      open(device);
-    }
-  }
+  using BesideStock::BesideStock;
 
   c10::DataPtr allocate(size_t bytes) override {
     // Asking the runtime is a tenth of the whole cost.
@@ -116,29 +61,6 @@ class CudaAllocator final : public Forwarding {
     stock_->recordStream({pointer.get(), nullptr, stock_cached_deleter_, pointer.device()}, stream);
   }
 
-  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
-    DeviceState& state = open(device);
-    // The new pool's extra reference is dropped once the route holds one.
-    const bool is_new = create_spilling_pool(device, pool);
-    stock_->beginAllocateToPool(device, pool, filter);
-    if (is_new) stock_->releasePool(device, pool);
-    check(api->act(device, Action::BeginCapture));
-    const std::lock_guard lock(state.mutex);
-    state.routes.push_back({pool, std::move(filter), state.spilling_pools.count(pool) > 0});
-    ++state.route_count;
-  }
-
-  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    stock_->endAllocateToPool(device, pool);
-    DeviceState& state = devices_[device];
-    const std::lock_guard lock(state.mutex);
-    const auto route = std::find_if(state.routes.begin(), state.routes.end(), [&](auto& r) { return r.pool == pool; });
-    if (route == state.routes.end()) return;
-    state.routes.erase(route);
-    --state.route_count;
-    check(api->act(device, Action::EndCapture));
-  }
-
   CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<AllocatorState> state) override {
     CheckpointDelta delta = stock_->setCheckpointPoolState(device, std::move(state));
     for (c10::DataPtr& pointer : delta.dataptrs_allocd) pointer = adopt(std::move(pointer));
@@ -173,16 +95,6 @@ class CudaAllocator final : public Forwarding {
     act_if_open(device, Action::ResetPeaks);
   }
 
-  double getMemoryFraction(DeviceIndex device) override {
-    return api->is_open(device) ? devices_[device].fraction : stock_->getMemoryFraction(device);
-  }
-
-  void setMemoryFraction(double fraction, DeviceIndex device) override {
-    stock_->setMemoryFraction(fraction, device);
-    open(device);
-    cap(device, fraction);
-  }
-
   // cudnn.benchmark sizes its trial workspaces by this, so it must not count on spilling.
   void cacheInfo(DeviceIndex device, size_t* largest) override {
     open(device);
@@ -210,11 +122,6 @@ class CudaAllocator final : public Forwarding {
     return {start, api->close_shared};
   }
 
-  void enable(bool value) override {
-    stock_->enable(value);
-    follow_caching();
-  }
-
   void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
     stock_->attachOutOfMemoryObserver(observers_.add(std::move(observer)));
   }
@@ -234,14 +141,6 @@ class CudaAllocator final : public Forwarding {
 
   std::string name() override { return "elbowroom"; }
 
-  void trim_stock(DeviceIndex device) {
-    for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
-      c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
-    }
-    empty_stock_cache(device);
-    follow_stock(device);
-  }
-
  private:
   bool free_own(void* address) {
     if (address == nullptr) return true;
@@ -249,12 +148,6 @@ class CudaAllocator final : public Forwarding {
     const uint64_t bytes = api->free(address, &device);
     if (bytes > 0 && C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(address, -int64_t(bytes), device);
     return bytes > 0;
-  }
-
-  void follow_caching() {
-    const bool caching = stock_->isEnabled() && c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") != true;
-    if (caching) stock_cached_deleter_ = stock_->raw_deleter();
-    caching_ = caching;
   }
 
   void* serve(DeviceIndex device, size_t bytes, Stream stream) {
@@ -271,63 +164,11 @@ class CudaAllocator final : public Forwarding {
     return serve_own(device, bytes, stream);
   }
 
-  C10_ALWAYS_INLINE void* serve_own(DeviceIndex device, size_t bytes, Stream stream) {
+  void* serve_own(DeviceIndex device, size_t bytes, Stream stream) override {
     void* address = api->allocate(device, bytes, stream);
     if (C10_UNLIKELY(address == nullptr)) throw_last_error([&] { announce_failure(device, bytes); });
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(address, api->size_of(address), device);
     return address;
-  }
-
-  bool needs_stock() const { return history_ || !caching_ || c10::impl::GPUTrace::get_trace() != nullptr; }
-
-  // The stock allocator may have what the limit leaves, then elbowroom's idle pages, then spill pages.
-  void* serve_from_stock(DeviceIndex device, size_t bytes, Stream stream, Target target) {
-    const auto attempt = [&](bool may_spill) {
-      follow_stock(device);
-      const Room room = room_on(device);
-      if (room.for_foreign != kNoLimit) {
-        // A pool's source keeps to the limit by itself.
-        const double share = target == Target::SpillingPool ? 1.0 : double(room.for_foreign) / room.capacity;
-        stock_->setMemoryFraction(std::min(1.0, share), device);
-      }
-      PoolSource::may_spill = may_spill;
-      void* address = stock_->raw_alloc_with_stream(bytes, reinterpret_cast<cudaStream_t>(stream.handle));
-      follow_stock(device);
-      return address;
-    };
-    // A route may be a capture, during which nothing may wait for the device. Only this stream's is known.
-    if (is_capturing() || devices_[device].route_count > size_t(target != Target::Stock)) return attempt(true);
-    const auto attempt_quietly = [&]() -> void* {
-      try {
-        const Observers::Muted muted;
-        return attempt(false);
-      } catch (const c10::OutOfMemoryError&) {
-        ++devices_[device].survived_failures;
-        return nullptr;
-      }
-    };
-    if (void* address = attempt_quietly()) return address;
-    check(api->act(device, Action::ReleaseIdle));
-    if (target != Target::Stock || !history_ || !room_on(device).may_spill) return attempt(true);
-    if (void* address = attempt_quietly()) return address;
-    empty_stock_cache(device);
-    follow_stock(device);
-    // If this fails too, the job has run out of memory as it would have under stock, and the history goes on.
-    void* address = serve_own(device, bytes, stream);
-    if (history_.exchange(false)) {
-      TORCH_WARN("elbowroom: torch's memory history ends here, where the stock allocator runs out of memory. "
-                 "`elbowroom run --record FILE` records the whole run.");
-    }
-    return address;
-  }
-
-  Target target_of(DeviceState& state, cudaStream_t stream) {
-    const std::lock_guard lock(state.mutex);
-    // As in the stock allocator, the newest route wins.
-    for (auto route = state.routes.rbegin(); route != state.routes.rend(); ++route) {
-      if (route->filter(stream)) return route->may_spill ? Target::SpillingPool : Target::Pool;
-    }
-    return needs_stock() ? Target::Stock : Target::Own;
   }
 
   // Programs count on a first allocation to make the device's context current on their thread.
@@ -340,40 +181,6 @@ class CudaAllocator final : public Forwarding {
       entered = device;
     }
     return devices_[device];
-  }
-
-  DeviceState& open(DeviceIndex device) {
-    DeviceState& state = devices_[device];
-    if (api->is_open(device)) return state;
-    const DeviceStats stock = stock_->getDeviceStats(device);
-    const Foreign foreign = to_foreign(stock);
-    const Peaks peaks = to_peaks(stock);
-    check(api->set_foreign(device, &foreign, &peaks));
-    state.stock_changed = true;
-    cap(device, stock_->getMemoryFraction(device));
-    return state;
-  }
-
-  void cap(DeviceIndex device, double fraction) {
-    devices_[device].fraction = fraction;
-    check(api->set_cap(device, fraction < 1.0 ? uint64_t(fraction * room_on(device).capacity) : kNoLimit));
-  }
-
-  // Only elbowroom allocates from now on, so what the stock allocator caches would go to waste.
-  void empty_stock_cache(DeviceIndex device) {
-    const auto is_routing = [](const DeviceState& state) { return state.route_count > 0; };
-    if (std::any_of(devices_.begin(), devices_.end(), is_routing)) return;
-    if (is_capturing()) return;
-    devices_[device].stock_freed = false;
-    stock_->emptyCache({0, 0});
-  }
-
-  void follow_stock(DeviceIndex device) {
-    DeviceState& state = devices_[device];
-    const std::lock_guard lock(state.mutex);
-    if (!state.stock_changed.exchange(false)) return;
-    const Foreign foreign = to_foreign(stock_->getDeviceStats(device));
-    check(api->set_foreign(device, &foreign, nullptr));
   }
 
   void act_if_open(DeviceIndex device, Action action) {
@@ -404,22 +211,11 @@ class CudaAllocator final : public Forwarding {
     return snapshot;
   }
 
-  void on_history(bool enabled) override { history_ = enabled; }
-
   std::pair<size_t, size_t> memory_info(DeviceIndex device) override {
     open(device);
     follow_stock(device);
     const Room room = room_on(device);
     return {room.free, room.total};
-  }
-
-  // Only a new pool can be given a source.
-  bool create_spilling_pool(DeviceIndex device, MempoolId_t pool) override {
-    DeviceState& state = open(device);
-    if (!room_on(device).may_spill || !try_create_pool(device, pool, source_)) return false;
-    const std::lock_guard lock(state.mutex);
-    state.spilling_pools.insert(pool);
-    return true;
   }
 
   bool is_own(const void* address) const override { return api->size_of(address) > 0; }
@@ -429,12 +225,6 @@ class CudaAllocator final : public Forwarding {
     return pointer;
   }
 
-  std::array<DeviceState, kMostDevices> devices_;
-  PoolSource* const source_ = new PoolSource(stock_);
-  std::atomic<int> device_count_{0};
-  std::atomic<bool> caching_{true};
-  std::atomic<c10::DeleterFnPtr> stock_cached_deleter_{nullptr};
-  std::atomic<bool> history_{false};
   Observers observers_;
 };
 

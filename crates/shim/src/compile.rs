@@ -18,6 +18,7 @@ macro_rules! sources {
 
 pub const SOURCES: &[(&str, &str)] = sources![
     "api.h",
+    "beside_stock.h",
     "errors.h",
     "forwarding.h",
     "observers.h",

@@ -35,6 +35,7 @@ const FAR_BUDGET: usize = 30_000;
 const NEAR: u8 = 3;
 /// A glance leaves longer containers unopened.
 const LONGEST: usize = 20_000;
+const LOOK_AHEAD: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
@@ -195,6 +196,7 @@ impl<'py> Walker<'py> {
         }
         let (mut node, mut edges) = (1, Vec::new());
         while node < self.objects.len() as Node {
+            self.objects.get(node as usize + LOOK_AHEAD).into_iter().for_each(|object| raw::prefetch(object.as_ptr()));
             self.expand(node, &mut edges);
             node += 1;
         }

@@ -53,6 +53,7 @@ impl Traversal {
     /// `object` must be of this type. Its referents are alive for as long as no Python code runs.
     pub fn add_referents(self, object: &Object<'_>, referents: &mut Vec<*mut PyObject>) {
         unsafe extern "C" fn visit(referent: *mut PyObject, referents: *mut c_void) -> c_int {
+            prefetch(referent);
             // SAFETY: it is the vector below.
             unsafe { &mut *referents.cast::<Vec<*mut PyObject>>() }
                 .extend(Some(referent).filter(|found| !found.is_null()));
@@ -64,6 +65,16 @@ impl Traversal {
                 (self.traverse)(object.as_ptr(), visit, std::ptr::from_mut(referents).cast());
             }
         }
+    }
+}
+
+/// A walk mostly waits for objects' headers to come from memory.
+#[inline]
+pub fn prefetch(_object: *mut PyObject) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every such processor has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_object.cast());
     }
 }
 
