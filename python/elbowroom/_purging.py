@@ -58,7 +58,7 @@ def _detached(value: Any, depth: int = 0) -> Any:
     """Lists and dicts are changed in place, since others may share them."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
-        return value.detach() if _is_of_one_step(value.grad_fn) else value
+        return value.detach() if _is_of_one_step(value) else value
     if depth < _DEEPEST and issubclass(kind, list | dict):
         for key, item in list(dict.items(value) if issubclass(kind, dict) else enumerate(value)):
             if (plain := _detached(item, depth + 1)) is not item:
@@ -70,9 +70,13 @@ def _detached(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def _is_of_one_step(node: Any) -> bool:
+def _is_of_one_step(tensor: torch.Tensor) -> bool:
     """A graph that saves nothing, such as a view of a weight, holds no memory and may serve every step."""
-    seen, stack = set(), [node]
+    try:
+        stack: list[Any] = [tensor.grad_fn]
+    except RuntimeError:  # One of several views of a weight that has changed since, as FSDP keeps.
+        return False
+    seen = set()
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             if any(name.startswith("_raw_saved_") for name in dir(node)):

@@ -32,14 +32,23 @@ def _with_gradients(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
             yield tensor.grad
 
 
+def _unwrapped(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The plain tensors inside a subclass such as DTensor or a quantised weight."""
+    if (flatten := getattr(type(tensor), "__tensor_flatten__", None)) is None:
+        yield tensor
+        return
+    for inner in tensors_in([getattr(tensor, name) for name in flatten(tensor)[0]]):
+        yield from _unwrapped(inner)
+
+
 def each_storage(value: object) -> Iterator[torch.UntypedStorage]:
     with torch._C.DisableTorchFunction():
-        for tensor in tensors_in(value):
+        for tensor in (part for whole in tensors_in(value) for part in _unwrapped(whole)):
             try:
                 storage = tensor.untyped_storage()
                 address = storage.data_ptr()
             except (RuntimeError, NotImplementedError, ValueError):
-                continue  # Compressed, wrapped or not yet initialised: no single block.
+                continue  # Compressed, opaque or not yet initialised: no single block.
             if address:
                 yield storage
 

@@ -16,6 +16,7 @@ from elbowroom._checkpoints.atomic import write_directory, write_file, write_thr
 from elbowroom._checkpoints.outcomes import listed
 from elbowroom._checkpoints.pretrained import is_pretrained
 from elbowroom._checkpoints.safetensors_writer import write_safetensors
+from elbowroom._checkpoints.shards import check_shards
 from elbowroom._parts import Framework, loaded_class, parts_of
 
 Action = Literal["save", "export"]
@@ -35,6 +36,7 @@ def write(obj: Any, given: object, action: Action) -> tuple[str, int]:
         raise ValueError("this Trainer has no model until it has fitted or validated one. Pass the LightningModule.")
     if path.suffix == ".safetensors" and action == "save" and framework != "module":
         raise ValueError(f"{path} could hold no optimizer state. Save to a .pt file, or export the weights alone.")
+    check_shards(obj, parts)
     if model is None:
         return str(path), _write_torch(path, obj.state_dict())
     _require_data(model)

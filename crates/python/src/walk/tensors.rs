@@ -233,13 +233,31 @@ impl<'py> Walker<'py> {
     /// Has `member` be named through `home`. If it is a tensor, it and its block take the role `kind`.
     fn adopt(&mut self, home: Node, member: &Object<'py>, kind: Kind) {
         let Some(node) = self.node(member) else { return };
+        let is_new = !self.scan.homes.contains_key(&node);
         self.scan.homes.entry(node).or_insert(home);
         if self.scan.class(node) == Class::Tensor {
             let tensor = self.scan.tensors.entry(node).or_default();
             tensor.kind = tensor.kind.max(kind);
-            for storage in self.torch.storages(member) {
+            let storages = self.torch.storages(member);
+            if is_new && storages.iter().all(|storage| storage.address == 0) {
+                self.adopt_wrapped(node, member, kind);
+            }
+            for storage in storages {
                 let block = self.block_under(storage);
                 self.scan.homes.extend(block.map(|block| (block, node)));
+            }
+        }
+    }
+
+    /// A subclass such as DTensor has no memory but that of the tensors in its slots and attributes.
+    fn adopt_wrapped(&mut self, node: Node, wrapper: &Object<'py>, kind: Kind) {
+        let Some(info) = self.info(node) else { return };
+        let slots = info.fields.iter().filter_map(|(_, field)| raw::read(field, wrapper));
+        let attributes = raw::existing_attributes(wrapper).and_then(|_| raw::attributes(wrapper));
+        let values = attributes.iter().flat_map(|dict| raw::entries(dict)).map(|entry| entry.1);
+        for value in slots.chain(values).collect::<Vec<_>>() {
+            if self.types.of(&value).is_some_and(|info| info.class == Class::Tensor) {
+                self.adopt(node, &value, kind);
             }
         }
     }
