@@ -29,6 +29,7 @@ mod reporting;
 mod results;
 mod room;
 mod saved;
+mod sharing;
 mod sources;
 mod status;
 mod stderr;

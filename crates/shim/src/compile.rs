@@ -18,8 +18,10 @@ macro_rules! sources {
 
 pub const SOURCES: &[(&str, &str)] = sources![
     "api.h",
+    "beside_stock.h",
     "errors.h",
     "forwarding.h",
+    "observers.h",
     "pool_source.h",
     "statistics.h",
     "storages.h",
