@@ -78,7 +78,7 @@ def interrupt_everywhere(work):
 """
 
 FORKING = """
-def in_a_child(work):
+def start_child(work):
     if (child := os.fork()) == 0:
         signal.alarm(60)
         try:
@@ -87,7 +87,9 @@ def in_a_child(work):
         except BaseException:
             sys.excepthook(*sys.exc_info())
         os._exit(1)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return child
+status_of = lambda child: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+in_a_child = lambda work: status_of(start_child(work))
 """
 
 LIMITS = """
@@ -257,11 +259,13 @@ def test_fork_while_other_threads_allocate_spill_record_and_look(shell):
     fail(), measure()
     with elbowroom.record("a.elbow"), ThreadPoolExecutor(4) as pool:
         others = [pool.submit(repeat, work) for work in (fail, spill, measure, lambda: torch.empty(100))]
-        try:
-            assert [in_a_child(use_everything) for _ in range(4)] == [0] * 4
-        finally:
-            is_done = True
+        children = []
+        for _ in range(4):
+            time.sleep(0.02)
+            children.append(start_child(use_everything))
+        is_done = True
         [other.result() for other in others]
+    assert list(map(status_of, children)) == [0] * 4
     assert holds(kept, 9) and is_sound() and elbowroom.report("a.elbow").peak_live_bytes > 16 * MiB
     """
     run(shell, FORKING, source)

@@ -2,10 +2,9 @@
 
 import sys
 
+import elbowroom
 import torch
 from torch import nn
-
-import elbowroom
 
 device = sys.argv[1]
 
