@@ -127,7 +127,16 @@ def _time_pairs(library: str, allocator: str, blocks: int, logarithmic: bool) ->
     torch.empty(1, device="cuda")
     timer = ctypes.CDLL(library).nanoseconds_per_pair
     timer.restype = ctypes.c_double
-    yield timer(blocks, logarithmic, 100_000, 500_000)
+    while True:
+        yield timer(blocks, logarithmic, 100_000, 500_000)
+
+
+def _median_times(library: str, blocks: int, logarithmic: bool) -> list[float]:
+    """The allocators take turns, so that the machine's changes of speed reach all of them."""
+    with contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(Job(_time_pairs, library, name, blocks, logarithmic)) for name in ALLOCATORS]
+        rounds = [[job.next() for job in jobs] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def allocate(_: list[str]) -> None:
@@ -145,7 +154,7 @@ def allocate(_: list[str]) -> None:
         def rows() -> Iterator[list[Any]]:
             for sizes, counts in (("log-uniform", (512, 5120)), ("uniform", (512,))):
                 for count in counts:
-                    times = [once(_time_pairs, library, name, count, sizes != "uniform") for name in ALLOCATORS]
+                    times = _median_times(library, count, sizes != "uniform")
                     met = times[-1] * (4 if count == 512 else 1) <= times[0]
                     yield [sizes, count, *(f"{ns:.0f}" for ns in times), f"{times[0] / times[-1]:.1f}", verdict(met)]
 

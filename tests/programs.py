@@ -1,6 +1,8 @@
 """Small training programs. `python programs.py NAME...` prints a digest of each one's results."""
 
+import io
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from real.common import DEVICE, ROWS, WIDTH, batch, mlp, show, train
@@ -92,6 +94,73 @@ def data_loader():
     data = torch.utils.data.TensorDataset(torch.randn(4, ROWS, WIDTH))
     batches = iter(torch.utils.data.DataLoader(data, batch_size=None, num_workers=2, pin_memory=DEVICE == "cuda"))
     return train(mlp(), lambda model, _: model(next(batches)[0].to(DEVICE, non_blocking=True)).sin().mean().backward())
+
+
+def recurrent():
+    def backward(model, step):
+        sequences = batch().view(16, -1, WIDTH)
+        packed = nn.utils.rnn.pack_padded_sequence(sequences, sorted([16, 9] * (ROWS // 32), reverse=True))
+        model[1](model[0](packed)[0])[0].data.sin().mean().backward()
+        model[0](sequences)[0].sin().mean().backward()
+
+    return train(nn.ModuleList([nn.LSTM(WIDTH, WIDTH, 2, dropout=0.1), nn.GRU(WIDTH, WIDTH)]), backward)
+
+
+def scaled_and_averaged():
+    model = mlp().to(DEVICE)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler(DEVICE)
+    for step in range(4):
+        with torch.autocast(DEVICE, torch.float16, enabled=DEVICE == "cuda"):
+            loss = model(batch(step)).float().sin().mean()
+        with torch.inference_mode():
+            checked = average(batch()).mean()
+        torch.save(model, io.BytesIO())
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=False)
+        average.update_parameters(model)
+    return [checked, *average.parameters()]
+
+
+def line_search():
+    model, inputs = mlp().to(DEVICE), batch()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+
+    def evaluate():
+        optimizer.zero_grad()
+        loss = model(inputs).sin().mean()
+        loss.backward()
+        return loss
+
+    optimizer.step(evaluate)
+    return list(model.parameters())
+
+
+def scripted():
+    model = torch.jit.script(mlp())
+    # Which of its passes are optimised may depend on timing.
+    with torch.jit.optimized_execution(False):
+        return train(model, lambda model, step: model(batch(step)).sin().mean().backward())
+
+
+def adversarial():
+    def backward(model, step):
+        fake = model[:4](batch(step))
+        model[4:](fake.detach()).sin().mean().backward()
+        model[4:](fake).cos().mean().backward(inputs=list(model[:4].parameters()))
+
+    return train(mlp(), backward)
+
+
+def two_threads():
+    models, inputs = [mlp(4), mlp(4)], batch()
+    learn = lambda model: train(model, lambda model, _: model(inputs).sin().mean().backward(), steps=6)  # noqa: E731
+    with ThreadPoolExecutor(2) as pool:
+        return [weight for weights in pool.map(learn, models) for weight in weights]
 
 
 def compiled(mode=None):

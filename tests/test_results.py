@@ -12,7 +12,10 @@ GROUPS = [
     "user_hooks retain_graph double_backward functional",
     "compiled",
 ]
+RARER = ["recurrent scaled_and_averaged line_search", "scripted adversarial two_threads"]
 CASES = [
+    *(pytest.param("cpu", group, marks=pytest.mark.long) for group in RARER),
+    *(pytest.param("cuda", group, marks=ON_GPU) for group in RARER),
     *(("cpu", group) for group in GROUPS),
     *(pytest.param("cuda", group, marks=ON_GPU) for group in [*GROUPS, "side_stream", "graphed", "reduce_overhead"]),
 ]
