@@ -203,8 +203,9 @@ impl Backend for Cuda {
                 self.exportable[tier as usize] = false;
                 self.create(tier, bytes).inspect_err(|_| self.exportable[tier as usize] = true)
             }
-            // Drivers before CUDA 12.2 have no host pages, which leaves nowhere to spill.
-            Err(_) if tier == Tier::Spill => Err(Fault::Exhausted),
+            // Drivers before CUDA 12.2 have no host pages, which leaves nowhere to spill. A broken device is no
+            // such case, and fails the next call too.
+            Err(_) if tier == Tier::Spill => self.available(Tier::Device).and(Err(Fault::Exhausted)),
             created => created.map(|()| Page { handle, bytes, tier }),
         }
     }
