@@ -271,6 +271,23 @@ def test_fork_while_other_threads_allocate_spill_record_and_look(shell):
     run(shell, FORKING, source)
 
 
+def test_fork_while_another_thread_has_paused_the_collector(shell):
+    source = """
+    is_looking, has_forked = threading.Event(), threading.Event()
+    def stop_inside(*_):
+        if not gc.isenabled():
+            is_looking.set()
+            has_forked.wait()
+    threading.setprofile(stop_inside)
+    threading.Thread(target=elbowroom.holders, daemon=True).start()
+    def check():
+        assert gc.isenabled()
+    is_looking.wait()
+    assert in_a_child(check) == 0
+    """
+    run(shell, FORKING, "elbowroom.install()", source)
+
+
 def test_fork_while_a_warning_waits_for_a_full_pipe(shell):
     source = """
     elbowroom.install(budget="16MiB")
@@ -376,10 +393,7 @@ def test_a_limit_on_data_is_out_of_memory_and_spoils_nothing(shell):
     pytest.raises(torch.OutOfMemoryError, torch.empty, 2**50)
     sizes, refusals = random.Random(1), 0
     leave_room_for(9)
-    for turn in range(100):
-        # The process may also be past the limit, as it is when others use up what the kernel will commit.
-        if turn == 50:
-            leave_room_for(-3)
+    for _ in range(80):
         value = sizes.randrange(24)
         assert value not in tensors or holds(tensors.pop(value), value)
         try:
@@ -391,6 +405,22 @@ def test_a_limit_on_data_is_out_of_memory_and_spoils_nothing(shell):
     tensors.clear()
     assert holds(block(figures()["reserved_bytes"] // MiB, 7), 7) and is_sound()
     assert_nothing_is_held()
+    """
+    run(shell, LIMITS, source)
+
+
+def test_a_stitched_tensor_is_freed_while_the_process_is_past_its_limit(shell):
+    source = """
+    elbowroom.install(budget="48MiB", spill="off")
+    tensors = [block(4, value) for value in range(11)]
+    del tensors[::2]
+    stitched = block(20)
+    assert figures()["moved_bytes"] > 0
+    # As when other processes have used up what the kernel will commit.
+    leave_room_for(-64)
+    del stitched
+    leave_room_for(None)
+    assert all(holds(tensor, 3) for tensor in [block(4, 3) for _ in range(6)])
     """
     run(shell, LIMITS, source)
 
