@@ -409,6 +409,25 @@ def test_a_limit_on_data_is_out_of_memory_and_spoils_nothing(shell):
     run(shell, LIMITS, source)
 
 
+def test_a_leak_that_leaves_no_memory_for_the_diagnosis_still_raises(shell):
+    source = """
+    elbowroom.install()
+    pytest.raises(torch.OutOfMemoryError, torch.empty, 2**50)
+    gc.unfreeze()
+    kept, leaked = block(1, 2), []
+    leave_room_for(200)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        while True:
+            leaked.append(torch.empty(MiB // 8))
+    assert "is in live tensors" in str(caught.value)
+    with pytest.raises(MemoryError, match="Free something first"):
+        elbowroom.holders()
+    leaked.clear()
+    assert holds(kept, 2) and is_sound()
+    """
+    run(shell, LIMITS, source)
+
+
 def test_a_stitched_tensor_is_freed_while_the_process_is_past_its_limit(shell):
     source = """
     elbowroom.install(budget="48MiB", spill="off")

@@ -11,6 +11,7 @@ use std::{collections::HashSet, ops::Range};
 use elbowroom_core::{Address, Backend, Event, Fault, Geometry, Loan, MIB, Page, Stream, Tier};
 use spill_file::SpillFile;
 use system::Move;
+pub use system::can_commit;
 
 use crate::machine;
 

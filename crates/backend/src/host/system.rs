@@ -45,6 +45,15 @@ pub fn reserve(bytes: u64) -> Result<Address, Fault> {
     reserved.map_err(|_| Fault::Exhausted)
 }
 
+/// Whether limits on data, addresses and committed memory leave the process this much more.
+pub fn can_commit(bytes: u64) -> bool {
+    // SAFETY: with no fixed address nothing is replaced, and nothing has used what is unmapped.
+    unsafe {
+        let probe = map(0, bytes, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, (-1, 0));
+        probe.map(|at| unreserve(at, bytes)).is_ok()
+    }
+}
+
 pub unsafe fn unreserve(at: Address, bytes: u64) {
     // SAFETY: the module's requirement.
     unsafe { libc::munmap(at as *mut c_void, bytes as usize) };

@@ -5,7 +5,7 @@ use elbowroom_holders::{Block, Class, Node};
 use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
 
-use super::Walker;
+use super::{Walker, require_memory};
 use crate::{devices, inspector::StorageFacts, interruption::call0_until_exit, origins};
 
 pub struct Blocks {
@@ -23,6 +23,7 @@ impl Blocks {
 
 /// Every live block: elbowroom's own, and those of the stock CUDA allocator.
 pub fn live_blocks(py: Python<'_>) -> PyResult<Vec<Block>> {
+    require_memory(0)?;
     let (mut own, mut has_foreign) = (Vec::new(), false);
     for managed in devices::all() {
         let allocator = managed.allocator.lock();

@@ -12,8 +12,10 @@ mod work;
 
 use std::{collections::VecDeque, rc::Rc};
 
+use elbowroom_core::{Bytes, MIB};
 use elbowroom_holders::{Block, Class, Names, Node, ROOT, Routes, Scan, Step};
 use pyo3::{
+    exceptions::PyMemoryError,
     ffi::{self, PyObject},
     prelude::*,
     types::{PyDict, PyList},
@@ -124,7 +126,22 @@ pub fn unheld<'py>(py: Python<'py>, tensors: &[Object<'py>], containers: &[Objec
     Ok(tensors.iter().map(|tensor| walker.known(tensor.as_ptr()).is_some_and(|node| !is_held[node as usize])).collect())
 }
 
+/// Rust aborts when it is refused memory, and a look often follows just such a refusal.
+fn require_memory(objects: u64) -> PyResult<()> {
+    let bytes = 64 * MIB + 256 * objects;
+    if elbowroom_backend::can_commit(bytes) {
+        return Ok(());
+    }
+    Err(PyMemoryError::new_err(format!(
+        "looking for holders may take {}, which this process's limits do not leave. Free something first",
+        Bytes(bytes)
+    )))
+}
+
 fn scanned(py: Python<'_>, plan: Plan) -> PyResult<Walker<'_>> {
+    if matches!(plan.reach, Reach::Everything) {
+        require_memory(py.import("sys")?.call_method0("getallocatedblocks")?.extract()?)?;
+    }
     sources::learn_directories(py)?;
     let modules = py.import("sys")?.getattr("modules")?.cast_into::<PyDict>()?;
     let mut walker = Walker {
