@@ -40,16 +40,21 @@ impl FromStr for Size {
 
     fn from_str(text: &str) -> Result<Self, SizeError> {
         let refuse = |cause| Err(SizeError { text: text.to_owned(), cause });
-        let plain = text.split_whitespace().collect::<String>().to_lowercase();
-        if plain.starts_with('-') {
+        // A magic, and a file of environment variables, pass quotes on.
+        let bare = text.trim().trim_matches(['"', '\'']);
+        let plain = bare.split_whitespace().collect::<String>().to_lowercase();
+        if plain.starts_with(['-', '−']) {
             return refuse("it is negative");
         }
         if plain.contains(',') {
             return refuse("a comma could mark decimals or thousands");
         }
-        let (digits, unit) =
-            plain.split_at(plain.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(plain.len()));
-        let Ok(number) = digits.parse::<f64>() else { return refuse("it does not start with a number") };
+        if has_two_numbers(bare) {
+            return refuse("it has two numbers");
+        }
+        // No unit has a digit, so an exponent stays with the number.
+        let (digits, unit) = plain.split_at(plain.trim_end_matches(|c: char| !c.is_ascii_digit() && c != '.').len());
+        let Ok(number) = digits.parse::<f64>() else { return refuse("it is not a number and a unit") };
         if number == 0.0 {
             return refuse(ZERO);
         }
@@ -57,16 +62,24 @@ impl FromStr for Size {
             return if number > 100.0 { refuse("it is over 100%") } else { Ok(Self::Percent(number)) };
         }
         let Some(scale) = scale(unit) else { return refuse("its unit is unknown") };
+        // A computed size such as `0.8 * total` has a fraction too, but 7.5 or 0.8 lacks its unit.
+        let lacks_unit = scale == 1.0 && number.fract() != 0.0 && number < MIB as f64;
         match (number * scale).round() {
             bytes if bytes >= (1u64 << 62) as f64 => refuse("it is too large"),
-            bytes if bytes < 1.0 || (scale == 1.0 && number.fract() != 0.0) => refuse("it splits a byte"),
+            bytes if bytes < 1.0 || lacks_unit => refuse("it splits a byte"),
             bytes => Ok(Self::Bytes(bytes as u64)),
         }
     }
 }
 
+/// Within a number, a space may only set thousands apart.
+fn has_two_numbers(text: &str) -> bool {
+    let digits = |word: &str| word.bytes().take_while(u8::is_ascii_digit).count();
+    text.split_whitespace().skip(1).any(|word| ![0, 3].contains(&digits(word)))
+}
+
 fn scale(unit: &str) -> Option<f64> {
-    if matches!(unit, "" | "b" | "bytes") {
+    if matches!(unit, "" | "b" | "byte" | "bytes") {
         return Some(1.0);
     }
     let power = "kmgtp".find(unit.chars().next()?)? as i32 + 1;
@@ -113,7 +126,13 @@ mod tests {
             ("8g", 8 * GIB),
             ("7.5G", 15 * GIB / 2),
             (" 6000\u{a0}mb ", 6_000_000_000),
+            ("6 000 MB", 6_000_000_000),
+            ("'8 GiB'", 8 * GIB),
             ("4096", 4096),
+            ("8e9", 8_000_000_000),
+            ("1e+16", 10_000_000_000_000_000),
+            ("8000000000.0", 8_000_000_000),
+            ("6871947673.6", 6_871_947_674),
             ("80 %", 800),
         ];
         for (text, bytes) in cases {
@@ -129,7 +148,13 @@ mod tests {
             ("", "number"),
             ("lots", "number"),
             ("1.2.3G", "number"),
+            ("inf", "number"),
+            ("nan", "number"),
+            ("8G 4G", "two numbers"),
+            ("1 2G", "two numbers"),
             ("-1G", "negative"),
+            ("7.5", "splits a byte"),
+            ("1e999", "too large"),
             ("0", "zero"),
             ("0.8", "splits a byte"),
             ("7,5G", "comma"),
@@ -142,6 +167,20 @@ mod tests {
             let message = text.parse::<Size>().unwrap_err().to_string();
             assert!(message.contains(cause) && message.contains("8GiB"), "{message}");
         }
+    }
+
+    #[test]
+    fn noise_is_refused_or_gives_a_size_that_prints_back() {
+        let pieces: Vec<_> = "0|1|75|000|99999999999|.|e|-|+| |\u{a0}|'|%|,|k|G|i|B|é|İ".split('|').collect();
+        let (mut random, mut accepted) = (fastrand::Rng::with_seed(7), 0);
+        for _ in 0..50_000 {
+            let text: String = (0..random.usize(..7)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+            let Ok(size) = text.parse::<Size>() else { continue };
+            assert_eq!(size.to_string().parse(), Ok(size), "{text}");
+            assert!(size != Size::Bytes(0) && size.of(1 << 40) < 1 << 62, "{text}");
+            accepted += 1;
+        }
+        assert!(accepted > 1000);
     }
 
     #[test]
