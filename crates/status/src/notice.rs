@@ -123,6 +123,15 @@ mod tests {
     }
 
     #[test]
+    fn noise_is_not_believed() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let noise = (0..random.usize(..40)).map(|_| random.u64(..) >> random.u32(..64));
+            assert_eq!(decode(&[VERSION].into_iter().chain(noise).collect::<Vec<_>>()), None);
+        }
+    }
+
+    #[test]
     fn published_figures_are_found_and_follow_the_process() {
         static LIVE: AtomicU64 = AtomicU64::new(10);
         publish(|| vec![(Usage { live: LIVE.load(Relaxed), ..USAGE }, LIVE.load(Relaxed))]).unwrap();

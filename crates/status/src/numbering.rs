@@ -117,4 +117,16 @@ mod tests {
         assert!(!needs_cuda(&gpus, Some("GPU-c"), None) && !needs_cuda(&gpus, Some(""), None));
         assert_eq!(indices(select(&gpus, in_order(&gpus, &[0xab02, 0xaa01, 0xcc03]), Some("2,0"))), [2, 1]);
     }
+
+    #[test]
+    fn noise_never_gives_a_gpu_twice() {
+        let pieces = ["0", "1", "2", "99999999999999999999", ",", ",", " ", "+", "-", "GPU-", "MIG-", "a", "cc", "İ"];
+        let (gpus, mut random) = (machine(["A", "B", "A"]), fastrand::Rng::with_seed(1));
+        for _ in 0..20_000 {
+            let list: String = (0..random.usize(..9)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+            let chosen = indices(select(&gpus, gpus.iter().map(Some).collect(), Some(&list)));
+            assert!((1..chosen.len()).all(|at| !chosen[..at].contains(&chosen[at])), "{list:?}");
+            assert!(chosen.is_empty() || names_uuids(&list) || needs_cuda(&gpus, Some(&list), None), "{list:?}");
+        }
+    }
 }

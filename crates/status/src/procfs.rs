@@ -103,4 +103,17 @@ mod tests {
         assert!(Process::parse(4321, "4321 (a) Z 12 13 14 0 -1 0 0", status).is_none());
         assert!(Process::parse(4321, "", "").is_none());
     }
+
+    #[test]
+    fn no_name_changes_the_other_fields_and_no_cut_panics() {
+        let (pieces, mut random) = ([")", "(", " ", "Z", "1", "\n", "é"], fastrand::Rng::with_seed(1));
+        for _ in 0..5000 {
+            let name: String = (0..random.usize(..16)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+            let stat = format!("7 ({name}) S 12 13 14 0 -1 64 0");
+            let process = Process::parse(7, &stat, "Uid:\t1000").unwrap();
+            assert_eq!((&process.name, process.parent, process.session), (&name, 12, 14));
+            let cut: String = stat.chars().take(random.usize(..stat.len())).collect();
+            Process::parse(7, &cut, &name);
+        }
+    }
 }
