@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, BufRead, BufReader, Cursor, Read},
+    mem,
     path::Path,
 };
 
@@ -76,17 +77,21 @@ impl Columns {
     }
 }
 
-/// Fails on a line, or a quoted cell, longer than `LONGEST_LINE`.
+/// Ends every line with a line feed alone. Fails on a line, or a quoted cell, longer than `LONGEST_LINE`.
 struct BoundedLines<R> {
     inner: R,
     run: usize,
     quoted: bool,
+    previous: u8,
 }
 
 impl<R: Read> Read for BoundedLines<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.inner.read(buffer)?;
-        for &byte in &buffer[..count] {
+        let (count, mut kept) = (self.inner.read(buffer)?, 0);
+        for at in 0..count {
+            let byte = buffer[at];
+            buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
+            kept += usize::from((mem::replace(&mut self.previous, byte), byte) != (b'\r', b'\n'));
             self.quoted ^= byte == b'"';
             self.run = if matches!(byte, b'\n' | b'\r') && !self.quoted { 0 } else { self.run + 1 };
             if self.run > LONGEST_LINE {
@@ -95,7 +100,8 @@ impl<R: Read> Read for BoundedLines<R> {
                 ));
             }
         }
-        Ok(count)
+        // Returning nothing would end the file.
+        if kept == 0 && count > 0 { self.read(buffer) } else { Ok(kept) }
     }
 }
 
@@ -119,7 +125,7 @@ impl CsvTrace {
 
     pub(crate) fn new(inner: Stream) -> Result<Self, TraceError> {
         let gauge = inner.gauge.clone();
-        let mut text = BufReader::new(BoundedLines { inner, run: 0, quoted: false });
+        let mut text = BufReader::new(BoundedLines { inner, run: 0, quoted: false, previous: 0 });
         for header_line in 1..=MOST_TITLE_LINES {
             let mut line = Vec::new();
             text.read_until(b'\n', &mut line)?;
@@ -158,9 +164,11 @@ impl CsvTrace {
 
     fn number(&self, column: usize, name: &str) -> Result<u64, String> {
         let cell = self.cell(column);
-        let number = str::from_utf8(cell).ok().and_then(|text| text.parse().ok());
-        number.ok_or_else(|| {
-            format!("{name} is {:?}; write a whole number in plain digits", String::from_utf8_lossy(cell))
+        str::from_utf8(cell).ok().and_then(whole_number).ok_or_else(|| {
+            let text = String::from_utf8_lossy(cell);
+            let is_rounded = text.contains(['e', 'E']) && text.replace(',', ".").parse::<f64>().is_ok();
+            let cause = if is_rounded { ", which a spreadsheet may have rounded" } else { "" };
+            format!("{name} is {text:?}{cause}; write a whole number in plain digits, with no exponent or separators")
         })
     }
 
@@ -177,6 +185,14 @@ impl CsvTrace {
             event => Err(format!("the event is {:?}; use alloc, free or step", String::from_utf8_lossy(event))),
         }
     }
+}
+
+/// pandas writes `512.0` in a column that has empty cells. `512.000` could as well be thousands.
+fn whole_number(text: &str) -> Option<u64> {
+    text.parse().ok().or_else(|| {
+        let (whole, fraction) = text.split_once(['.', ','])?;
+        matches!(fraction, "0" | "00").then(|| whole.parse().ok())?
+    })
 }
 
 impl Iterator for CsvTrace {
@@ -214,6 +230,8 @@ mod tests {
         for text in [
             "\u{feff}Event;ID;Bytes;Stream\r\nALLOC;1;512;7\r\n;;;\r\n\r\nStep\r\nfree;1",
             "My trace\n\n\"event\",\"id\",\"bytes\",\"stream\"\r\n\"alloc\",\"1\",\"512\",\"7\"\r\nstep\nfree, 1 ,,\n",
+            "event,id,bytes,stream\ralloc,1,512,7\rstep,,,\rfree,1,,\r",
+            ",event,id,bytes,stream\n0,alloc,1.0,512.0,\"7,00\"\n1,step,,,\n2,free,1.0,,\n",
             "stream\tnote\tbytes\tid\tevent\n7\tx\t512\t1\talloc\n\t\t\t\tstep\n\t\t\t1\tfree\n",
         ] {
             assert_eq!(actions(text).as_ref(), Ok(&clean), "{text}");
@@ -225,7 +243,11 @@ mod tests {
         for (text, expected) in [
             ("", "no header"),
             ("a,b\n1,2\n", "no header"),
-            ("event,id,bytes\n\nalloc,1,2.06E+08\n", "line 3: bytes is \"2.06E+08\""),
+            (
+                "event,id,bytes\n\nalloc,1,2.06E+08\n",
+                "line 3: bytes is \"2.06E+08\", which a spreadsheet may have rounded",
+            ),
+            ("event;id;bytes\r\ralloc;1;512.000\r", "line 3: bytes is \"512.000\""),
             ("title\nevent,id,bytes\r\nstep\r\nmalloc,1,2\r\nstep", "line 4: the event is \"malloc\""),
             ("event,id,bytes\nfree,-1,", "line 2: id is \"-1\""),
             (&"x".repeat(1 << 20), "64 KiB"),
@@ -233,5 +255,12 @@ mod tests {
             let message = actions(text).unwrap_err();
             assert!(message.contains(expected), "{message}");
         }
+    }
+
+    #[test]
+    fn a_line_ending_may_be_split_between_reads() {
+        let inner = b"a\r".chain(&b"\n"[..]).chain(&b"b\r\r\nc"[..]);
+        let lines = BoundedLines { inner, run: 0, quoted: false, previous: 0 };
+        assert_eq!(io::read_to_string(lines).unwrap(), "a\nb\n\nc");
     }
 }

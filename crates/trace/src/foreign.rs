@@ -11,7 +11,10 @@ const UNPACK: &str = "Unpack it first; only gzip is read directly";
 pub fn refusal(head: &[u8]) -> Option<TraceError> {
     let (kind, remedy) = match head {
         [] => ("empty", EXPECTED),
-        [b'P', b'K', 3 | 5, 4 | 6, ..] => ("a zip archive, such as a model checkpoint from torch.save", EXPECTED),
+        [b'P', b'K', 3 | 5, 4 | 6, ..] => {
+            ("a zip archive, such as a model checkpoint from torch.save or a workbook", EXPECTED)
+        }
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => ("UTF-16 text", "Save it as CSV in UTF-8"),
         [0x80, _, rest @ ..] if rest.starts_with(OLD_CHECKPOINT) => ("a model checkpoint from torch.save", EXPECTED),
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => ("a safetensors checkpoint", EXPECTED),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => ("compressed with zstd", UNPACK),

@@ -31,6 +31,9 @@ pub fn open(path: &Path) -> Result<Box<dyn Source>, TraceError> {
 pub fn recognise(path: &Path) -> Result<Input, TraceError> {
     let stream = Stream::open(path)?;
     if stream.head().starts_with(&MAGIC) {
+        if stream.is_gzipped {
+            return Err(TraceError::Refused("it is a gzipped recording. Gunzip it; it is compressed already".into()));
+        }
         return Ok(Input::Events(Box::new(Recording::open(path)?)));
     }
     let refusal = foreign::refusal(stream.head());

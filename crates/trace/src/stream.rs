@@ -78,6 +78,7 @@ fn peek<R: Read>(mut reader: R) -> io::Result<Peeked<R>> {
 pub struct Stream {
     content: Peeked<Box<dyn Read>>,
     pub gauge: Gauge,
+    pub is_gzipped: bool,
 }
 
 impl Stream {
@@ -93,12 +94,13 @@ impl Stream {
     pub fn new(source: impl Read + 'static, file_bytes: Option<u64>) -> io::Result<Self> {
         let gauge = Gauge { consumed: Rc::default(), file_bytes };
         let raw = peek(Counted(source, gauge.clone()))?;
-        let content: Box<dyn Read> = if raw.get_ref().0.get_ref().starts_with(&GZIP_MAGIC) {
+        let is_gzipped = raw.get_ref().0.get_ref().starts_with(&GZIP_MAGIC);
+        let content: Box<dyn Read> = if is_gzipped {
             Box::new(Gunzipped { decoder: MultiGzDecoder::new(BufReader::new(raw)), gauge: gauge.clone(), expanded: 0 })
         } else {
             Box::new(raw)
         };
-        Ok(Self { content: peek(content)?, gauge })
+        Ok(Self { content: peek(content)?, gauge, is_gzipped })
     }
 
     /// The first bytes of the content, which tell its kind.

@@ -46,6 +46,8 @@ fn assert_refused<const N: usize>(cases: [(Vec<u8>, &str); N]) {
 fn the_wrong_kind_of_file_is_named() {
     assert_refused([
         (vec![], "it is empty"),
+        (b"\xff\xfee\0v\0".into(), "UTF-16"),
+        (gzip(b"ELBOWREC\x01\0\0\0"), "gzipped recording"),
         (b"PK\x03\x04archive/data.pkl".into(), "zip archive, such as a model checkpoint"),
         (b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.".into(), "model checkpoint"),
         (b"\x02\0\0\0\0\0\0\0{}".into(), "safetensors"),

@@ -82,6 +82,10 @@ pub fn analyse_file(
 }
 
 fn replayed_peak(path: &Path) -> Option<u64> {
+    // A second reader of a pipe would take its bytes from the first.
+    if !path.is_file() {
+        return None;
+    }
     let result = replay(CsvTrace::open(path).ok()?, Limits::default()).ok()?;
     result.failure.is_none().then(|| result.counters.peaks().reserved)
 }
