@@ -1,4 +1,4 @@
-"""`%load_ext elbowroom`, in IPython itself. tests/test_example_notebook.py uses a real kernel."""
+"""`%load_ext elbowroom`, in IPython itself. tests/test_kernel.py uses a real kernel."""
 
 import pytest
 

@@ -57,10 +57,14 @@ impl Page {
     }
 
     pub fn html(&self) -> String {
-        let mut html = String::from("<div>");
+        // Jupyter would set whatever stands between two dollar signs as mathematics.
+        let mut html = String::from("<div class=\"tex2jax_ignore mathjax_ignore\">");
         for part in &self.0 {
             match part {
-                Part::Line(line) => drop(write!(html, "<p style=\"margin:.3em 0\">{}</p>", escape(line.trim()))),
+                Part::Line(line) => {
+                    let indent = line.len() - line.trim_start_matches(' ').len();
+                    let _ = write!(html, "<p style=\"margin:.3em 0 .3em {indent}ch\">{}</p>", escape(line.trim()));
+                }
                 Part::Table { header, rows } => {
                     html += "<table>";
                     let sides: Vec<_> =
@@ -103,5 +107,7 @@ mod tests {
         page.line("a & b").table(&["Size", "Origin", "Path"], rows.to_vec());
         assert_eq!(page.text(), "a & b\n      Size  Path\n   1.0 MiB  <b>\u{fffd}\n  12.5 MiB  x");
         assert!(page.html().contains("a &amp; b") && page.html().contains("&lt;b&gt;") && !page.html().contains("<b>"));
+        let html = page.line("  $x$").html();
+        assert!(html.contains("mathjax_ignore") && html.contains("2ch\">$x$"));
     }
 }
