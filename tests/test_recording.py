@@ -115,6 +115,7 @@ time.sleep(0.3)
 torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1)
 """
     shell.environment |= {"RANK": "0"} if is_known_at_once else {}
+    (shell.directory / "a.elbow").write_bytes(b"ELBOWREC of an earlier run")
     shell.run(source, "--record=a.elbow")
     assert [path.name for path in shell.directory.glob("*.elbow")] == ["a.rank0.elbow"]
     assert report(shell, "a.rank0.elbow")["peak_live_bytes"] >= 3 * 2**20
@@ -130,3 +131,60 @@ print(figures()["peak_spilled_bytes"])
     spilled = int(shell.run(TRAINING + source, "--record=a.elbow", "--budget=150MiB", "--spill=1GiB").stdout)
     text = json.dumps(report(shell, "a.elbow"))
     assert spilled > 0 and f'"peak_spilled_bytes": {spilled}' in text and '"steps": 4' in text
+
+
+def test_accumulated_gradients_and_two_optimizers_make_one_step(shell):
+    source = """
+optimizers = [torch.optim.Adam(model.layers[index].parameters()) for index in (0, 2)]
+kept = []
+for name in ("first", "second"):
+    with elbowroom.record(name):
+        for _ in range(6):
+            for _ in range(3):
+                model(torch.randn(8, 64)).sum().backward()
+            for each in optimizers:
+                each.step()
+            model.zero_grad()
+            kept.append(block(1))
+        model(torch.randn(8, 64)).sum().backward()
+"""
+    shell.python(TRAINING + source)
+    for name in ("first", "second"):
+        found = report(shell, name)
+        (growth,) = [finding for finding in found["findings"] if finding["topic"] == "growth"]
+        assert (found["inputs"][0]["steps"], growth["size_bytes"]) == (6, 2**20)
+        assert "At the end kept[*] holds" in growth["text"] and "bounding kept" in growth["remedy"]
+
+
+def test_a_failure_has_its_phase_and_the_jobs_own_advice_and_does_not_replay_as_fitting(shell):
+    source = """
+with elbowroom.record("a.elbow"):
+    elbowroom.install("64MiB", spill="off")
+    train(2)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        train(1, rows=8192)
+print(str(caught.value).rpartition("Try: ")[2])
+"""
+    advice = shell.python(TRAINING + source).stdout.strip()
+    found = report(shell, "a.elbow")
+    failure = found["findings"][0]
+    assert "in a forward phase after step 2" in failure["text"] and failure["remedy"] + "." == advice
+    assert report(shell, "a.elbow", kind="text").count(advice) == 1 and found["inputs"][0]["budget_bytes"] == 2**26
+    assert "step 3, unfinished" in [event["name"] for event in report(shell, "a.elbow", kind="perfetto")["traceEvents"]]
+    assert "The part that was replayed fits" in shell.elbowroom("replay", "a.elbow", "--budget=64M").stdout
+
+
+def test_a_pass_with_no_backward_is_not_given_advice_for_training(shell):
+    source = """
+with elbowroom.record("evaluation"):
+    train(2, rows=8)
+    elbowroom.mark("validating")
+    model(torch.randn(1024, 64))
+    train(2, rows=8)
+with elbowroom.record("inference"), torch.no_grad():
+    outputs = [model.layers[0](torch.randn(64, 64)) for _ in range(20)]
+"""
+    shell.python(TRAINING + source)
+    evaluation, inference = (report(shell, name)["findings"][0] for name in ("evaluation", "inference"))
+    assert 'The last mark before it is "validating".' in evaluation["text"] and "no_grad" in evaluation["remedy"]
+    assert "in the forward phase." in inference["text"] and "kept outputs" in inference["remedy"]

@@ -24,6 +24,11 @@ def test_a_trace_that_does_not_fit_names_the_event(shell):
     assert json.loads(result.stdout)["failure"]["id"] == 8
 
 
+def test_a_long_run_lists_only_its_first_steps(shell):
+    text = shell.elbowroom("replay", shell.write("event,id,bytes\n" + "step\n" * 1000, "trace.csv")).stdout
+    assert f"per step: {' '.join(['0'] * 32)}, and then at most 0\n" in text
+
+
 def test_it_spills_only_when_asked(shell):
     shell.elbowroom("replay", TRACE, "--budget=4G", code=1)
     shell.elbowroom("replay", TRACE, "--budget=4G", "--spill=100M", code=1)

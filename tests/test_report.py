@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import pty
@@ -54,6 +55,28 @@ def test_several_files_give_the_highest_peak_and_the_earlier_run_does_not_count(
     figures = report(shell, *files[:2], "--compare", files[2])
     assert figures["peak_live_bytes"] == 250 * MiB and len(figures["inputs"]) == 2
     assert "fell by 250.0 MiB (50%)" in findings(figures)["comparison"]
+
+
+def test_the_name_of_a_recording_stands_for_its_ranks(shell):
+    for name, work in {"a.rank10": 30, "a.rank2": 20, "ab.rank0": 90, "a.rank1.old": 90, "b.rank0": 10}.items():
+        trace(shell, f"{name}.csv", work)
+    figures = report(shell, "a.csv", "--compare", "b.csv")
+    assert [each["file"] for each in figures["inputs"]] == ["a.rank2.csv", "a.rank10.csv"]
+    assert "from 60.0 MiB to 80.0 MiB" in findings(figures)["comparison"]
+    assert "such as a.rank2.csv" in shell.elbowroom("replay", "a.csv", code=2).stderr
+    events = json.loads(shell.elbowroom("report", "a.csv", "--compare=b.csv", "--format=perfetto").stdout)
+    assert [event["args"]["name"] for event in events["traceEvents"] if event["name"] == "process_name"] == [
+        "a.rank2.csv",
+        "a.rank10.csv",
+        "before: b.rank0.csv",
+    ]
+
+
+def test_a_pipe_gives_a_snapshot_whole_and_a_trace_is_refused_for_the_true_cause(shell):
+    snapshot = gzip.decompress((ROOT / "tests/snapshots/unet3d.pickle.gz").read_bytes()).decode("latin-1")
+    assert "peaks at 4.90 GiB" in shell.elbowroom("report", "/dev/stdin", input=snapshot, encoding="latin-1").stdout
+    rows = gzip.decompress(TRACE.read_bytes()).decode()
+    assert "it is a pipe" in shell.elbowroom("report", "/dev/stdin", input=rows, code=2).stderr
 
 
 def test_the_format_follows_the_name_of_the_output(shell):

@@ -89,6 +89,7 @@ def test_the_children_of_any_command_are_covered(shell):
         (["--budget", "lots", "x.py"], 2, "8GiB"),
         (["--device", "cuda:1", "x.py"], 2, "CUDA_VISIBLE_DEVICES"),
         (["--summary", "absent/out.json", "x.py"], 2, "writable directory"),
+        (["--summary", "x.py", "config.yaml"], 2, "would replace the script"),
         (["--", "no-such-command"], 127, "cannot run no-such-command"),
         ([], 2, "SCRIPT"),
     ],

@@ -33,9 +33,9 @@ class TorchBuild:
 
 
 def install(
-    budget: int | str | None = None,
+    budget: float | str | None = None,
     *,
-    spill: int | str | None = None,
+    spill: float | str | None = None,
     device: str | None = None,
     origins: bool | None = None,
 ) -> None:

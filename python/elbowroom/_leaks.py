@@ -36,7 +36,7 @@ class Leaks(Result):
 class Search:
     """The loop of `leaks`, left to the caller so that a step may also be awaited."""
 
-    def __init__(self, steps: int, tolerance: int | str) -> None:
+    def __init__(self, steps: int, tolerance: float | str) -> None:
         if not isinstance(steps, int) or not _FEWEST_STEPS <= steps < 2**32:
             raise ValueError(f"steps is {steps!r}. Give a whole number from {_FEWEST_STEPS} up, such as {STEPS}.")
         self._steps = steps
@@ -55,7 +55,7 @@ class Search:
         self._native.note_step()
 
 
-def leaks(step: Callable[[], object], steps: int = STEPS, tolerance: int | str = TOLERANCE) -> Leaks:
+def leaks(step: Callable[[], object], steps: int = STEPS, tolerance: float | str = TOLERANCE) -> Leaks:
     """Call `step()` repeatedly, and tell whether CPU or GPU tensor memory keeps growing, and where.
 
     Args:

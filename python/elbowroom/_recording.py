@@ -15,12 +15,16 @@ from elbowroom._role import current_rank
 _Path = str | os.PathLike[str]
 
 
+def _expanded(path: _Path) -> Path:
+    return Path(os.path.expanduser(os.fsdecode(path)))
+
+
 @contextlib.contextmanager
-def recording(path: Path, limit: int | None, rank: int | None, is_lazy: bool) -> Iterator[_native.Recorder]:
+def recording(path: Path, limit: object, rank: int | None, is_lazy: bool) -> Iterator[_native.Recorder]:
     with noting_origins():
         follow_stock_allocator()
         command = shlex.join([os.path.basename(sys.executable), *sys.orig_argv[1:]]).encode(errors="replace").decode()
-        recorder = _native.Recorder(path, limit, rank, command, is_lazy)
+        recorder = _native.Recorder(path, None if limit is None else str(limit), rank, command, is_lazy)
         try:
             yield recorder
         finally:
@@ -28,17 +32,17 @@ def recording(path: Path, limit: int | None, rank: int | None, is_lazy: bool) ->
 
 
 @contextlib.contextmanager
-def record(path: _Path, limit: int | str | None = None) -> Iterator[Path]:
+def record(path: _Path, limit: float | str | None = None) -> Iterator[Path]:
     """Record every allocation and free within the block, for `elbowroom report`. It installs elbowroom if need be.
 
     Args:
         path: The file to write. A rank writes NAME.rankN.EXT, and the block gets the real path.
-        limit: Past this size only the start, the peak and the tail stay in detail. Default: 1 GiB.
+        limit: Past this size, or share of the free disk, only the start, the peak and the tail stay in detail.
+            Default: 1 GiB.
     """
-    size = None if limit is None else _native.parse_size("limit", str(limit))
-    named = Path(path).expanduser()
+    named = _expanded(path)
     install()
-    with recording(named, size, current_rank(), is_lazy=False) as recorder:
+    with recording(named, limit, current_rank(), is_lazy=False) as recorder:
         yield recorder.path
 
 
@@ -58,8 +62,8 @@ def report(file: _Path, *others: _Path, compare: _Path | None = None) -> Report:
     Raises:
         ValueError: A file cannot be read. The message names it and the cause.
     """
-    earlier = [] if compare is None else [Path(compare).expanduser()]
-    return Report(_native.report([Path(path).expanduser() for path in (file, *others)], earlier))
+    earlier = [] if compare is None else [_expanded(compare)]
+    return Report(_native.report([_expanded(path) for path in (file, *others)], earlier))
 
 
 def module_names() -> dict[int, tuple[str, str]]:

@@ -33,17 +33,17 @@ def _is_a_step() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1
 
 
-def _before_step(*_: object) -> None:
+def _before_step(optimizer: object, *_: object) -> None:
     if _is_a_step():
-        _native.note_optimizer(True)
+        _native.note_optimizer(id(optimizer), True)
 
 
-def _after_step(*_: object) -> None:
+def _after_step(optimizer: object, *_: object) -> None:
     global _watch
     if not _is_a_step():
         return
     _native.mark_step()
-    _native.note_optimizer(False)
+    _native.note_optimizer(id(optimizer), False)
     if _watch is not None:
         with contextlib.suppress(Exception):  # A warning is never worth the job.
             if warning := _watch.note_step():

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod answers;
+mod completions;
 mod doctor;
 mod progress;
 mod replay;
@@ -9,15 +10,23 @@ mod report;
 mod run;
 mod settings;
 mod status;
+mod words;
 
 use std::{ffi::OsString, path::Path};
 
-use clap::{Parser, Subcommand};
-pub use settings::{Devices, PARENT_VARIABLE, Settings, Spill};
+use clap::{CommandFactory, Parser, Subcommand};
+pub use settings::{Devices, FileSize, PARENT_VARIABLE, Settings, Spill};
 
 /// A GPU memory manager that slips under unmodified PyTorch.
 #[derive(Parser)]
-#[command(name = "elbowroom", version)]
+#[command(
+    name = "elbowroom",
+    version,
+    after_help = "Examples:
+  elbowroom run --record run.elbow train.py
+  elbowroom report run.elbow -o run.html
+  elbowroom help run"
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -30,6 +39,7 @@ enum Command {
     Replay(replay::Replay),
     Status(status::Status),
     Doctor(doctor::Doctor),
+    Completions(completions::Completions),
 }
 
 /// Why a command stopped, and the exit code for it.
@@ -46,6 +56,7 @@ impl Stop {
 
 /// Runs the command and returns its exit code. `python` is the interpreter that elbowroom is installed in.
 pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
+    let arguments = words::join_units(&Arguments::command(), arguments);
     let parsed = match Arguments::try_parse_from([OsString::from("elbowroom")].iter().chain(&arguments)) {
         Ok(parsed) => parsed,
         Err(error) => {
@@ -59,9 +70,35 @@ pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
         Command::Replay(replay) => replay.execute(),
         Command::Status(status) => status.execute(python),
         Command::Doctor(doctor) => doctor.execute(python),
+        Command::Completions(completions) => completions.execute(),
     };
     outcome.err().map_or(0, |Stop { code, message }| {
         eprintln!("elbowroom: {message}");
         code
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::error::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_and_every_example_parses() {
+        let top = Arguments::command();
+        for command in top.get_subcommands().chain([&top]) {
+            let help = command.clone().render_help().to_string();
+            let examples = help.lines().skip_while(|line| !line.starts_with("Example")).skip(1);
+            let examples: Vec<_> = examples.map(|line| line.split(" > ").next().unwrap()).collect();
+            assert!(!examples.is_empty(), "{help}");
+            for example in examples {
+                let words: Vec<_> = example.split_whitespace().collect();
+                assert!(words[0] == "elbowroom" && words[..2].contains(&command.get_name()), "{example}");
+                if let Err(error) = Arguments::try_parse_from(words) {
+                    assert_eq!(error.kind(), ErrorKind::DisplayHelp, "{example}: {error}");
+                }
+            }
+        }
+    }
 }

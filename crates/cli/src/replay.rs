@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, ValueHint};
 use elbowroom_core::{Limits, Size};
-use elbowroom_report::{replay_failure, replay_json, replay_text};
+use elbowroom_report::{files_of_ranks, replay_failure, replay_json, replay_text};
 use elbowroom_trace::replay_file;
 
 use crate::{
     Spill, Stop,
     answers::{Format, print_line},
     progress::{progress_bar, show},
+    words,
 };
 
 /// Run an allocation trace through the allocator on a simulated GPU
@@ -22,14 +23,16 @@ Examples:
   elbowroom replay trace.csv.gz --budget 12GB --format json")]
 pub struct Replay {
     /// A recording, a PyTorch snapshot pickle, or a CSV trace with the columns event,id,bytes,stream
+    #[arg(value_name = "FILE", value_parser = words::path(), value_hint = ValueHint::FilePath)]
     trace: PathBuf,
 
     /// The most memory to reserve: 8GiB, 7.5G, 6000MB
-    #[arg(long, value_name = "SIZE", value_parser = absolute_size, allow_hyphen_values = true)]
+    #[arg(long, value_name = "SIZE", value_hint = ValueHint::Other, value_parser = absolute_size, allow_hyphen_values = true)]
     budget: Option<u64>,
 
     /// Serve what does not fit from host pages; auto allows as much again as the budget [default: off]
     #[arg(long, value_name = "auto|off|SIZE", allow_hyphen_values = true)]
+    #[arg(value_parser = words::offering::<Spill>(&["auto", "off"]), hide_possible_values = true)]
     spill: Option<Spill>,
 
     /// How to print the figures
@@ -57,6 +60,10 @@ impl Replay {
             Spill::UpTo(size) => absolute(size).map_err(Stop::bad_input)?,
         };
         let limits = Limits { budget: self.budget, cap: None, spill };
+        if let Some(first) = files_of_ranks(&self.trace).first() {
+            let (named, first) = (self.trace.display(), first.display());
+            return Err(Stop::bad_input(format!("{named}: each rank wrote its own file. Name one, such as {first}")));
+        }
         let bar = progress_bar();
         let result = replay_file(&self.trace, limits, &mut |share| show(&bar, share))
             .map_err(|error| Stop::bad_input(format!("{}: {error}", self.trace.display())))?;

@@ -7,12 +7,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use clap::{Args, ValueEnum};
-use elbowroom_report::{InputError, Perfetto};
+use clap::{Args, ValueEnum, ValueHint};
+use elbowroom_report::{InputError, Perfetto, with_ranks};
 
 use crate::{
     Stop,
     progress::{progress_bar, show},
+    words,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -48,7 +49,7 @@ Examples:
   elbowroom report after.elbow --compare before.elbow --format json")]
 pub struct Report {
     /// Recordings, PyTorch snapshots or CSV traces; several, such as one for each rank, are set side by side
-    #[arg(required = true, value_name = "FILE")]
+    #[arg(required = true, value_name = "FILE", value_parser = words::path(), value_hint = ValueHint::FilePath)]
     files: Vec<PathBuf>,
 
     /// What to write [default: by the ending of OUT (.html, .json, .perfetto.json), or else text]
@@ -56,11 +57,11 @@ pub struct Report {
     format: Option<Format>,
 
     /// Write to this file, and not to standard output
-    #[arg(short, long, value_name = "OUT")]
+    #[arg(short, long, value_name = "OUT", value_parser = words::path(), value_hint = ValueHint::FilePath)]
     output: Option<PathBuf>,
 
     /// An earlier run to compare with; repeat it for each of that run's files
-    #[arg(long, value_name = "BEFORE")]
+    #[arg(long, value_name = "BEFORE", value_parser = words::path(), value_hint = ValueHint::FilePath)]
     compare: Vec<PathBuf>,
 }
 
@@ -73,8 +74,8 @@ impl From<InputError> for Stop {
 impl Report {
     pub fn execute(self) -> Result<(), Stop> {
         let format = self.format.or(self.output.as_deref().map(Format::of)).unwrap_or(Format::Text);
-        let inputs = [&self.files[..], &self.compare[..]].concat();
-        self.check_output(format, &inputs)?;
+        let (files, before) = (with_ranks(&self.files), with_ranks(&self.compare));
+        self.check_output(format, &[&files[..], &before[..]].concat())?;
         let bar = progress_bar();
         let mut progress = |share: f64| show(&bar, share);
         let render = match format {
@@ -82,11 +83,11 @@ impl Report {
             Format::Json => elbowroom_report::Report::json,
             Format::Html => elbowroom_report::Report::html,
             Format::Perfetto => {
-                let trace = Perfetto::open(&inputs, &mut progress)?;
+                let trace = Perfetto::open(&files, &before, &mut progress)?;
                 return self.write(|out| trace.write(out, &mut progress));
             }
         };
-        let rendered = render(&elbowroom_report::Report::read(&self.files, &self.compare, &mut progress)?);
+        let rendered = render(&elbowroom_report::Report::read(&files, &before, &mut progress)?);
         bar.finish_and_clear();
         self.write(|out| out.write_all(rendered.as_bytes()))
     }

@@ -11,7 +11,7 @@ use std::{
     process::Command,
 };
 
-use clap::Args;
+use clap::{Args, ValueHint};
 use elbowroom_report::{Summary, SummaryFile};
 
 use crate::{PARENT_VARIABLE, Settings, Stop};
@@ -38,6 +38,7 @@ pub struct Run {
 
     /// The script or the command, and its arguments
     #[arg(value_name = "SCRIPT", trailing_var_arg = true, required_unless_present = "module")]
+    #[arg(value_hint = ValueHint::AnyPath)]
     program: Vec<OsString>,
 }
 
@@ -88,7 +89,8 @@ impl Run {
         }
         let existed = named.exists();
         std::fs::File::options().append(true).create(true).open(&named).map_err(|error| refuse(&error.kind()))?;
-        if !existed {
+        // Left in place, an earlier run would pass for this one if this one wrote nothing, or only its ranks' files.
+        if !existed || named.symlink_metadata().is_ok_and(|file| file.is_file()) {
             let _ = std::fs::remove_file(&named);
         }
         *named = path::absolute(&named).map_err(|error| refuse(&error))?;
@@ -98,6 +100,12 @@ impl Run {
     /// An empty summary finds a bad path before the job starts, and replaces an earlier run's figures.
     fn start_summary(&mut self) -> Result<(), Stop> {
         let Some(named) = &mut self.settings.summary else { return Ok(()) };
+        if named.extension().is_some_and(|ending| ending == "py") {
+            let named = named.display();
+            return Err(Stop::bad_input(format!(
+                "the summary would replace the script {named}. Name its file first, as in --summary memory.json {named}"
+            )));
+        }
         let started = path::absolute(&named).and_then(|absolute| {
             *named = absolute.clone();
             SummaryFile::new(absolute).write(None, Summary::new(Vec::new()))

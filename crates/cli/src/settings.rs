@@ -1,10 +1,18 @@
 //! The settings of a run. They reach every process of the job as environment variables.
 
-use std::{env, ffi::OsString, fmt, path::PathBuf, str::FromStr};
+use std::{
+    env,
+    ffi::OsString,
+    fmt,
+    path::{self, Path, PathBuf},
+    str::FromStr,
+};
 
-use clap::Args;
-use elbowroom_core::Size;
+use clap::{Args, ValueHint};
+use elbowroom_core::{Bytes, Size};
 use elbowroom_trace::SMALLEST_LIMIT;
+
+use crate::words;
 
 const SWITCH: &str = "ELBOWROOM";
 const BUDGET: &str = "ELBOWROOM_BUDGET";
@@ -28,11 +36,11 @@ pub enum Devices {
 }
 
 impl Devices {
-    const NAMES: [(Self, &str); 4] =
-        [(Self::Auto, "auto"), (Self::Cuda, "cuda"), (Self::Cpu, "cpu"), (Self::All, "all")];
+    const ALL: [Self; 4] = [Self::Auto, Self::Cuda, Self::Cpu, Self::All];
+    const NAMES: [&str; 4] = ["auto", "cuda", "cpu", "all"];
 
     fn name(self) -> &'static str {
-        Self::NAMES[self as usize].1
+        Self::NAMES[self as usize]
     }
 }
 
@@ -40,8 +48,8 @@ impl FromStr for Devices {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = Self::NAMES.iter().find(|(_, name)| text.trim().eq_ignore_ascii_case(name));
-        known.map(|&(devices, _)| devices).ok_or_else(|| {
+        let known = Self::ALL.into_iter().find(|devices| text.trim().eq_ignore_ascii_case(devices.name()));
+        known.ok_or_else(|| {
             format!(
                 "{text:?} is not a choice of devices. Use auto, cuda, cpu or all; CUDA_VISIBLE_DEVICES picks among GPUs"
             )
@@ -63,8 +71,11 @@ impl FromStr for Spill {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.trim().to_lowercase().as_str() {
             "auto" | "true" => Ok(Self::Auto),
-            "off" | "false" | "0" => Ok(Self::Off),
-            _ => text.parse().map(Self::UpTo).map_err(|error| format!("{error}, or use auto or off")),
+            "off" | "false" => Ok(Self::Off),
+            _ => match text.parse::<Size>() {
+                Err(error) if error.is_zero() => Ok(Self::Off),
+                parsed => parsed.map(Self::UpTo).map_err(|error| format!("{error}, or use auto or off")),
+            },
         }
     }
 }
@@ -79,17 +90,27 @@ impl fmt::Display for Spill {
     }
 }
 
-/// A recording's limit, in bytes.
+/// A recording's limit.
 #[derive(Clone, Copy, Debug)]
-pub struct FileSize(pub u64);
+pub struct FileSize(Size);
+
+impl FileSize {
+    /// A percentage is of what is free now on the disk that the absolute `path` is to be on.
+    pub fn bytes(self, path: &Path) -> u64 {
+        let disk = path.ancestors().find_map(|place| rustix::fs::statvfs(place).ok());
+        self.0.of(disk.map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))).max(SMALLEST_LIMIT)
+    }
+}
 
 impl FromStr for FileSize {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse::<Size>().map_err(|error| error.to_string())? {
-            Size::Bytes(bytes) if bytes >= SMALLEST_LIMIT => Ok(Self(bytes)),
-            _ => Err(format!("{text:?} is no limit for a recording. Write a size of 64KiB or more, such as 1GiB")),
+            Size::Bytes(..SMALLEST_LIMIT) => {
+                Err(format!("{text:?} is too small for a recording. Write a size of at least 64KiB, such as 1GiB"))
+            }
+            size => Ok(Self(size)),
         }
     }
 }
@@ -98,28 +119,35 @@ impl FromStr for FileSize {
 #[derive(Args, Clone, Debug, Default)]
 pub struct Settings {
     /// The most memory to reserve, per process and device: 8GiB, 7.5G, 6000MB, 80%
-    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    #[arg(long, value_name = "SIZE", value_hint = ValueHint::Other, allow_hyphen_values = true)]
     pub budget: Option<Size>,
 
     /// How much of what does not fit may go to host memory (for CPU tensors, to disk) [default: auto]
     #[arg(long, value_name = "auto|off|SIZE", allow_hyphen_values = true)]
+    #[arg(value_parser = words::offering::<Spill>(&["auto", "off"]), hide_possible_values = true)]
     pub spill: Option<Spill>,
 
     /// Whose tensors to manage [default: auto, which is cuda if there is a GPU and otherwise cpu]
     #[arg(long, value_name = "auto|cuda|cpu|all")]
+    #[arg(value_parser = words::offering::<Devices>(&Devices::NAMES), hide_possible_values = true)]
     pub device: Option<Devices>,
 
     /// Keep the run's figures in this JSON file; ranks write NAME.rankN.EXT
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = words::path(), value_hint = ValueHint::FilePath)]
     pub summary: Option<PathBuf>,
 
     /// Record every allocation in this file, for `elbowroom report`; ranks write NAME.rankN.EXT
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = words::path(), value_hint = ValueHint::FilePath)]
     pub record: Option<PathBuf>,
 
-    /// Past this size the recording keeps only its start, its peak and its tail in detail [default: 1GiB]
-    #[arg(long, value_name = "SIZE", requires = "record", allow_hyphen_values = true)]
-    pub record_limit: Option<FileSize>,
+    /// Past this size, or share of the free disk, only the start, the peak and the tail stay in detail [default: 1GiB]
+    #[arg(long = "record-limit", value_name = "SIZE", value_hint = ValueHint::Other)]
+    #[arg(requires = "record", allow_hyphen_values = true)]
+    pub record_size: Option<FileSize>,
+
+    /// What that size comes to on the disk of the process that records.
+    #[arg(skip)]
+    pub record_limit: Option<Bytes>,
 
     /// Note the source line that makes each tensor, for holders() and the out-of-memory message
     #[arg(long)]
@@ -154,14 +182,16 @@ impl Settings {
             return Ok(None);
         }
         // The script may change directory.
-        let summary = variable(SUMMARY).and_then(|path| std::path::absolute(path).ok());
+        let file = |name| path::absolute(words::at_home(variable(name)?.into())).ok();
+        let (record, record_size) = (file(RECORD), parsed::<FileSize>(RECORD_LIMIT)?);
         Ok(Some(Self {
             budget: parsed(BUDGET)?,
             spill: parsed(SPILL)?,
             device: parsed(DEVICE)?,
-            summary,
-            record: variable(RECORD).and_then(|path| std::path::absolute(path).ok()),
-            record_limit: parsed(RECORD_LIMIT)?,
+            summary: file(SUMMARY),
+            record_limit: record.as_ref().zip(record_size).map(|(path, size)| Bytes(size.bytes(path))),
+            record,
+            record_size,
             origins: switch(ORIGINS)?,
             quiet: switch(QUIET)?,
         }))
@@ -175,7 +205,7 @@ impl Settings {
             (DEVICE, self.device.map(|devices| devices.name().into())),
             (SUMMARY, self.summary.clone().map(Into::into)),
             (RECORD, self.record.clone().map(Into::into)),
-            (RECORD_LIMIT, self.record_limit.map(|limit| limit.0.to_string().into())),
+            (RECORD_LIMIT, self.record_size.map(|size| size.0.to_string().into())),
             (ORIGINS, self.origins.then(|| "1".into())),
             (QUIET, self.quiet.then(|| "1".into())),
         ];

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use elbowroom_core::{Bytes, Size};
-use elbowroom_report::{Answer, Cell, Page, Report, cells_svg, cells_text, escape};
+use elbowroom_report::{Answer, Cell, Page, Report, cells_svg, cells_text, escape, with_ranks};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 /// Three strings, so that returning one gives the collector no cause to run.
@@ -64,8 +64,8 @@ pub fn size_text(bytes: i64, signed: bool) -> String {
 #[pyfunction]
 pub fn report(py: Python<'_>, files: Vec<PathBuf>, compare: Vec<PathBuf>) -> PyResult<Shown> {
     py.detach(|| {
-        let report =
-            Report::read(&files, &compare, &mut |_| ()).map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let report = Report::read(&with_ranks(&files), &with_ranks(&compare), &mut |_| ())
+            .map_err(|error| PyValueError::new_err(error.to_string()))?;
         let style = "width:100%;height:900px;border:0";
         let html = format!(
             "<iframe sandbox=\"allow-scripts\" style=\"{style}\" srcdoc=\"{}\"></iframe>",
@@ -84,10 +84,10 @@ pub fn plot_cells(device: &str, cells: Vec<(u64, u64, u64)>) -> Shown {
 
 /// A size that may be zero, and that belongs to no one device.
 #[pyfunction]
-pub fn parse_size(name: &str, text: &str) -> PyResult<u64> {
+pub fn parse_size(py: Python<'_>, name: &str, text: &str) -> PyResult<u64> {
     match text.parse::<Size>() {
         Ok(Size::Bytes(bytes)) => Ok(bytes),
-        Ok(Size::Percent(percent)) => Ok(Size::Percent(percent).of(crate::devices::main_capacity())),
+        Ok(Size::Percent(percent)) => Ok(Size::Percent(percent).of(crate::status::main_capacity(py)?)),
         Err(error) if error.is_zero() => Ok(0),
         Err(error) => Err(PyValueError::new_err(format!("{name}: {error}"))),
     }

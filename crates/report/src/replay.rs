@@ -6,6 +6,8 @@ use serde_json::json;
 
 use crate::summary::peaks_text;
 
+const MOST_STEPS_LISTED: usize = 32;
+
 pub fn replay_json(replay: &Replay) -> String {
     let peaks = replay.counters.peaks();
     let failure = replay.failure.map(|Failure { event, line, id, shortfall }| {
@@ -43,11 +45,15 @@ pub fn replay_text(replay: &Replay) -> String {
         text += &format!("peak spilled {}\n", Bytes(peaks.spilled));
     }
     if !replay.steps.is_empty() {
-        let moved: Vec<_> = replay.steps.iter().map(|step| step.moved_bytes.div_ceil(MIB).to_string()).collect();
-        text += &format!("MiB moved per step: {}\n", moved.join(" "));
+        let moved: Vec<_> = replay.steps.iter().map(|step| step.moved_bytes.div_ceil(MIB)).collect();
+        let (listed, later) = moved.split_at(moved.len().min(MOST_STEPS_LISTED));
+        let listed: Vec<_> = listed.iter().map(u64::to_string).collect();
+        let later = later.iter().max().map_or(String::new(), |most| format!(", and then at most {most}"));
+        text += &format!("MiB moved per step: {}{later}\n", listed.join(" "));
     }
     if let (Some(budget), None) = (replay.limits.budget, replay.failure) {
-        text += &format!("It fits in {}{}.\n", Bytes(budget), if peaks.spilled > 0 { " by spilling" } else { "" });
+        let what = if replay.is_partial { "The part that was replayed" } else { "It" };
+        text += &format!("{what} fits in {}{}.\n", Bytes(budget), if peaks.spilled > 0 { " by spilling" } else { "" });
     }
     for note in &replay.notes {
         text += &format!("{note}\n");

@@ -10,6 +10,8 @@ use std::{
 use elbowroom_core::{Bytes, Counters, Device, Limits};
 use serde::Serialize;
 
+use crate::path_of_rank;
+
 const FORMAT_VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -132,20 +134,6 @@ impl SummaryFile {
         self.last = Some((rank, summary));
         Ok(())
     }
-}
-
-/// `NAME.rankN.EXT`. A device such as /dev/null keeps its name.
-pub fn path_of_rank(named: &Path, rank: Option<u64>) -> PathBuf {
-    let Some(rank) = rank.filter(|_| !named.starts_with("/dev") || named.starts_with("/dev/shm")) else {
-        return named.to_owned();
-    };
-    let mut name = named.file_stem().unwrap_or_default().to_owned();
-    name.push(format!(".rank{rank}"));
-    if let Some(extension) = named.extension() {
-        name.push(".");
-        name.push(extension);
-    }
-    named.with_file_name(name)
 }
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {

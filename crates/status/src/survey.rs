@@ -102,6 +102,10 @@ impl Survey {
         self
     }
 
+    pub fn first_total_bytes(&self) -> Option<u64> {
+        self.devices.first()?.total_bytes
+    }
+
     /// Where the process `pid` could allocate the most, counting its own cache. The first wins a tie.
     pub fn freest(&self, pid: u32) -> Device {
         let room = |gpu: &GpuStatus| {

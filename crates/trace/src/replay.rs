@@ -42,6 +42,8 @@ pub struct Replay {
     pub counters: Counters,
     pub steps: Vec<StepCost>,
     pub failure: Option<Failure>,
+    /// Whether the run made requests that the input lacks, or that were refused.
+    pub is_partial: bool,
     /// Sentences on what the input leaves out.
     pub notes: Vec<String>,
 }
@@ -112,7 +114,8 @@ pub fn replay_source(
     if has_gaps || details.is_cut_short {
         notes.push("Part of the run is missing from the file, and was not replayed.".into());
     }
-    Ok(Replay { device, notes, ..player.finish() })
+    let is_partial = refused > 0 || has_gaps || details.is_cut_short;
+    Ok(Replay { device, is_partial, notes, ..player.finish() })
 }
 
 fn live_peaks(source: &mut dyn Source, progress: &mut dyn FnMut(f64)) -> Result<BTreeMap<Device, u64>, TraceError> {

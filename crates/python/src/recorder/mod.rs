@@ -19,7 +19,7 @@ use pyo3::prelude::*;
 
 pub use writing::Recorder;
 
-use crate::{devices, watch};
+use crate::{devices, origins, watch};
 
 /// A recording whose disk cannot keep up stops at this many queued events, so that its memory is bounded.
 const LONGEST_QUEUE: usize = 1 << 21;
@@ -53,10 +53,17 @@ pub struct Queues {
     opened: u64,
     /// That of the latest allocation, which events that concern every device are put down to.
     device: Device,
+    training: Training,
+}
+
+#[derive(Default)]
+struct Training {
     phase: Phase,
     /// One of torch's optimizers has stepped, so steps need not be guessed.
     has_optimizer: bool,
     is_optimizing: bool,
+    /// The address of the optimizer that ended the last step, until the next pass starts.
+    ended_by: Option<usize>,
 }
 
 static IS_RECORDING: AtomicBool = AtomicBool::new(false);
@@ -67,9 +74,7 @@ pub fn queues() -> MutexGuard<'static, Queues> {
         all: Vec::new(),
         opened: 0,
         device: Device::Cpu,
-        phase: Phase::Other,
-        has_optimizer: false,
-        is_optimizing: false,
+        training: Training { phase: Phase::Other, has_optimizer: false, is_optimizing: false, ended_by: None },
     });
     QUEUES.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -146,7 +151,7 @@ impl Queues {
     }
 
     fn enter(&mut self, phase: Phase) {
-        if std::mem::replace(&mut self.phase, phase) != phase {
+        if std::mem::replace(&mut self.training.phase, phase) != phase {
             self.push(self.device, &Change::Phase(phase));
         }
     }
@@ -155,18 +160,26 @@ impl Queues {
         self.all.iter_mut().for_each(|queue| queue.follow(device, allocator));
     }
 
-    /// `phase` is what the stack shows, if anything.
-    pub fn allocated(&mut self, device: Device, allocator: &Allocator, block: LiveBlock, phase: Option<Phase>) {
+    /// `phase` is what the stack of a request shows, if anything.
+    fn requested(&mut self, device: Device, allocator: &Allocator, phase: Option<Phase>) {
         self.device = device;
-        if phase == Some(Phase::Forward)
-            && !self.has_optimizer
-            && matches!(self.phase, Phase::Backward | Phase::Optimizer)
-        {
-            self.push(device, &Change::Step);
+        // With none the phase stays: a loss belongs to the forward pass, though no module is running.
+        if let Some(phase) = phase {
+            let training = &mut self.training;
+            let has_step_ended = phase == Phase::Forward
+                && !training.has_optimizer
+                && matches!(training.phase, Phase::Backward | Phase::Optimizer);
+            training.ended_by.take_if(|_| phase != Phase::Optimizer);
+            if has_step_ended {
+                self.push(device, &Change::Step);
+            }
+            self.enter(phase);
         }
-        // A loss belongs to the forward pass, though no module is running.
-        phase.into_iter().for_each(|phase| self.enter(phase));
         self.follow(device, allocator);
+    }
+
+    pub fn allocated(&mut self, device: Device, allocator: &Allocator, block: LiveBlock, phase: Option<Phase>) {
+        self.requested(device, allocator, phase);
         self.push(device, &allocation(block));
     }
 
@@ -196,6 +209,12 @@ fn open_queue() -> u64 {
         let mut blocks: Vec<_> = allocator.live_blocks().collect();
         blocks.sort_unstable_by_key(|block| block.serial);
         blocks.into_iter().for_each(|block| queue.push(*device, allocation(block)));
+    }
+    // What an earlier recording last saw is out of date.
+    if queues.all.is_empty() {
+        queues.training = Training::default();
+    } else if queues.training.phase != Phase::Other {
+        queue.push(queues.device, Change::Phase(queues.training.phase));
     }
     queues.all.push(queue);
     IS_RECORDING.store(true, Ordering::Relaxed);
@@ -235,9 +254,10 @@ fn holders_change(device: Device, holders: &[Holder]) -> Change {
 
 pub fn failed(device: Device, bytes: u64, message: &str, holders: &[Holder]) {
     if let Some(managed) = devices::get(device).filter(|_| is_recording()) {
+        let (_, phase) = origins::current(true);
         let allocator = managed.allocator.lock();
         let mut queues = queues();
-        queues.follow(device, &allocator);
+        queues.requested(device, &allocator, phase);
         queues.push(device, &Change::Failure { bytes, message: message.into() });
         queues.push(device, &holders_change(device, holders));
     }
@@ -247,18 +267,20 @@ pub fn backward_ended() {
     if is_recording() {
         let mut queues = queues();
         // Lightning runs the whole pass inside the optimizer's step.
-        if queues.is_optimizing {
+        if queues.training.is_optimizing {
             queues.enter(Phase::Optimizer);
         }
     }
 }
 
 #[pyfunction]
-pub fn note_optimizer(is_starting: bool) {
+pub fn note_optimizer(address: usize, is_starting: bool) {
     if is_recording() {
         let mut queues = queues();
-        (queues.has_optimizer, queues.is_optimizing) = (true, is_starting);
-        if !is_starting {
+        let training = &mut queues.training;
+        (training.has_optimizer, training.is_optimizing) = (true, is_starting);
+        // Optimizers that share out a model, or wrap one another, make one step between them.
+        if !is_starting && *training.ended_by.get_or_insert(address) == address {
             let device = queues.device;
             queues.push(device, &Change::Step);
         }

@@ -8,9 +8,10 @@ use std::{
     time::Duration,
 };
 
-use elbowroom_core::{Bytes, GIB};
+use elbowroom_cli::FileSize;
+use elbowroom_core::{Device, GIB};
 use elbowroom_report::path_of_rank;
-use elbowroom_trace::{Header, RecordingWriter, SMALLEST_LIMIT};
+use elbowroom_trace::{Header, RecordingWriter};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use super::{close_queue, holders_change, naming::Naming, open_queue, queues, take_events};
@@ -48,9 +49,11 @@ impl Job {
             let is_last = order == Err(RecvTimeoutError::Disconnected);
             if let Some(rank) = order.ok().filter(|&rank| self.header.rank != Some(rank)) {
                 self.header.rank = Some(rank);
-                let (path, header) = (self.path(), self.header.clone());
-                self.writer.iter_mut().try_for_each(|writer| writer.rename(&path, header.clone()))?;
+                let path = self.path();
+                self.writer.iter_mut().try_for_each(|writer| writer.rename(&path))?;
             }
+            self.header.budget_bytes = main_budget();
+            self.writer.iter_mut().try_for_each(|writer| writer.set_header(&self.header))?;
             events.clear();
             let is_whole = take_events(self.queue, &mut events);
             let sites = naming.news(&events, is_last);
@@ -69,6 +72,11 @@ impl Job {
     }
 }
 
+/// A percentage is known in bytes only once the device is open, and `install` may change the budget at any time.
+fn main_budget() -> Option<u64> {
+    devices::all().max_by_key(|managed| managed.device != Device::Cpu)?.allocator.lock().limits().budget
+}
+
 #[pyclass]
 pub struct Recorder {
     queue: u64,
@@ -82,19 +90,12 @@ pub struct Recorder {
 impl Recorder {
     /// Unless `is_lazy`, the file is made now, so that a bad path is the caller's error.
     #[new]
-    fn new(named: PathBuf, limit: Option<u64>, rank: Option<u64>, command: String, is_lazy: bool) -> PyResult<Self> {
-        let limit = limit.unwrap_or(GIB);
-        if limit < SMALLEST_LIMIT {
-            return Err(PyValueError::new_err(format!(
-                "a recording needs a limit of at least 64KiB, not {}",
-                Bytes(limit)
-            )));
-        }
-        let budget_bytes = devices::policy().budget.map(|budget| budget.of(elbowroom_backend::memory_total()));
-        let budget_bytes =
-            devices::claimed().last().map_or(budget_bytes, |managed| managed.allocator.lock().limits().budget);
-        let header = Header { rank, command: Some(command), budget_bytes };
-        let mut job = Job { queue: 0, named: std::path::absolute(named)?, header, limit, writer: None };
+    fn new(named: PathBuf, limit: Option<&str>, rank: Option<u64>, command: String, is_lazy: bool) -> PyResult<Self> {
+        let named = std::path::absolute(named)?;
+        let limit = limit.map_or(Ok(GIB), |text| text.parse().map(|size: FileSize| size.bytes(&named)));
+        let limit = limit.map_err(|error| PyValueError::new_err(format!("limit: {error}")))?;
+        let header = Header { rank, command: Some(command), budget_bytes: main_budget() };
+        let mut job = Job { queue: 0, named, header, limit, writer: None };
         let path = job.path();
         if let Err(error) = if is_lazy { Ok(()) } else { job.open().map(drop) } {
             let message = format!(

@@ -2,14 +2,14 @@
 
 use elbowroom_core::{Bytes, Device, MIB};
 use elbowroom_trace::{
-    Phase,
-    analysis::{At, Failed, Kind, Moment, Share},
+    Held, Phase,
+    analysis::{Analysis, At, Failed, Kind, Moment, Share},
 };
 
 use super::{
     Subject,
     findings::{Finding, Topic},
-    words::{counted, duration, percent, share_name, when},
+    words::{counted, duration, percent, share_name, split_advice, when},
 };
 
 /// The default tolerance of `leaks`.
@@ -46,10 +46,12 @@ impl<'a> Subject<'a> {
         if self.device.failure_count > 1 {
             text += &format!(" It was the last of {} failures.", self.device.failure_count);
         }
-        let remedy = match holders.iter().find(|held| !held.fix.is_empty()) {
+        // The job's own diagnosis knew which holders the step needs. The largest may well be the model.
+        let remedy = match (split_advice(message).1, holders.iter().find(|held| !held.fix.is_empty())) {
+            (Some(advice), _) => advice,
             _ if *requested_bytes > levels.live_bytes => "making that one tensor smaller, or computing it in chunks",
-            Some(held) => &held.fix,
-            None => moment.and_then(remedy_for_largest).unwrap_or("a smaller batch"),
+            (_, Some(held)) => &held.fix,
+            _ => moment.and_then(|moment| self.remedy_for_largest(moment)).unwrap_or("a smaller batch"),
         };
         Some(Finding {
             message,
@@ -81,7 +83,13 @@ impl<'a> Subject<'a> {
         if let Some((line, bytes)) = largest_named(&moment.breakdown.by_line) {
             text += &format!(" The largest source is {line}, with {}.", Bytes(bytes));
         }
-        let remedy = remedy_for_largest(moment).map(String::from);
+        let Analysis { marks, mark_count, .. } = &self.input.analysis;
+        let earlier = marks.partition_point(|mark| mark.at.event < moment.at.event);
+        // Of very many marks, those in the middle are gone.
+        if earlier > 0 && (marks.len() as u64 == *mark_count || earlier != marks.len() / 2) {
+            text += &format!(" The last mark before it is \"{}\".", marks[earlier - 1].name);
+        }
+        let remedy = self.remedy_for_largest(moment).map(String::from);
         Some(Finding { remedy, ..Finding::new(Topic::Peak, text).size(peak).at(moment.at) })
     }
 
@@ -89,17 +97,32 @@ impl<'a> Subject<'a> {
         let growth = self.device.growth.as_ref().filter(|growth| growth.per_step_bytes > HARMLESS_GROWTH)?;
         let end = self.device.moments.last()?;
         let mut text = format!("Live memory grows by {} a step.", Bytes(growth.per_step_bytes));
-        if let Some((line, bytes)) = largest_named(&growth.by_line) {
+        let source = largest_named(&growth.by_line);
+        if let Some((line, bytes)) = source {
             text += &format!(" Since the warm-up, {line} has left {} behind.", Bytes(bytes));
+        }
+        let holder = source.and_then(|(line, bytes)| self.holder_of(line, bytes));
+        if let Some(held) = holder {
+            text += &format!(" At the end {} holds {}.", held.path, Bytes(held.live_bytes));
         }
         let budget = self.input.analysis.budget_bytes.filter(|_| self.is_main());
         if let Some(room) = budget.and_then(|budget| budget.checked_sub(self.device.peak_live_bytes)) {
-            let steps = counted(room / growth.per_step_bytes, "more step");
-            text += &format!(" At that rate the budget lasts about {steps}.");
+            text += &match room / growth.per_step_bytes {
+                0 => " The budget has no room for another step.".into(),
+                steps => format!(" At that rate the budget lasts about {}.", counted(steps, "more step")),
+            };
         }
-        let remedy =
-            "storing .item(), .detach() or .cpu() of what each step keeps; elbowroom.leaks(step) names the holder";
+        let remedy = holder.map(|held| held.fix.as_str()).filter(|fix| !fix.is_empty()).unwrap_or(
+            "storing .item(), .detach() or .cpu() of what each step keeps; elbowroom.leaks(step) names the holder",
+        );
         Some(Finding::new(Topic::Growth, text).size(growth.per_step_bytes).remedy(remedy).at(end.at))
+    }
+
+    /// The largest holder at the end that has its origin at `line`, if it could hold most of these bytes.
+    fn holder_of(self, line: &str, bytes: u64) -> Option<&'a Held> {
+        // A line's name has its directory and its function too.
+        let is_from_it = |origin: &String| format!("/{line} ").contains(&format!("/{origin} "));
+        self.device.holders.iter().find(|held| held.live_bytes > bytes / 2 && held.origin.iter().any(is_from_it))
     }
 
     fn is_main(self) -> bool {
@@ -131,15 +154,18 @@ impl<'a> Subject<'a> {
         let place = if self.device.device == Device::Cpu { "disk" } else { "host memory" };
         let mut text = format!("Up to {} was spilled to {place}.", Bytes(spilled));
         if costs.copied_bytes > 0 || costs.lost_nanos > 0 {
-            text += &format!(" Copying {} cost {}.", Bytes(costs.copied_bytes), self.cost(costs.lost_nanos));
+            text += &format!(" Copying {} cost about {}.", Bytes(costs.copied_bytes), self.cost(costs.lost_nanos));
         }
-        let remedy = format!("a peak lower by {0}, or {0} more memory", Bytes(spilled));
+        // Whole tensors are spilled, and ahead of need, so less than that was missing.
+        let excess = self.device.peak_reserved_bytes.and_then(|most| self.device.peak_live_bytes.checked_sub(most));
+        let missing = excess.filter(|&excess| excess > 0).map_or(spilled, |excess| excess.min(spilled));
+        let remedy = format!("a peak lower by at least {}, or that much more memory", Bytes(missing));
         Some(Finding { remedy: (spilled > 0).then_some(remedy), ..Finding::new(Topic::Spilling, text).size(spilled) })
     }
 
     fn collections(self) -> Option<Finding<'a>> {
         let costs = self.device.costs;
-        let times = counted(costs.collections, "time");
+        let times = if costs.collections == 1 { "once".into() } else { counted(costs.collections, "time") };
         let text =
             format!("Garbage was collected {times} to make room, which cost {}.", self.cost(costs.collection_nanos));
         let remedy = "a lower peak, and breaking any reference cycles that hold tensors";
@@ -174,23 +200,33 @@ impl<'a> Subject<'a> {
         let remedy = "elbowroom run with a --budget a little above peak live, which reuses idle pages";
         Some(Finding::new(Topic::Waste, text).size(waste).remedy(remedy).at(moment.at))
     }
+
+    fn remedy_for_largest(self, moment: &Moment) -> Option<&'static str> {
+        let is_training = self.input.analysis.phases.iter().any(|span| span.what == Phase::Backward);
+        Some(match moment.breakdown.by_kind.first()?.kind? {
+            Kind::Activations if !is_training => {
+                "a smaller batch; if this is inference, torch.no_grad(), and moving kept outputs to the CPU"
+            }
+            Kind::Activations => "a smaller batch with gradient accumulation, activation checkpointing, or autocast",
+            Kind::Weights => {
+                "weights in bfloat16 or quantized, sharding them, or deleting unused models and preloaded data"
+            }
+            Kind::Lasting => "deleting what is no longer needed, or weights and optimizer state in lower precision",
+            Kind::Gradients => "freezing layers, LoRA, or sharding the gradients",
+            Kind::OptimizerState => "an optimizer with less state, such as 8-bit Adam or Adafactor, or sharding it",
+            Kind::Temporaries if moment.phase == Phase::Optimizer => "fused=True or foreach=False in the optimizer",
+            // Activations look like these if no backward pass follows.
+            Kind::Temporaries if moment.phase == Phase::Forward => {
+                "torch.no_grad() if this is evaluation, a smaller batch, or computing the largest operation in chunks"
+            }
+            Kind::Temporaries => "computing the largest operation in chunks, or a smaller batch",
+            Kind::Inputs => "smaller batches, and keeping data on the CPU until it is needed",
+            Kind::Kept => "dropping what earlier steps left, or moving it to the CPU",
+            Kind::Passing => "a smaller batch, or activation checkpointing if this is training",
+        })
+    }
 }
 
 fn largest_named(shares: &[Share]) -> Option<(&str, u64)> {
     shares.iter().filter(|share| !share.is_rest).find_map(|share| Some((share.name.as_deref()?, share.live_bytes)))
-}
-
-fn remedy_for_largest(moment: &Moment) -> Option<&'static str> {
-    Some(match moment.breakdown.by_kind.first()?.kind? {
-        Kind::Activations => "a smaller batch with gradient accumulation, activation checkpointing, or autocast",
-        Kind::Weights => "weights in bfloat16 or quantized, sharding them, or deleting unused models",
-        Kind::Lasting => "deleting what is no longer needed, or weights and optimizer state in lower precision",
-        Kind::Gradients => "freezing layers, LoRA, or sharding the gradients",
-        Kind::OptimizerState => "an optimizer with less state, such as 8-bit Adam or Adafactor, or sharding it",
-        Kind::Temporaries if moment.phase == Phase::Optimizer => "fused=True or foreach=False in the optimizer",
-        Kind::Temporaries => "computing the largest operation in chunks, or a smaller batch",
-        Kind::Inputs => "smaller batches, and keeping data on the CPU until it is needed",
-        Kind::Kept => "dropping what earlier steps left, or moving it to the CPU",
-        Kind::Passing => "a smaller batch, or activation checkpointing if this is training",
-    })
 }

@@ -21,19 +21,20 @@ pub struct Perfetto(Vec<Opened>);
 
 struct Opened {
     path: PathBuf,
+    is_before: bool,
     source: Box<dyn Source>,
     details: Details,
 }
 
 impl Perfetto {
     /// Reads each file through, so that a bad one is refused before anything is written. `progress` gets to one half.
-    pub fn open(paths: &[PathBuf], progress: &mut dyn FnMut(f64)) -> Result<Self, InputError> {
-        let mut all = Vec::new();
-        for (done, path) in paths.iter().enumerate() {
+    pub fn open(paths: &[PathBuf], before: &[PathBuf], progress: &mut dyn FnMut(f64)) -> Result<Self, InputError> {
+        let (mut all, count) = (Vec::new(), paths.len() + before.len());
+        for (done, path) in paths.iter().chain(before).enumerate() {
             let mut source = open(path).map_err(InputError::of(path))?;
-            let mut progress = |share| progress((done as f64 + share) / paths.len() as f64 / 2.0);
+            let mut progress = |share| progress((done as f64 + share) / count as f64 / 2.0);
             let details = source.read(&mut |_| (), &mut progress).map_err(InputError::of(path))?;
-            all.push(Opened { path: path.clone(), source, details });
+            all.push(Opened { path: path.clone(), is_before: done >= paths.len(), source, details });
         }
         Ok(Self(all))
     }
@@ -41,8 +42,9 @@ impl Perfetto {
     pub fn write(self, out: &mut dyn Write, progress: &mut dyn FnMut(f64)) -> io::Result<()> {
         let count = self.0.len() as f64;
         write!(out, "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[")?;
-        for (done, Opened { path, mut source, details }) in self.0.into_iter().enumerate() {
+        for (done, Opened { path, is_before, mut source, details }) in self.0.into_iter().enumerate() {
             let name = details.rank.map_or(path.display().to_string(), |rank| format!("rank {rank}"));
+            let name = if is_before { format!("before: {name}") } else { name };
             let mut process = Process::new(out, done + 1, &name, details.has_clock)?;
             let mut written = Ok(());
             let mut each = |event: &Event| {
@@ -53,7 +55,7 @@ impl Perfetto {
             let read = source.read(&mut each, &mut |share| progress(0.5 + (done as f64 + share) / count / 2.0));
             written?;
             read.map_err(|cause| io::Error::other(InputError { path, cause }))?;
-            process.turn_to(Phase::Other)?;
+            process.finish()?;
         }
         writeln!(out, "\n]}}")
     }
@@ -67,6 +69,7 @@ struct Process<'a> {
     gauges: BTreeMap<Device, Gauges>,
     steps: u64,
     step_start: u64,
+    is_in_gap: bool,
     phase: Phase,
     phase_start: u64,
 }
@@ -80,12 +83,27 @@ impl<'a> Process<'a> {
             write!(out, ",\n{thread}")?;
         }
         let (gauges, phase) = (BTreeMap::new(), Phase::Other);
-        Ok(Self { out, pid, has_clock, nanos: 0, gauges, steps: 0, step_start: 0, phase, phase_start: 0 })
+        Ok(Self {
+            out,
+            pid,
+            has_clock,
+            nanos: 0,
+            gauges,
+            steps: 0,
+            step_start: 0,
+            is_in_gap: false,
+            phase,
+            phase_start: 0,
+        })
     }
 
     fn see(&mut self, Event { nanos, device, change }: &Event) -> io::Result<()> {
         // With no clock, each event takes a microsecond.
         self.nanos = if self.has_clock { self.nanos.max(*nanos) } else { self.nanos + 1000 };
+        // No step is drawn across a gap.
+        if mem::take(&mut self.is_in_gap) {
+            self.step_start = self.nanos;
+        }
         match change {
             Change::Alloc { .. } | Change::Free { .. } => {
                 let gauges = self.gauges.entry(*device).or_default();
@@ -106,6 +124,8 @@ impl<'a> Process<'a> {
             Change::Holders(holders) => self.instant("holders", json!({"device": device, "holders": holders})),
             Change::Skipped(skipped) => {
                 self.steps = self.steps.saturating_add(skipped.steps);
+                self.turn_to(Phase::Other)?;
+                self.is_in_gap = true;
                 self.instant("detail dropped", json!(skipped))
             }
             Change::Step => {
@@ -117,6 +137,14 @@ impl<'a> Process<'a> {
             Change::Phase(phase) => self.turn_to(*phase),
             Change::Mark(name) => self.instant(name, json!({})),
         }
+    }
+
+    /// A job that fails or is killed does so within a step.
+    fn finish(mut self) -> io::Result<()> {
+        if self.phase != Phase::Other {
+            self.slice(STEPS, &format!("step {}, unfinished", self.steps.saturating_add(1)), self.step_start)?;
+        }
+        self.turn_to(Phase::Other)
     }
 
     fn turn_to(&mut self, phase: Phase) -> io::Result<()> {

@@ -68,7 +68,7 @@ fn findings_give_sizes_and_remedies() {
         "The largest source is train.py:20 in step, with 900.0 MiB.",
         "grows by 2.0 MiB a step. Since the warm-up, train.py:30 in step has left 30.0 MiB behind.",
         "802.0 MiB above the 170.0 MiB that a usual step reaches",
-        "Up to 64.0 MiB was spilled to host memory. Copying 128.0 MiB cost 30.0 ms (2% of the run).",
+        "Up to 64.0 MiB was spilled to host memory. Copying 128.0 MiB cost about 30.0 ms (2% of the run).",
         "Reserved memory peaks at 2.00 GiB, which is 1.05 GiB (53%) more",
     ] {
         assert!(text.contains(sentence), "{sentence}\n{text}");

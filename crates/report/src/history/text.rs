@@ -6,7 +6,7 @@ use elbowroom_trace::{Held, analysis::Share};
 use super::{
     Report, Subject,
     comparison::Difference,
-    words::{extent, is_known, percent, share_name},
+    words::{extent, is_known, percent, share_name, split_advice},
 };
 use crate::Page;
 
@@ -20,7 +20,7 @@ impl Report {
         }
         for finding in self.findings() {
             page.line("").line(one_line(&finding.text));
-            finding.message.lines().for_each(|line| _ = page.line(format!("  | {line}")));
+            split_advice(finding.message).0.lines().for_each(|line| _ = page.line(format!("  | {line}")));
             holders(&mut page, finding.holders);
             if let Some(remedy) = finding.remedy {
                 page.line(one_line(&format!("Try: {remedy}.")));

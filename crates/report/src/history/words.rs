@@ -44,11 +44,22 @@ pub(super) fn when(analysis: &Analysis, at: At, step: u64, phase: Phase) -> Stri
     let time = if analysis.has_clock { duration(at.nanos) } else { format!("event {}", at.event) };
     let is_after_steps = step > analysis.steps;
     match phase_name(phase) {
+        Some(phase) if analysis.steps == 0 => format!("at {time}, in the {phase} phase"),
+        // It may be evaluation, and no step.
+        Some(name) if is_after_steps && phase == Phase::Forward => {
+            format!("at {time}, in a {name} phase after step {}", analysis.steps)
+        }
         Some(phase) => format!("at {time}, in the {phase} phase of step {step}"),
         None if analysis.steps == 0 => format!("at {time}"),
         None if is_after_steps => format!("at {time}, after step {}", analysis.steps),
         None => format!("at {time}, in step {step}"),
     }
+}
+
+/// An out-of-memory message of elbowroom's, and the advice that it ends with.
+pub(super) fn split_advice(message: &str) -> (&str, Option<&str>) {
+    let parts = message.rsplit_once("\nTry: ");
+    parts.map_or((message, None), |(rest, advice)| (rest, Some(advice.trim_end().trim_end_matches('.'))))
 }
 
 /// As in "1200 events, 4 steps, 3.0 s".
@@ -85,7 +96,7 @@ pub(super) fn notes(analysis: &Analysis) -> Vec<String> {
     }
     if analysis.skipped_events > 0 {
         let events = counted(analysis.skipped_events, "event");
-        notes.push(format!("The recording reached its size limit and dropped {events}. Their peaks still count."));
+        notes.push(format!("Detail was dropped for {events}. Their peaks still count."));
     }
     notes
 }

@@ -2,6 +2,7 @@
 
 mod columns;
 mod frames;
+mod guesses;
 mod reader;
 #[cfg(test)]
 mod tests;

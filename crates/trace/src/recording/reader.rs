@@ -14,8 +14,9 @@ use serde::de::DeserializeOwned;
 use super::{
     Gap, Header, columns,
     frames::{self, Kind, corrupt},
+    guesses::wrong_guesses,
 };
-use crate::{Change, Details, Event, MOST_LIVE_BYTES, Site, SiteId, Source, TraceError};
+use crate::{Change, Details, Event, MOST_LIVE_BYTES, Phase, Site, SiteId, Source, TraceError};
 
 const MOST_SITES: SiteId = 1 << 22;
 const MOST_LIVE_BLOCKS: usize = 1 << 24;
@@ -26,6 +27,7 @@ const MOST_EXPANSION: u64 = 2000;
 pub struct Recording {
     file: File,
     length: u64,
+    wrong_guesses: u64,
 }
 
 impl Recording {
@@ -35,7 +37,9 @@ impl Recording {
         }
         let mut file = File::open(path)?;
         frames::check_signature(&mut file)?;
-        Ok(Self { length: file.metadata()?.len(), file })
+        let length = file.metadata()?.len();
+        let wrong_guesses = wrong_guesses(BufReader::new(&file));
+        Ok(Self { file, length, wrong_guesses })
     }
 }
 
@@ -47,6 +51,7 @@ struct Checked<'a> {
     bytes: u64,
     nanos: u64,
     sites: SiteId,
+    steps_to_drop: u64,
 }
 
 impl Checked<'_> {
@@ -67,6 +72,10 @@ impl Checked<'_> {
             Change::Free { id } => {
                 let bytes = self.live.entry(event.device).or_default().remove(&id);
                 self.bytes -= bytes.ok_or_else(|| corrupt("a block is freed that is not live"))?;
+            }
+            Change::Step if self.steps_to_drop > 0 => {
+                self.steps_to_drop -= 1;
+                return Ok(());
             }
             _ => {}
         }
@@ -91,12 +100,19 @@ impl Checked<'_> {
             ids.sort_unstable();
             ids.into_iter().try_for_each(|id| self.give(Event { nanos, device, change: Change::Free { id } }))?;
         }
+        let mut optimizing = None;
         columns::decode(content, |event| match event.change {
+            // This phase waits, or all that the gap left behind would pass for optimizer state.
+            Change::Phase(Phase::Optimizer) => {
+                optimizing = Some(event.clone());
+                self.give(Event { change: Change::Phase(Phase::Other), ..event })
+            }
             Change::Alloc { id, .. } if self.live.get(&event.device).is_some_and(|live| live.contains_key(&id)) => {
                 Ok(())
             }
             _ => self.give(event),
-        })
+        })?;
+        optimizing.map_or(Ok(()), |event| self.give(event))
     }
 }
 
@@ -109,7 +125,8 @@ impl Source for Recording {
         self.file.rewind()?;
         let mut source = BufReader::new((&self.file).take(self.length));
         frames::check_signature(&mut source)?;
-        let mut events = Checked { each, live: BTreeMap::new(), bytes: 0, nanos: 0, sites: 1 };
+        let mut events =
+            Checked { each, live: BTreeMap::new(), bytes: 0, nanos: 0, sites: 1, steps_to_drop: self.wrong_guesses };
         let mut details = Details { has_clock: true, is_cut_short: true, ..Details::default() };
         let (mut is_after_gap, mut has_gaps, mut done, mut unpacked) = (false, false, 0, 0);
         while let Some((kind, content, size)) = frames::next_frame(&mut source)? {

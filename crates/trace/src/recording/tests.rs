@@ -1,12 +1,16 @@
 use std::{collections::HashMap, fs, path::Path};
 
-use elbowroom_core::Device;
+use elbowroom_core::{Device, Limits};
 
 use super::{
     Header, Recording, RecordingWriter, SMALLEST_LIMIT, columns,
     frames::{Kind, frame, signature},
 };
-use crate::{Change, Details, Event, Frame, Held, Phase, Site, Source};
+use crate::{
+    Change, Details, Event, Frame, Held, Phase, Site, Source,
+    analysis::{self, Resolution, analyse_file},
+    replay_file,
+};
 
 const SURGE: u64 = 1 << 40;
 
@@ -134,4 +138,50 @@ fn damage_a_newer_version_and_a_bomb_are_named_and_nothing_panics() {
         let gap = frame(Kind::Gap, br#"{"nanos":0,"devices":{}}"#).unwrap();
         let _ = outcome(&[signature(), gap, frame(kind, &damaged).unwrap()].concat());
     }
+}
+
+#[test]
+fn damage_behind_right_checksums_is_analysed_and_replayed_without_a_panic() {
+    let (file, events) = (tempfile::NamedTempFile::new().unwrap(), history(120));
+    let gap = br#"{"nanos":7,"devices":{"3":{"events":9,"steps":2,"peak_live_bytes":18446744073709551615,
+        "peak_reserved_bytes":5,"peak_spilled_bytes":0}}}"#;
+    let whole = [
+        (Kind::Header, serde_json::to_vec(&Header { rank: Some(2), command: None, budget_bytes: Some(9) }).unwrap()),
+        (Kind::Sites, serde_json::to_vec(&[(1, site())]).unwrap()),
+        (Kind::Events, columns::encode(&events)),
+        (Kind::Gap, gap.to_vec()),
+        (Kind::State, columns::encode(&events[..20])),
+    ];
+    let (mut random, mut accepted) = (fastrand::Rng::with_seed(2), 0);
+    for _ in 0..600 {
+        let mut damaged = whole.clone();
+        let content = &mut damaged[random.usize(..whole.len())].1;
+        let at = random.usize(..content.len());
+        content[at] = [random.u8(..), content[at] ^ 1 << random.u32(..7), b'9'][random.usize(..3)];
+        let frames = damaged.iter().flat_map(|(kind, content)| frame(*kind, content).unwrap());
+        fs::write(file.path(), [signature(), frames.collect()].concat()).unwrap();
+        let analysis = analyse_file(file.path(), Resolution::among(64), &mut |_| ());
+        assert_eq!(analysis.is_ok(), read(file.path()).is_ok());
+        accepted += usize::from(analysis.is_ok());
+        let _ = replay_file(file.path(), Limits { budget: Some(1 << 30), ..Limits::default() }, &mut |_| ());
+    }
+    assert!((100..500).contains(&accepted), "{accepted}");
+}
+
+#[test]
+fn what_a_dropped_stretch_left_behind_is_not_taken_for_optimizer_state() {
+    let (file, mut random) = (tempfile::NamedTempFile::new().unwrap(), fastrand::Rng::with_seed(3));
+    let mut changes = Vec::new();
+    let alloc = |id, bytes| Change::Alloc { id, bytes, address: 0, stream: 0, site: 0 };
+    for step in 1..=300 {
+        changes.extend([Change::Phase(Phase::Other), alloc(step, 1 << 20), Change::Phase(Phase::Optimizer)]);
+        (0..100).for_each(|_| changes.extend([alloc(0, random.u64(1..1 << 19)), Change::Free { id: 0 }]));
+        changes.push(Change::Step);
+    }
+    let events: Vec<_> = changes.into_iter().map(|change| Event { nanos: 0, device: Device::Cpu, change }).collect();
+    record(file.path(), &events, SMALLEST_LIMIT);
+    let found = analyse_file(file.path(), Resolution::among(1), &mut |_| ()).unwrap();
+    let largest = &found.devices[0].peak().unwrap().breakdown.by_kind[0];
+    assert!(found.skipped_events > 0 && found.steps == 300);
+    assert_eq!((largest.kind, largest.blocks), (Some(analysis::Kind::Kept), 298));
 }

@@ -56,11 +56,16 @@ fn json(kind: Kind, value: &impl Serialize) -> io::Result<Vec<u8>> {
     frame(kind, &serde_json::to_vec(value)?)
 }
 
+fn spare_other_files(path: &Path) -> io::Result<()> {
+    match super::is_another_file(path) {
+        true => Err(io::Error::new(io::ErrorKind::AlreadyExists, "it exists, and is not a recording")),
+        false => Ok(()),
+    }
+}
+
 impl RecordingWriter {
     pub fn create(path: &Path, header: Header, limit: u64) -> io::Result<Self> {
-        if super::is_another_file(path) {
-            return Err(io::Error::new(io::ErrorKind::AlreadyExists, "it exists, and is not a recording"));
-        }
+        spare_other_files(path)?;
         let file = File::options().read(true).write(true).create(true).truncate(true).open(path)?;
         let (sites, spans, devices, phase) = Default::default();
         let path = fs::canonicalize(path)?;
@@ -70,12 +75,20 @@ impl RecordingWriter {
     }
 
     /// For a process that turns out to be a rank.
-    pub fn rename(&mut self, path: &Path, header: Header) -> io::Result<()> {
+    pub fn rename(&mut self, path: &Path) -> io::Result<()> {
         if self.file.metadata()?.is_file() {
+            spare_other_files(path)?;
             fs::rename(&self.path, path)?;
             self.path = path.to_owned();
         }
-        self.header = header;
+        Ok(())
+    }
+
+    pub fn set_header(&mut self, header: &Header) -> io::Result<()> {
+        if self.header == *header {
+            return Ok(());
+        }
+        self.header = header.clone();
         self.append(&json(Kind::Header, &self.header)?)
     }
 
