@@ -145,4 +145,19 @@ mod tests {
         ];
         assert_eq!(figures(&version_1_in_a_container), (70_000, 61_440));
     }
+
+    #[test]
+    fn garbled_files_never_give_more_than_the_machine_has() {
+        let pieces =
+            ["0", "7", "18446744073709551615", "-", ":", "::", "/", "\n", " ", "max", "memory", "inactive_file"];
+        let mut random = fastrand::Rng::with_seed(5);
+        let mut noise = || (0..random.usize(..6)).map(|_| pieces[random.usize(..pieces.len())]).collect::<String>();
+        for _ in 0..300 {
+            let texts = [format!("{}\n0::/\n", noise()), noise(), noise(), noise()];
+            let names = ["memory.max", "memory.current", "memory.stat"].map(|name| format!("sys/fs/cgroup/{name}"));
+            let names = ["proc/self/cgroup"].into_iter().chain(names.iter().map(String::as_str));
+            let (total, available) = figures(&names.zip(texts.iter().map(String::as_str)).collect::<Vec<_>>());
+            assert!(available <= total.min(61_440) && total <= 102_400, "{texts:?}");
+        }
+    }
 }
