@@ -3,7 +3,10 @@
 use std::{
     collections::BTreeMap,
     os::fd::OwnedFd,
-    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{
+        Mutex, MutexGuard, OnceLock, PoisonError,
+        atomic::{AtomicU32, Ordering},
+    },
     time::SystemTime,
 };
 
@@ -15,7 +18,8 @@ use crate::devices;
 /// It starts with a byte that the stock allocator takes for a later version of its own handles, and so refuses.
 const PREFIX: &str = "elbowroom-share-1";
 
-/// CUDA cannot be used after `fork`, so a child never takes this lock.
+/// The process that has mapped what it received. A forked child can neither use CUDA nor count on the lock below.
+static RECEIVER: AtomicU32 = AtomicU32::new(0);
 static RECEIVED: Mutex<Received> = Mutex::new(Received { imports: BTreeMap::new(), peers: BTreeMap::new() });
 
 struct Received {
@@ -77,11 +81,15 @@ pub fn open(device: i32, handle: &str) -> Result<Address, Fault> {
     };
     let import = open().map_err(|cause| failure("received from", cause))?;
     let start = import.start();
+    RECEIVER.store(std::process::id(), Ordering::Relaxed);
     received().imports.insert(start, import);
     Ok(start)
 }
 
 pub fn close(start: Address) {
+    if RECEIVER.load(Ordering::Relaxed) != std::process::id() {
+        return;
+    }
     let import = received().imports.remove(&start);
     // It waits for the device, so the lock is let go first.
     drop(import);

@@ -15,7 +15,7 @@ def check_shards(obj: object, parts: Parts) -> None:
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
         return
     modules = [] if parts.model is None else list(parts.model.modules())
-    weights = [weight for module in modules[:1] for weight in module.parameters()]
+    weights: list[torch.Tensor] = [weight for module in modules[:1] for weight in module.parameters()]
     weights += [weight for optimizer in parts.optimizers for weight in parameters_of(optimizer)]
     if any(hasattr(weight, "ds_id") for weight in weights):
         raise ValueError(f"DeepSpeed has divided this model among the ranks, and its weights are empty here. {_REMEDY}")
