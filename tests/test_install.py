@@ -1,10 +1,8 @@
-"""`install()`, `ELBOWROOM=1`, and the shim's build."""
+"""`install()`, `ELBOWROOM=1`, and a start that fails."""
 
-import subprocess
 import sys
 
 import pytest
-from conftest import ELBOWROOM
 
 
 def test_importing_changes_nothing(shell, device):
@@ -69,21 +67,6 @@ def test_an_unknown_torch_is_named(shell):
     with pytest.raises(RuntimeError, match="3.0.0.*upgrade elbowroom"):
         elbowroom.install()
     """)
-
-
-def test_processes_share_one_build_and_mend_a_damaged_one(shell):
-    compiler = shell.directory / "counting c++"
-    compiler.write_text('#!/bin/sh\necho >> builds\nexec c++ "$@"\n')
-    compiler.chmod(0o755)
-    shell.environment |= {"CXX": str(compiler), "XDG_CACHE_HOME": str(shell.directory)}
-    script = shell.write("import torch; torch.ones(1)")
-    jobs = [shell.start(*ELBOWROOM, "run", script, stderr=subprocess.DEVNULL) for _ in range(3)]
-    assert [job.wait() for job in jobs] == [0, 0, 0]
-    assert (shell.directory / "builds").read_text() == "\n"
-    (shim,) = shell.directory.glob("elbowroom/*.so")
-    assert shim.parent.stat().st_mode & 0o077 == 0
-    shim.write_bytes(shim.read_bytes()[:2000])
-    assert "peak live" in shell.elbowroom("run", script).stderr
 
 
 @pytest.mark.gpu

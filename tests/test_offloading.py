@@ -192,6 +192,26 @@ def test_custom_functions_and_checkpoints_get_back_the_very_tensors_they_saved(s
     run(shell, source)
 
 
+def test_a_custom_function_that_raises_or_is_compiled_leaves_offloading_on(shell, device):
+    source = """
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * 2
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * 3
+    double = Double.apply
+    step(), step()
+    with pytest.raises(TypeError, match="NoneType") as raised:
+        double(None)
+    assert raised.traceback[-1].name == "forward" and is_armed()
+    output = torch.compile(lambda x: double(Double.apply(x)), backend="aot_eager", fullgraph=True)(WEIGHT)
+    assert torch.autograd.grad(output, WEIGHT)[0] == 9 and step() > 0 and is_armed()
+    """
+    run(shell, source)
+
+
 def test_compiled_autograd_falls_back_on_spill_pages(shell):
     source = """
     for _ in range(3):

@@ -44,8 +44,8 @@ def _yield_to_torch_func() -> None:
 @functools.cache
 def _spare_custom_functions() -> bool:
     """Returns whether it worked. With a torch where it does not, offloading stays off."""
-    base: Any = torch.autograd.function._SingleLevelFunction
-    base.apply = classmethod(_native.UnhookedApply(vars(torch._C._FunctionBase)["apply"], _autograd, _HOOKS))
+    base: Any = torch._C._FunctionBase
+    _native.spare_custom_functions(base.apply, _autograd, _HOOKS)
 
     class Probe(torch.autograd.Function):
         @staticmethod

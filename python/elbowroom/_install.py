@@ -58,23 +58,27 @@ def install(
     install_with(_native.Settings(_as_text(budget), _as_text(spill), _as_text(device)), origins)
 
 
-def install_with(settings: _native.Settings, origins: bool | None) -> None:
+def install_for_origins() -> None:
+    """`install()` for a caller that goes on to `noting_origins`, whose shim is built meanwhile."""
+    install_with(_native.Settings(None, None, None), None, for_origins=True)
+
+
+def install_with(settings: _native.Settings, origins: bool | None, for_origins: bool = False) -> None:
     global _keeps_origins
-    if origins:
-        _load_autograd_shim()
-    _native.install(settings, TorchBuild())
+    _native.install(settings, TorchBuild(), for_origins or bool(origins))
     _follow_torch()
     if _native.manages("cuda"):
         _narrow_mem_get_info()
     if origins is not None and origins != _keeps_origins:
+        _load_autograd_shim()
         _native.set_origins(origins)
         _keeps_origins = origins
 
 
 @functools.cache
-def install_to_watch() -> None:
+def install_to_watch(for_origins: bool = False) -> None:
     """Goes under both CPU and GPU tensors. A device that the user has not asked for gets no budget and never spills."""
-    _native.install_to_watch(TorchBuild())
+    _native.install_to_watch(TorchBuild(), for_origins)
     _follow_torch()
     adopt_cpu_tensors()
 

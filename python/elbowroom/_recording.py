@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elbowroom import _native
-from elbowroom._install import follow_stock_allocator, install, noting_origins
+from elbowroom._install import follow_stock_allocator, install_for_origins, noting_origins
 from elbowroom._results import Result
 from elbowroom._role import current_rank
 
@@ -37,7 +37,7 @@ def record(path: _Path, limit: int | str | None = None) -> Iterator[Path]:
     """
     size = None if limit is None else _native.parse_size("limit", str(limit))
     named = Path(path).expanduser()
-    install()
+    install_for_origins()
     with recording(named, size, current_rank(), is_lazy=False) as recorder:
         yield recorder.path
 

@@ -2,12 +2,12 @@
 
 use std::{
     ffi::{CStr, c_char},
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Mutex, PoisonError},
 };
 
 use elbowroom_cli::Devices;
-use elbowroom_shim::{Kind, Torch, built_shim};
+use elbowroom_shim::Kind;
 use libloading::Library;
 use pyo3::{
     exceptions::{PyRuntimeError, PyValueError},
@@ -19,6 +19,7 @@ use crate::{
     devices, fork,
     hooks::{self, Hooks},
     inspector,
+    shims::TorchBuild,
 };
 
 static INSTALLING: Mutex<()> = Mutex::new(());
@@ -70,28 +71,6 @@ impl Settings {
     }
 }
 
-#[derive(Clone, FromPyObject)]
-pub struct TorchBuild {
-    root: PathBuf,
-    version: String,
-    commit: String,
-    cxx11_abi: bool,
-    has_cuda: bool,
-    site_directories: Vec<PathBuf>,
-}
-
-impl TorchBuild {
-    fn has_gpu(&self) -> bool {
-        self.has_cuda && elbowroom_backend::has_gpu()
-    }
-
-    fn shim(&self, kind: Kind) -> Result<PathBuf, String> {
-        let Self { root, version, commit, cxx11_abi, site_directories, .. } = self.clone();
-        built_shim(kind, &Torch { root, version, commit, cxx11_abi, site_directories })
-            .map_err(|error| error.to_string())
-    }
-}
-
 fn kind_of(device_type: &str) -> Option<Kind> {
     [("cpu", Kind::Cpu), ("cuda", Kind::Cuda)].into_iter().find(|entry| entry.0 == device_type).map(|entry| entry.1)
 }
@@ -118,13 +97,12 @@ fn without_the_gil(py: Python<'_>, work: impl FnOnce() -> Result<(), String> + S
         let _installing = INSTALLING.lock().unwrap_or_else(PoisonError::into_inner);
         work()
     });
-    // Ctrl-C also kills the compiler, and should not read as the compiler's failure.
-    py.check_signals()?;
     done.map_err(PyRuntimeError::new_err)
 }
 
+/// `for_origins` has the autograd shim built meanwhile, for a caller that is about to load it.
 #[pyfunction]
-pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild) -> PyResult<()> {
+pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild, for_origins: bool) -> PyResult<()> {
     let (settings, has_gpu) = (&settings.0, torch.has_gpu());
     let kinds: &[Kind] = match settings.device {
         None if is_installed() => &[],
@@ -136,8 +114,8 @@ pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild) -> PyResu
         None | Some(Devices::Auto | Devices::Cuda) if has_gpu => &[Kind::Cuda],
         _ => &[Kind::Cpu],
     };
+    put_under(py, kinds, &torch, for_origins)?;
     without_the_gil(py, || {
-        put_under(kinds, &torch)?;
         let mut policy = devices::policy();
         kinds.iter().for_each(|&kind| policy.claims[kind as usize] = true);
         policy.budget = settings.budget.or(policy.budget);
@@ -148,40 +126,50 @@ pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild) -> PyResu
 
 /// Goes under every device, with no budget, spilling or collecting on those that the user has not asked for.
 #[pyfunction]
-pub fn install_to_watch(py: Python<'_>, torch: TorchBuild) -> PyResult<()> {
-    without_the_gil(py, || put_under(if torch.has_gpu() { &[Kind::Cpu, Kind::Cuda] } else { &[Kind::Cpu] }, &torch))
+pub fn install_to_watch(py: Python<'_>, torch: TorchBuild, for_origins: bool) -> PyResult<()> {
+    put_under(py, if torch.has_gpu() { &[Kind::Cpu, Kind::Cuda] } else { &[Kind::Cpu] }, &torch, for_origins)
 }
 
 /// Loads a shim for what it can tell about tensors, and replaces nothing.
 #[pyfunction]
 pub fn load_inspector(py: Python<'_>, torch: TorchBuild) -> PyResult<()> {
-    if inspector::get().is_some() { Ok(()) } else { without_the_gil(py, || load(&torch.shim(Kind::Cpu)?).map(drop)) }
+    if inspector::get().is_some() { Ok(()) } else { only_load(py, Kind::Cpu, &torch) }
 }
 
 #[pyfunction]
 pub fn load_autograd_shim(py: Python<'_>, torch: TorchBuild) -> PyResult<()> {
-    without_the_gil(py, || load(&torch.shim(Kind::Autograd)?).map(drop))
+    only_load(py, Kind::Autograd, &torch)
 }
 
-fn put_under(kinds: &[Kind], torch: &TorchBuild) -> Result<(), String> {
+fn only_load(py: Python<'_>, kind: Kind, torch: &TorchBuild) -> PyResult<()> {
+    let paths = torch.shims(py, &[kind])?;
+    without_the_gil(py, || load(&paths[0]).map(drop))
+}
+
+fn put_under(py: Python<'_>, kinds: &[Kind], torch: &TorchBuild, for_origins: bool) -> PyResult<()> {
+    let missing: Vec<_> = kinds.iter().copied().filter(|&kind| !hooks::is_registered(kind)).collect();
+    let paths = torch.shims(py, &[&missing[..], for_origins.then_some(Kind::Autograd).as_slice()].concat())?;
+    without_the_gil(py, || {
+        fork::register_handlers();
+        // Another thread may have got there during the build.
+        let mut shims = missing.iter().zip(&paths).filter(|shim| !hooks::is_registered(*shim.0));
+        shims.try_for_each(|(&kind, path)| install_shim(kind, path))
+    })
+}
+
+fn install_shim(kind: Kind, path: &Path) -> Result<(), String> {
     type Install = unsafe extern "C" fn(&'static Api, &mut Hooks) -> *const c_char;
-    let missing = kinds.iter().filter(|&&kind| !hooks::is_registered(kind));
-    let shims = missing.map(|&kind| Ok((kind, torch.shim(kind)?))).collect::<Result<Vec<_>, String>>()?;
-    fork::register_handlers();
-    for (kind, path) in shims {
-        let mut hooks = Hooks::default();
-        // SAFETY: the library was built from this version's sources, whose entry point has this signature and returns
-        // null or a C string that lasts.
-        unsafe {
-            let install =
-                load(&path)?.get::<Install>("elbowroom_install").map_err(|error| unloadable(&path, &error))?;
-            let failure = install(&API, &mut hooks);
-            if !failure.is_null() {
-                return Err(CStr::from_ptr(failure).to_string_lossy().into_owned());
-            }
+    let mut hooks = Hooks::default();
+    // SAFETY: the library was built from this version's sources, whose entry point has this signature and returns null
+    // or a C string that lasts.
+    unsafe {
+        let install = load(path)?.get::<Install>("elbowroom_install").map_err(|error| unloadable(path, &error))?;
+        let failure = install(&API, &mut hooks);
+        if !failure.is_null() {
+            return Err(CStr::from_ptr(failure).to_string_lossy().into_owned());
         }
-        hooks::register(kind, hooks);
     }
+    hooks::register(kind, hooks);
     Ok(())
 }
 

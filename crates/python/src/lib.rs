@@ -26,6 +26,7 @@ mod reporting;
 mod results;
 mod room;
 mod saved;
+mod shims;
 mod sources;
 mod status;
 mod steps;
@@ -43,7 +44,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        custom_functions::UnhookedApply,
+        custom_functions::spare_custom_functions,
         failure::complete_diagnosis,
         fitting::{BatchSearch, suspend_relief, suspend_spilling},
         frames::{is_running, running_instances},
@@ -65,6 +66,7 @@ mod _native {
         results::{Shown, parse_size, plot_cells, report, size_text},
         room::{Room, context_bytes, release_idle_pages, rooms},
         saved::{Saved, pack, unpack},
+        shims::build_shims,
         status::{cuda_order, freest_device, probe_driver, survey_devices},
         steps::mark_step,
         tokens::{TokenEpoch, TokenIndex},

@@ -1,77 +1,128 @@
-//! Keeps built shims, one for each torch and each version of the sources.
+//! Keeps built shims, one for each torch, system and version of the sources.
 
 use std::{
     env,
-    fs::{self, DirBuilder, File},
+    fs::{self, DirBuilder, File, Permissions, TryLockError},
     hash::{DefaultHasher, Hash, Hasher},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use crate::{
-    BuildError, Kind, Torch,
-    compile::{SOURCES, compile, version_number},
-};
+use rustix::fs::{Access, StatVfsMountFlags};
+use tempfile::TempDir;
 
-/// The path of the shim, built now if it is not cached. Processes that start together build it once.
-pub fn built_shim(kind: Kind, torch: &Torch) -> Result<PathBuf, BuildError> {
-    version_number(torch)?;
-    let directory = cache_directory()?;
-    let mut key = DefaultHasher::new();
-    (kind, &torch.version, &torch.commit, torch.cxx11_abi, SOURCES, env::consts::ARCH).hash(&mut key);
-    let shim = directory.join(format!("shim-{:016x}.so", key.finish()));
-    if is_whole(&shim) {
-        return Ok(shim);
-    }
-    let cache_error = |cause| BuildError::Cache { directory: directory.clone(), cause };
-    let lock = File::create(shim.with_extension("lock")).map_err(cache_error)?;
-    // Without locks, as on some network filesystems, each process builds its own and the last rename wins.
-    let _ = lock.lock();
-    if !is_whole(&shim) {
-        let scratch = tempfile::tempdir_in(&directory).map_err(cache_error)?;
-        SOURCES.iter().try_for_each(|(name, text)| fs::write(scratch.path().join(name), text)).map_err(cache_error)?;
-        let built = scratch.path().join("shim.so");
-        compile(kind, torch, scratch.path(), &built, &shim.with_extension("log"))?;
-        publish(&built, &shim).map_err(cache_error)?;
-    }
-    Ok(shim)
+use crate::{BuildError, Kind, Torch, compile::SOURCES};
+
+const SCRATCH_PREFIX: &str = "scratch-";
+/// Longer than any build. A lock cannot tell instead, as it may not reach the other machines that share the cache.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+
+/// One shim's place in the cache.
+pub struct Entry {
+    pub shim: PathBuf,
 }
 
-/// Loading a truncated library kills the process, so its length is kept beside it.
-fn is_whole(shim: &Path) -> bool {
-    let expected = fs::read_to_string(shim.with_extension("length"));
-    fs::metadata(shim).is_ok_and(|metadata| expected.is_ok_and(|length| length == metadata.len().to_string()))
-}
+impl Entry {
+    /// Where the shim is, if only in a cache that is now read-only, and otherwise where it can be put.
+    pub fn find(kind: Kind, torch: &Torch) -> Result<Self, BuildError> {
+        let mut key = DefaultHasher::new();
+        // Containers that share a home differ in their C++ libraries.
+        let system = (env::consts::ARCH, fs::read("/etc/os-release").ok());
+        (kind, &torch.version, &torch.commit, torch.cxx11_abi, SOURCES, system).hash(&mut key);
+        let within = |directory: &Path| Self { shim: directory.join(format!("shim-{:016x}.so", key.finish())) };
 
-fn publish(built: &Path, shim: &Path) -> io::Result<()> {
-    let file = File::open(built)?;
-    file.sync_all()?;
-    fs::rename(built, shim)?;
-    fs::write(shim.with_extension("length"), file.metadata()?.len().to_string())
-}
-
-/// The user's cache directory, or a temporary one when home is read-only.
-fn cache_directory() -> Result<PathBuf, BuildError> {
-    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let usual = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
-    if let Some(directory) =
-        usual.map(|cache| cache.join("elbowroom")).filter(|directory| make_private(directory).is_ok())
-    {
-        return Ok(directory);
+        let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let usual = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
+        let usual = usual.map(|cache| cache.join("elbowroom"));
+        let spare = env::temp_dir().join(format!("elbowroom-{}", rustix::process::geteuid().as_raw()));
+        let loadable = usual.iter().chain([&spare]).filter(|directory| check_loadable(directory).is_ok());
+        if let Some(entry) = loadable.map(|directory| within(directory)).find(Self::is_whole) {
+            return Ok(entry);
+        }
+        match usual.filter(|directory| prepare(directory).is_ok()) {
+            Some(directory) => Ok(within(&directory)),
+            None => prepare(&spare).map(|()| within(&spare)).map_err(|cause| within(&spare).error(cause)),
+        }
     }
-    let directory = env::temp_dir().join(format!("elbowroom-{}", rustix::process::geteuid().as_raw()));
-    make_private(&directory).map_err(|cause| BuildError::Cache { directory: directory.clone(), cause })?;
-    Ok(directory)
+
+    /// Loading a truncated library kills the process, so its length is kept beside it.
+    pub fn is_whole(&self) -> bool {
+        let expected = fs::read_to_string(self.shim.with_extension("length"));
+        fs::metadata(&self.shim).is_ok_and(|file| expected.is_ok_and(|length| length == file.len().to_string()))
+    }
+
+    /// The right to build it, or `None` while another has that.
+    pub fn try_lock(&self) -> io::Result<Option<Lock>> {
+        let file = File::create(self.shim.with_extension("lock"))?;
+        // Without locks, as on some network filesystems, each process builds its own and the last rename wins.
+        Ok((!matches!(file.try_lock(), Err(TryLockError::WouldBlock))).then(|| Lock(file)))
+    }
+
+    /// A directory to build in. Those that killed builds have left are removed.
+    pub fn scratch(&self) -> io::Result<TempDir> {
+        for item in fs::read_dir(self.directory())?.flatten() {
+            let age = item.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
+            if item.file_name().to_string_lossy().starts_with(SCRATCH_PREFIX) && age > Some(ABANDONED_AFTER) {
+                let _ = fs::remove_dir_all(item.path());
+            }
+        }
+        let private = Permissions::from_mode(0o700);
+        tempfile::Builder::new().prefix(SCRATCH_PREFIX).permissions(private).tempdir_in(self.directory())
+    }
+
+    pub fn publish(&self, built: &Path) -> io::Result<()> {
+        let file = File::open(built)?;
+        file.set_permissions(Permissions::from_mode(0o700))?;
+        file.sync_all()?;
+        fs::rename(built, &self.shim)?;
+        let _ = fs::remove_file(self.log());
+        fs::write(self.shim.with_extension("length"), file.metadata()?.len().to_string())
+    }
+
+    /// For the messages of a build that failed.
+    pub fn log(&self) -> PathBuf {
+        self.shim.with_extension("log")
+    }
+
+    pub fn error(&self, cause: io::Error) -> BuildError {
+        let directory = self.directory().to_owned();
+        match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => BuildError::DiskFull(directory),
+            _ => BuildError::Cache { directory, cause },
+        }
+    }
+
+    fn directory(&self) -> &Path {
+        self.shim.parent().expect("a shim is in a directory")
+    }
+}
+
+pub struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing would not release it while a child that another thread has forked lives.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+fn prepare(directory: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    check_loadable(directory)?;
+    Ok(rustix::fs::access(directory, Access::WRITE_OK)?)
 }
 
 /// Code is loaded from here, so nobody else may be able to write to it.
-fn make_private(directory: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+fn check_loadable(directory: &Path) -> io::Result<()> {
     let user = rustix::process::geteuid().as_raw();
     let (link, target) = (fs::symlink_metadata(directory)?, fs::metadata(directory)?);
     if link.uid() != user || target.uid() != user || target.mode() & 0o022 != 0 {
         return Err(io::Error::other("another user can write to it"));
     }
-    Ok(rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)?)
+    if rustix::fs::statvfs(directory).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC)) {
+        return Err(io::Error::other("it is mounted noexec"));
+    }
+    Ok(())
 }

@@ -1,12 +1,16 @@
 //! One run of the C++ compiler.
 
 use std::{
-    env, fs,
+    env, fs, io,
     path::{Path, PathBuf},
     process::Command,
 };
 
-use crate::{BuildError, Kind, Torch, compiler::run_compiler};
+use tempfile::TempDir;
+
+use crate::{BuildError, Kind, Torch, cache::Entry, compiler::Running};
+
+const OUTPUT: &str = "shim.so";
 
 /// As major × 100 + minor.
 const OLDEST_TORCH: u32 = 209;
@@ -36,8 +40,58 @@ pub fn version_number(torch: &Torch) -> Result<u32, BuildError> {
     number.filter(|&number| number >= OLDEST_TORCH).ok_or_else(|| BuildError::UnknownTorch(torch.version.clone()))
 }
 
-/// Compiles the sources in `directory` to `output`. On failure the compiler's messages are left in `log`.
-pub fn compile(kind: Kind, torch: &Torch, directory: &Path, output: &Path, log: &Path) -> Result<(), BuildError> {
+pub struct Compilation {
+    // Dropped first, so that nothing writes to the directory while it is removed.
+    compiler: Running,
+    scratch: TempDir,
+}
+
+impl Compilation {
+    pub fn start(kind: Kind, torch: &Torch, entry: &Entry) -> Result<Self, BuildError> {
+        let scratch = entry.scratch().map_err(|cause| entry.error(cause))?;
+        let written = SOURCES.iter().try_for_each(|(name, text)| fs::write(scratch.path().join(name), text));
+        written.map_err(|cause| entry.error(cause))?;
+        let arguments = arguments(kind, torch, scratch.path())?;
+        // A compiler that is killed leaves its temporary files.
+        let compiler = Running::start(|command| command.args(arguments.get_args()).env("TMPDIR", scratch.path()));
+        Ok(Self { compiler: compiler.map_err(BuildError::NoCompiler)?, scratch })
+    }
+
+    /// The library, once it is built. On failure the compiler's messages are left in the entry's log.
+    pub fn result(&mut self, torch: &Torch, entry: &Entry) -> Result<Option<PathBuf>, BuildError> {
+        let Some((status, messages)) = self.compiler.ending() else { return Ok(None) };
+        let built = self.scratch.path().join(OUTPUT);
+        if status.map_or(!messages.contains("error: "), |status| status.success()) && built.exists() {
+            return Ok(Some(built));
+        }
+        if ["No space left on device", "quota exceeded"].iter().any(|words| messages.contains(words)) {
+            return Err(entry.error(io::ErrorKind::StorageFull.into()));
+        }
+        let _ = fs::write(entry.log(), &messages);
+        let first_error = messages.lines().find_map(|line| line.split_once("error: ")).map(|(_, error)| error.into());
+        let ending = status.map_or("no library".into(), |status| status.to_string());
+        Err(BuildError::Compiler {
+            version: torch.version.clone(),
+            first_error: first_error.unwrap_or_else(|| format!("the compiler ended with {ending}")),
+            remedy: remedy(version_number(torch)?, &messages),
+            log: entry.log(),
+        })
+    }
+}
+
+fn remedy(version: u32, messages: &str) -> String {
+    if ["Killed", "out of memory", "memory exhausted"].iter().any(|words| messages.contains(words)) {
+        "The compiler ran out of memory: run it once where 2 GB are free".into()
+    } else if version > NEWEST_TORCH {
+        let (major, minor) = (NEWEST_TORCH / 100, NEWEST_TORCH % 100);
+        format!("This elbowroom knows torch up to {major}.{minor}: upgrade elbowroom, or install that torch")
+    } else {
+        "Set CXX to g++ 11 or newer".into()
+    }
+}
+
+/// For the sources in `directory`, as the arguments of a command that is never run.
+fn arguments(kind: Kind, torch: &Torch, directory: &Path) -> Result<Command, BuildError> {
     let version = version_number(torch)?;
     let mut arguments = Command::new("");
     arguments
@@ -62,7 +116,7 @@ pub fn compile(kind: Kind, torch: &Torch, directory: &Path, output: &Path, log: 
             Kind::Autograd => "autograd.cpp",
         }))
         .arg("-o")
-        .arg(output)
+        .arg(directory.join(OUTPUT))
         .arg("-L")
         .arg(torch.root.join("lib"))
         .arg("-lc10");
@@ -75,21 +129,7 @@ pub fn compile(kind: Kind, torch: &Torch, directory: &Path, output: &Path, log: 
             arguments.arg("-idirafter").arg(cuda_include(torch, header)?);
         }
     }
-    let (_, ran) = run_compiler(&Vec::from_iter(arguments.get_args())).map_err(BuildError::NoCompiler)?;
-    if ran.status.success() {
-        return Ok(());
-    }
-    let messages = String::from_utf8_lossy(&ran.stderr);
-    let _ = fs::write(log, &*messages);
-    let first_error = messages.lines().find_map(|line| line.split_once("error: ")).map(|(_, error)| error.to_owned());
-    let remedy = if version > NEWEST_TORCH {
-        let (major, minor) = (NEWEST_TORCH / 100, NEWEST_TORCH % 100);
-        format!("This elbowroom knows torch up to {major}.{minor}: upgrade elbowroom, or install that torch")
-    } else {
-        "Set CXX to g++ 11 or newer".into()
-    };
-    let first_error = first_error.unwrap_or_else(|| format!("the compiler ended with {}", ran.status));
-    Err(BuildError::Compiler { version: torch.version.clone(), first_error, remedy, log: log.to_owned() })
+    Ok(arguments)
 }
 
 /// The first directory with `header`: those that torch was installed with, then a toolkit's.

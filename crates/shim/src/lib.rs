@@ -2,13 +2,14 @@
 //! torch release, so no one binary could serve them all.
 #![forbid(unsafe_code)]
 
+mod building;
 mod cache;
 mod compile;
 mod compiler;
 
 use std::path::PathBuf;
 
-pub use cache::built_shim;
+pub use building::{Building, Progress};
 pub use compile::version_number;
 pub use compiler::working_compiler;
 
@@ -50,4 +51,6 @@ pub enum BuildError {
     Compiler { version: String, first_error: String, remedy: String, log: PathBuf },
     #[error("the shim cannot be kept in {}: {cause}. Set XDG_CACHE_HOME to a writable directory of your own", directory.display())]
     Cache { directory: PathBuf, cause: std::io::Error },
+    #[error("there is no room for the shim in {}. Free 50 MB there, or set XDG_CACHE_HOME to another disk", .0.display())]
+    DiskFull(PathBuf),
 }
