@@ -36,10 +36,19 @@ pub struct AutogradPosition {
     pub is_running: bool,
 }
 
+#[derive(Default)]
+#[repr(C)]
+pub struct SavedFacts {
+    pub tensor: usize,
+    pub packed: usize,
+    pub unpack_hook: usize,
+}
+
 #[repr(C)]
 pub struct Inspector {
     tensor: unsafe extern "C" fn(u64, &mut TensorFacts),
     storage: unsafe extern "C" fn(u64, &mut StorageFacts),
+    saved: Option<unsafe extern "C" fn(u64, &mut SavedFacts)>,
 }
 
 static INSPECTOR: OnceLock<Inspector> = OnceLock::new();
@@ -92,6 +101,17 @@ impl Inspector {
         // SAFETY: passed on to the caller.
         unsafe { (self.storage)(storage, &mut facts) };
         facts
+    }
+
+    /// `None` with a torch that shows it to Python.
+    ///
+    /// # Safety
+    /// The GIL must be held, and `variable` must give the address of a live `SavedVariable`.
+    pub unsafe fn saved(&self, variable: impl FnOnce() -> u64) -> Option<SavedFacts> {
+        let mut facts = SavedFacts::default();
+        // SAFETY: passed on to the caller.
+        unsafe { self.saved?(variable(), &mut facts) };
+        Some(facts)
     }
 }
 

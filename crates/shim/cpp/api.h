@@ -119,9 +119,17 @@ struct TensorFacts {
   bool is_sparse, requires_grad, has_grad, may_be_cast;
 };
 
+// Borrowed from an autograd node: a tensor, or what a pack hook made of it and the hook that unpacks that.
+struct SavedFacts {
+  void* tensor;
+  void* packed;
+  void* unpack_hook;
+};
+
 struct Inspector {
   void (*tensor)(const void* tensor, TensorFacts* facts);
   void (*storage)(const void* storage, StorageFacts* facts);
+  void (*saved)(const void* saved_variable, SavedFacts* facts);  // Null where Python can read it.
 };
 
 struct AutogradPosition {

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <c10/core/UndefinedTensorImpl.h>
+#if ELBOWROOM_TORCH < 210
+#include <torch/csrc/autograd/saved_variable.h>
+#endif
 
 #include "api.h"
 
@@ -37,8 +40,26 @@ inline void inspect_tensor(const void* pointer, TensorFacts* facts) noexcept try
   // What was read so far stands.
 }
 
+#if ELBOWROOM_TORCH < 210
+inline void inspect_saved(const void* pointer, SavedFacts* facts) noexcept try {
+  const auto* saved = static_cast<const torch::autograd::SavedVariable*>(pointer);
+  if (const auto hooks = saved->retrieve_unpack_hook_data()) {
+    facts->unpack_hook = hooks->first.ptr(&hooks->first.pyinterpreter());
+    facts->packed = hooks->second.ptr(&hooks->second.pyinterpreter());
+    return;
+  }
+  // The tensor is its first member, and private.
+  auto* tensor = *static_cast<c10::TensorImpl* const*>(pointer);
+  if (tensor != c10::UndefinedTensorImpl::singleton()) facts->tensor = tensor;
+} catch (const std::exception&) {
+  // Hooks written in C++ do not tell.
+}
+#else
+constexpr auto inspect_saved = nullptr;
+#endif
+
 }  // namespace elbowroom
 
 void elbowroom_inspector(elbowroom::Inspector* inspector) {
-  *inspector = {&elbowroom::inspect_tensor, &elbowroom::inspect_storage};
+  *inspector = {&elbowroom::inspect_tensor, &elbowroom::inspect_storage, elbowroom::inspect_saved};
 }

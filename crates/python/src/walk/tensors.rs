@@ -1,9 +1,11 @@
 //! The references that torch keeps out of the collector's sight, and the roles that models give their tensors.
 
+use std::ptr::null;
+
 use elbowroom_holders::{Class, Kind, Node, Shape, Tensor};
 use pyo3::{
     exceptions::PyRuntimeError,
-    intern,
+    ffi, intern,
     prelude::*,
     types::{PyList, PyTuple},
 };
@@ -96,6 +98,27 @@ impl<'py> Torch<'py> {
                     .into_iter()
                     .collect()
             }
+        }
+    }
+
+    /// What a node has saved, as any pack hook left it, and the hook that unpacks it. `_saved_*` would run that.
+    fn contents(&self, saved: &Object<'py>) -> Option<(Object<'py>, Option<Object<'py>>)> {
+        let py = saved.py();
+        saved.get_type().name().ok().filter(|name| name == "SavedTensor")?;
+        // SAFETY: it is pybind11's wrapper of a `SavedVariable`, whose address follows the object's header, and the
+        // caller holds the node.
+        let Some(facts) = (unsafe { self.inspector.saved(|| *saved.as_ptr().add(1).cast()) }) else {
+            let data = saved.getattr(intern!(py, "data")).ok().filter(|data| !data.is_none())?;
+            return Some((data, saved.getattr(intern!(py, "unpack_hook")).ok()));
+        };
+        // SAFETY: each is null or kept alive by the node. A capsule with no destructor only carries its pointer.
+        unsafe {
+            if facts.tensor == 0 {
+                let object = |address: usize| Bound::from_borrowed_ptr_or_opt(py, address as *mut _);
+                return Some((object(facts.packed)?, object(facts.unpack_hook)));
+            }
+            let capsule = Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(facts.tensor as *mut _, null(), None));
+            Some((self.native.call_method1(intern!(py, "_wrap_tensor_impl"), (capsule.ok()?,)).ok()?, None))
         }
     }
 
@@ -192,7 +215,7 @@ impl<'py> Walker<'py> {
     }
 
     fn operation_referents(&mut self, node: Node, operation: &Object<'py>, info: &TypeInfo<'py>) -> Vec<Object<'py>> {
-        let (py, mut referents) = (self.py, Vec::new());
+        let mut referents = Vec::new();
         self.scan.additions.extend((info.name == "AddBackward0").then_some(node));
         for (name, field) in &info.fields {
             let is_saved = name.starts_with("_raw_saved_");
@@ -203,17 +226,13 @@ impl<'py> Walker<'py> {
             match name.as_str() {
                 "next_functions" => referents.extend(values.iter().filter_map(|edge| edge.get_item(0).ok())),
                 "variable" => referents.push(value),
-                // `data` is what the pack hook returned. The `_saved_*` attributes would unpack it.
                 _ => {
                     for saved in values {
-                        let Some(data) = saved.getattr(intern!(py, "data")).ok().filter(|data| !data.is_none()) else {
-                            continue;
-                        };
+                        let Some((data, unpack_hook)) = self.torch.contents(&saved) else { continue };
                         if !name.starts_with("_raw_saved_result") {
                             self.note_saved_input(node, operation, &data);
                         }
-                        referents
-                            .extend([Some(data), saved.getattr(intern!(py, "unpack_hook")).ok()].into_iter().flatten());
+                        referents.extend([Some(data), unpack_hook].into_iter().flatten());
                     }
                 }
             }
