@@ -1,12 +1,13 @@
 """Writes beside the destination and then renames, so that a failure leaves the old checkpoint and nothing else."""
 
+import contextlib
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 # A Transformers checkpoint's own files. One left from the checkpoint being replaced would be read with the new ones.
 _CHECKPOINT_FILES = re.compile(
@@ -54,7 +55,7 @@ def write_file(path: Path, write: Callable[[Any], object]) -> int:
     draft = _draft_in(target.parent)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("xb") as file:
+        with _created(draft) as file:
             if target.exists():
                 shutil.copymode(target, draft)
             write_through(file, write)
@@ -96,6 +97,18 @@ def write_directory(path: Path, write: Callable[[Path], object]) -> int:
         return size
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _created(path: Path) -> Iterator[BinaryIO]:
+    """Closing writes what is left in the buffer, and a failure of that must not hide the first one, or Ctrl-C."""
+    with path.open("xb") as file:
+        try:
+            yield file
+        except BaseException:
+            with contextlib.suppress(OSError):
+                file.close()
+            raise
 
 
 def _draft_in(directory: Path) -> Path:
