@@ -39,6 +39,15 @@ def figures():
 """
 
 
+def pytest_configure():
+    # fastai imports `torch.jit.script`, which newer torches lack. Its tests are skipped while it cannot be imported.
+    if not hasattr(torch.jit, "script"):
+        try:
+            import fastai.layers  # noqa: F401
+        except ImportError:
+            sys.modules["fastai"] = None
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

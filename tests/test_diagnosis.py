@@ -202,6 +202,7 @@ def test_an_ignored_size_argument_shows_as_the_input_and_earlier_models_are_clea
     """On the CPU a smaller card stands for the 8 GB one, which would take minutes to fill."""
     library = "torchvision" if device == "cuda" else "fastai"
     pytest.importorskip("torchvision")
+    pytest.importorskip(library)
     source = """
 with pytest.raises(torch.OutOfMemoryError) as caught:
     fit()

@@ -243,8 +243,8 @@ def test_numpy_arrays_and_scripted_models_hold_tensors_too(shell):
     source = """
 arrays = [block(1).numpy() for _ in range(3)]
 sliced = torch.from_numpy(block(4).numpy()[100:200])
-torch.jit.script(nn.Linear(1024, 2048, bias=False)).save("model.pt")
-scripted = torch.jit.load("model.pt")
+torch.jit._script.script(nn.Linear(1024, 2048, bias=False)).save("model.pt")  # Newer torches have no public name.
+scripted = torch.jit._serialization.load("model.pt")
 gc.collect()
 found = elbowroom.holders()
 sizes = [(row.path, row.live_bytes // MiB) for row in found]

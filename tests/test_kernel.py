@@ -6,6 +6,7 @@ import pytest
 from conftest import ROOT
 
 pytest.importorskip("nbclient")
+pytest.importorskip("fastai")
 
 
 def test_the_example_notebook_runs(shell, device):

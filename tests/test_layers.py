@@ -226,7 +226,8 @@ def test_optimizers_and_wrapped_models(run):
         assert state(torch.optim.SGD(model[4].parameters(), momentum=0.9)) == 2570 * 4
         assert state(torch.optim.Adagrad(model[4].parameters())) == 2570 * 4 + 2 * 4
         plain = elbowroom.summary(model, x)
-        for wrapped in (torch.compile(model, backend="eager"), nn.DataParallel(model), torch.jit.script(model).eval()):
+        scripted = torch.jit._script.script(model).eval()  # Newer torches have no public name.
+        for wrapped in (torch.compile(model, backend="eager"), nn.DataParallel(model), scripted):
             result = elbowroom.summary(wrapped, x)
             assert (result.optimizer_bytes, result.saved_bytes) == (plain.optimizer_bytes, plain.saved_bytes), result
             assert all(parameter.grad is None for parameter in wrapped.parameters())

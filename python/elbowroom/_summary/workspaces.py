@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -11,14 +12,14 @@ _aten = torch.ops.aten
 
 # Their results include a reserve for backward, whose size only the real kernel knows.
 UNSIZED = ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn")
-# Their one number sits in a storage as large as their input, and they reduce from a second such.
+# They reduce from a tensor as large as their input. In older torches their one number sits in a second such.
 _WIDE_LOSSES = (_aten.mse_loss.default, _aten.smooth_l1_loss.default)
 
 
 def widen(func: Any, args: Any, fake: Any) -> None:
     """Gives a fake result the storage that the real one has."""
-    if func in _WIDE_LOSSES:
-        fake.untyped_storage().resize_(max(args[0].numel(), args[1].numel(), fake.numel()) * fake.element_size())
+    if func in _WIDE_LOSSES and _keeps_wide_storage(func):
+        fake.untyped_storage().resize_(_unreduced_bytes(args, fake))
 
 
 def workspace(func: Any, args: Any, result: Any) -> int:
@@ -35,8 +36,19 @@ def workspace(func: Any, args: Any, result: Any) -> int:
     if func is _aten.mkldnn_rnn_layer_backward.default:
         return int(5 * args[7].nbytes + 2 * (args[1].nbytes + args[2].nbytes))
     if func in _WIDE_LOSSES and not result.dim():
-        return int(result.untyped_storage().nbytes())
+        return _unreduced_bytes(args, result)
     return 0
+
+
+@functools.cache
+def _keeps_wide_storage(loss: Any) -> bool:
+    pair = torch.zeros(2, dtype=torch.float32, device="cpu")
+    result = loss(pair, pair)
+    return bool(result.untyped_storage().nbytes() > result.nbytes)
+
+
+def _unreduced_bytes(args: Any, result: torch.Tensor) -> int:
+    return int(max(args[0].numel(), args[1].numel(), result.numel()) * result.element_size())
 
 
 def _convolution(

@@ -106,7 +106,7 @@ impl<'py> Torch<'py> {
         let py = saved.py();
         saved.get_type().name().ok().filter(|name| name == "SavedTensor")?;
         // SAFETY: it is pybind11's wrapper of a `SavedVariable`, whose address follows the object's header, and the
-        // caller holds the node.
+        // caller holds its owner.
         let Some(facts) = (unsafe { self.inspector.saved(|| *saved.as_ptr().add(1).cast()) }) else {
             let data = saved.getattr(intern!(py, "data")).ok().filter(|data| !data.is_none())?;
             return Some((data, saved.getattr(intern!(py, "unpack_hook")).ok()));
@@ -159,6 +159,12 @@ impl<'py> Walker<'py> {
             (Class::Operation, _) => self.operation_referents(node, object, info),
             (_, Some(Special::Saved)) => {
                 object.cast::<Saved>().iter().map(|saved| saved.get().tensor(self.py)).collect()
+            }
+            // Elsewhere a `SavedTensor` may outlive the node that it points into. These own what they saved.
+            (_, Some(Special::Checkpoint)) if self.may_read_saved => {
+                let inputs = raw::attribute(object, "saved_args").and_then(|list| list.cast_into::<PyList>().ok());
+                let contents = inputs.iter().flatten().filter_map(|input| self.torch.contents(&input));
+                contents.flat_map(|(data, unpack_hook)| [Some(data), unpack_hook]).flatten().collect()
             }
             (_, Some(Special::Array)) => {
                 array_referents(object).map_or(Vec::new(), |(base, items)| base.into_iter().chain(items).collect())

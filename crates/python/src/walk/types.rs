@@ -30,6 +30,8 @@ const PLAIN_PROPERTIES: [&str; 10] = [
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Special {
     Array,
+    /// What gradient checkpointing keeps to run a region again.
+    Checkpoint,
     /// A tensor under elbowroom's own saved-tensor hooks.
     Saved,
     ScriptModule,
@@ -81,6 +83,7 @@ impl<'py> Types<'py> {
         ];
         let specials = [
             (find("numpy", "ndarray"), Special::Array),
+            (find("torch.utils.checkpoint", "_CheckpointFrame"), Special::Checkpoint),
             (find("torch._C", "ScriptModule"), Special::ScriptModule),
             (Some(py.get_type::<crate::saved::Saved>().into_any()), Special::Saved),
         ];
