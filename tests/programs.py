@@ -1,37 +1,13 @@
 """Small training programs. `python programs.py NAME...` prints a digest of each one's results."""
 
-import hashlib
-import os
+import io
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from real.common import DEVICE, ROWS, WIDTH, batch, mlp, show, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")
-# The CPU is slow, and a GPU's fixed workspaces would dwarf small activations.
-ROWS = 32768 if DEVICE == "cuda" else 8192
-WIDTH = 128
-
-
-def mlp(depth=8):
-    return nn.Sequential(
-        *(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.LayerNorm(WIDTH)) for _ in range(depth))
-    )
-
-
-def batch(step=0):
-    return torch.randn(ROWS - step * 389 % 1000, WIDTH, device=DEVICE)
-
-
-def train(model, backward, steps=4):
-    model.to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    for step in range(steps):
-        optimizer.zero_grad()
-        backward(model, step)
-        optimizer.step()
-    return list(model.parameters())
 
 
 def plain():
@@ -120,6 +96,73 @@ def data_loader():
     return train(mlp(), lambda model, _: model(next(batches)[0].to(DEVICE, non_blocking=True)).sin().mean().backward())
 
 
+def recurrent():
+    def backward(model, step):
+        sequences = batch().view(16, -1, WIDTH)
+        packed = nn.utils.rnn.pack_padded_sequence(sequences, sorted([16, 9] * (ROWS // 32), reverse=True))
+        model[1](model[0](packed)[0])[0].data.sin().mean().backward()
+        model[0](sequences)[0].sin().mean().backward()
+
+    return train(nn.ModuleList([nn.LSTM(WIDTH, WIDTH, 2, dropout=0.1), nn.GRU(WIDTH, WIDTH)]), backward)
+
+
+def scaled_and_averaged():
+    model = mlp().to(DEVICE)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler(DEVICE)
+    for step in range(4):
+        with torch.autocast(DEVICE, torch.float16, enabled=DEVICE == "cuda"):
+            loss = model(batch(step)).float().sin().mean()
+        with torch.inference_mode():
+            checked = average(batch()).mean()
+        torch.save(model, io.BytesIO())
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=False)
+        average.update_parameters(model)
+    return [checked, *average.parameters()]
+
+
+def line_search():
+    model, inputs = mlp().to(DEVICE), batch()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+
+    def evaluate():
+        optimizer.zero_grad()
+        loss = model(inputs).sin().mean()
+        loss.backward()
+        return loss
+
+    optimizer.step(evaluate)
+    return list(model.parameters())
+
+
+def scripted():
+    model = torch.jit.script(mlp())
+    # Which of its passes are optimised may depend on timing.
+    with torch.jit.optimized_execution(False):
+        return train(model, lambda model, step: model(batch(step)).sin().mean().backward())
+
+
+def adversarial():
+    def backward(model, step):
+        fake = model[:4](batch(step))
+        model[4:](fake.detach()).sin().mean().backward()
+        model[4:](fake).cos().mean().backward(inputs=list(model[:4].parameters()))
+
+    return train(mlp(), backward)
+
+
+def two_threads():
+    models, inputs = [mlp(4), mlp(4)], batch()
+    learn = lambda model: train(model, lambda model, _: model(inputs).sin().mean().backward(), steps=6)  # noqa: E731
+    with ThreadPoolExecutor(2) as pool:
+        return [weight for weights in pool.map(learn, models) for weight in weights]
+
+
 def compiled(mode=None):
     @torch.compile(mode=mode, backend="inductor" if DEVICE == "cuda" else "aot_eager")
     def loss(model, inputs):
@@ -156,14 +199,10 @@ def graphed():
 
 
 def main(names):
-    torch.use_deterministic_algorithms(True)
     for name in names:
         torch.manual_seed(0)
-        digest = hashlib.sha256()
-        for tensor in globals()[name]():
-            assert tensor.isfinite().all()
-            digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
-        print(name, digest.hexdigest())
+        print(name, end=" ")
+        show(globals()[name]())
 
 
 if __name__ == "__main__":

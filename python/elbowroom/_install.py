@@ -133,12 +133,14 @@ def _follow_torch() -> None:
     import torch
 
     from elbowroom._pressure import review
+    from elbowroom._sharing import follow_sent_tensors
     from elbowroom._steps import follow_optimizers
 
     autograd: Any = torch.autograd
     run, current_task = autograd._engine_run_backward, torch._C._current_graph_task_id
     autograd._engine_run_backward = _native.ReviewedBackward(run, review, current_task)
     follow_optimizers()
+    follow_sent_tensors()
     torch.OutOfMemoryError.__str__ = _with_whole_diagnosis  # type: ignore[method-assign, assignment]
     atexit.register(_native.prepare_for_exit)
 
@@ -156,6 +158,8 @@ def _with_whole_diagnosis(error: RuntimeError) -> str:
 @functools.cache
 def _narrow_mem_get_info() -> None:
     """`device_map="auto"` plans from `mem_get_info`, which asks the driver and would overlook the budget."""
+    from traceback import walk_stack
+
     import torch
 
     runtime: Any = torch._C._cudart  # type: ignore[attr-defined]
@@ -163,6 +167,11 @@ def _narrow_mem_get_info() -> None:
 
     def within_budget(device: int) -> tuple[int, int]:
         free, total = from_driver(device)
-        return _native.within_budget(free, total, torch.cuda.memory_reserved(device))
+        free, total = _native.within_budget(free, total, torch.cuda.memory_reserved(device))
+        # Transformers allocates up to the total less 1.2 GiB, and does not expect a card that small.
+        callers = (frame.f_code.co_name for frame, _ in walk_stack(sys._getframe()))
+        if total < 2**31 and "caching_allocator_warmup" in callers:
+            return free, 2**31
+        return free, total
 
     runtime.cudaMemGetInfo = within_budget

@@ -11,12 +11,11 @@ use std::{ffi::c_int, ptr::null_mut, sync::OnceLock};
 
 use pyo3::{
     ffi::{self, PyObject},
-    intern,
     prelude::*,
     types::{PyCFunction, PyTuple},
 };
 
-use crate::saved;
+use crate::{interned::intern, saved};
 
 const COMPILED: &str = "torch._functorch._aot_autograd.runtime_wrappers";
 const CHECKPOINT: &str = "torch.utils.checkpoint";

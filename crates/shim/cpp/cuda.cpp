@@ -1,16 +1,9 @@
 // Puts elbowroom under torch's CUDA tensors.
 //
-// The stock allocator keeps what only it can serve: graph pools, memory pools, and everything while its history is
-// recorded or caching is off. Every pointer gets one deleter, which tells the two apart by address.
-#include <c10/core/impl/GPUTrace.h>
+// Every pointer gets one deleter, which tells elbowroom's from the stock allocator's by address.
 #include <c10/cuda/CUDAFunctions.h>
 
-#include <algorithm>
-#include <mutex>
-#include <set>
-
-#include "pool_source.h"
-#include "statistics.h"
+#include "beside_stock.h"
 #include "storages.h"
 #include "tensors.h"
 
@@ -21,14 +14,6 @@ void release(void* address);
 
 Stream current_stream(c10::Device device) { return to_stream(c10::cuda::getCurrentCUDAStream(device.index())); }
 
-bool is_capturing() { return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None; }
-
-Room room_on(DeviceIndex device) {
-  Room room{};
-  check(api->room(device, &room));
-  return room;
-}
-
 void report_to_profiler(void* address, int64_t change, DeviceIndex device) {
   Stats stats{};
   if (!api->stats(device, &stats)) return;
@@ -36,46 +21,9 @@ void report_to_profiler(void* address, int64_t change, DeviceIndex device) {
                                    c10::Device(c10::kCUDA, device));
 }
 
-// Sends some streams' or threads' allocations to a pool, for a graph capture or for use_mem_pool.
-struct Route {
-  MempoolId_t pool;
-  std::function<bool(cudaStream_t)> filter;
-  bool may_spill;
-};
-
-enum class Target { Own, Stock, Pool, SpillingPool };
-
-struct DeviceState {
-  std::atomic<bool> stock_changed{false};
-  std::atomic<bool> stock_freed{false};
-  std::atomic<size_t> route_count{0};
-  std::mutex mutex;
-  std::vector<Route> routes;
-  std::set<MempoolId_t> spilling_pools;
-  double fraction = 1.0;
-};
-
-class CudaAllocator final : public Forwarding {
+class CudaAllocator final : public BesideStock {
  public:
-  using Forwarding::Forwarding;
-
-  void init(int device_count) override {
-    stock_->init(device_count);
-    if (device_count_.exchange(device_count) > 0) return;
-    // Tensors from before the install go back to the stock allocator directly. This runs under its lock.
-    stock_->attachAllocatorTraceTracker([this](const TraceEntry& entry) {
-      if (entry.action_ == TraceEntry::SNAPSHOT) return;
-      devices_[entry.device_].stock_changed = true;
-      if (entry.action_ == TraceEntry::FREE_COMPLETED) devices_[entry.device_].stock_freed = true;
-    });
-    caching_ = stock_->isEnabled();
-    history_ = stock_->isHistoryEnabled();
-    for (DeviceIndex device = 0; device < device_count; ++device) {
-      if (stock_->getDeviceStats(device).reserved_bytes[0].peak == 0) continue;
-      devices_[device].stock_freed = true;
-      open(device);
-    }
-  }
+  using BesideStock::BesideStock;
 
   c10::DataPtr allocate(size_t bytes) override {
     // Asking the runtime is a tenth of the whole cost.
@@ -96,11 +44,12 @@ class CudaAllocator final : public Forwarding {
   }
 
   void raw_delete(void* address) override {
-    if (address == nullptr) return;
-    int32_t device = kCpu;
-    const uint64_t bytes = api->free(address, &device);
-    if (bytes == 0) return stock_->raw_delete(address);
-    if (C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(address, -int64_t(bytes), device);
+    if (!free_own(address)) stock_->raw_delete(address);
+  }
+
+  // A tensor made while caching was on goes back to the cache, even if caching is off by now.
+  void free_cached(void* address) {
+    if (!free_own(address)) stock_cached_deleter_.load()(address);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return caching_ ? &release : stock_->raw_deleter(); }
@@ -109,31 +58,7 @@ class CudaAllocator final : public Forwarding {
     if (pointer.get() == nullptr || api->record_stream(pointer.get(), to_stream(stream))) return;
     if (pointer.get_deleter() != &release) return stock_->recordStream(pointer, stream);
     // The stock allocator ignores a pointer without its deleter. With no context, this one frees nothing.
-    stock_->recordStream({pointer.get(), nullptr, stock_->raw_deleter(), pointer.device()}, stream);
-  }
-
-  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
-    DeviceState& state = open(device);
-    // Only a new pool can be given a source. Its extra reference is dropped once the route holds one.
-    const bool is_new = room_on(device).may_spill && try_create_pool(device, pool, source_);
-    stock_->beginAllocateToPool(device, pool, filter);
-    if (is_new) stock_->releasePool(device, pool);
-    check(api->act(device, Action::BeginCapture));
-    const std::lock_guard lock(state.mutex);
-    if (is_new) state.spilling_pools.insert(pool);
-    state.routes.push_back({pool, std::move(filter), state.spilling_pools.count(pool) > 0});
-    ++state.route_count;
-  }
-
-  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    stock_->endAllocateToPool(device, pool);
-    DeviceState& state = devices_[device];
-    const std::lock_guard lock(state.mutex);
-    const auto route = std::find_if(state.routes.begin(), state.routes.end(), [&](auto& r) { return r.pool == pool; });
-    if (route == state.routes.end()) return;
-    state.routes.erase(route);
-    --state.route_count;
-    check(api->act(device, Action::EndCapture));
+    stock_->recordStream({pointer.get(), nullptr, stock_cached_deleter_, pointer.device()}, stream);
   }
 
   CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<AllocatorState> state) override {
@@ -155,27 +80,19 @@ class CudaAllocator final : public Forwarding {
     Stats own{};
     check(api->stats(device, &own));
     overlay(stats, own);
+    stats.num_ooms -= devices_[device].survived_failures;
     return stats;
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     stock_->resetAccumulatedStats(device);
+    devices_[device].survived_failures = 0;
     act_if_open(device, Action::ResetTotals);
   }
 
   void resetPeakStats(DeviceIndex device) override {
     stock_->resetPeakStats(device);
     act_if_open(device, Action::ResetPeaks);
-  }
-
-  double getMemoryFraction(DeviceIndex device) override {
-    return api->is_open(device) ? devices_[device].fraction : stock_->getMemoryFraction(device);
-  }
-
-  void setMemoryFraction(double fraction, DeviceIndex device) override {
-    stock_->setMemoryFraction(fraction, device);
-    open(device);
-    cap(device, fraction);
   }
 
   // cudnn.benchmark sizes its trial workspaces by this, so it must not count on spilling.
@@ -192,21 +109,21 @@ class CudaAllocator final : public Forwarding {
   }
 
   ShareableHandle shareIpcHandle(void* address) override {
-    TORCH_CHECK(!is_own(address),
-                "elbowroom cannot share this CUDA tensor with another process. Send tensor.cpu(), or make the tensor "
-                "inside `with torch.cuda.use_mem_pool(pool):`, where the stock allocator serves it.");
-    return stock_->shareIpcHandle(address);
+    if (!is_own(address)) return stock_->shareIpcHandle(address);
+    Sharing sharing{};
+    check(api->share(c10::cuda::current_device(), address, &sharing));
+    return {ptrdiff_t(sharing.offset), sharing.handle};
   }
 
-  void enable(bool value) override {
-    stock_->enable(value);
-    caching_ = stock_->isEnabled();
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    if (handle.rfind("elbowroom", 0) != 0) return stock_->getIpcDevPtr(std::move(handle));
+    void* start = api->open_shared(c10::cuda::current_device(), handle.c_str());
+    check(start != nullptr);
+    return {start, api->close_shared};
   }
 
   void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
-    stock_->attachOutOfMemoryObserver(observer);
-    const std::lock_guard lock(observers_mutex_);
-    observers_.push_back(std::move(observer));
+    stock_->attachOutOfMemoryObserver(observers_.add(std::move(observer)));
   }
 
   void enablePeerAccess(DeviceIndex device, DeviceIndex accessed) override {
@@ -224,67 +141,34 @@ class CudaAllocator final : public Forwarding {
 
   std::string name() override { return "elbowroom"; }
 
-  void trim_stock(DeviceIndex device) {
-    for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
-      c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
-    }
-    empty_stock_cache(device);
-    follow_stock(device);
+ private:
+  bool free_own(void* address) {
+    if (address == nullptr) return true;
+    int32_t device = kCpu;
+    const uint64_t bytes = api->free(address, &device);
+    if (bytes > 0 && C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(address, -int64_t(bytes), device);
+    return bytes > 0;
   }
 
- private:
   void* serve(DeviceIndex device, size_t bytes, Stream stream) {
     if (bytes == 0) return nullptr;
     DeviceState& state = enter(device);
     if (C10_UNLIKELY(state.route_count > 0 || needs_stock())) {
-      const auto handle = reinterpret_cast<cudaStream_t>(stream.handle);
-      const Target target = target_of(state, handle);
-      if (target != Target::Own) return serve_from_stock(device, bytes, handle, target);
+      const Target target = target_of(state, reinterpret_cast<cudaStream_t>(stream.handle));
+      if (target != Target::Own) return serve_from_stock(device, bytes, stream, target);
     }
     if (C10_UNLIKELY(state.stock_changed)) {
       if (state.stock_freed) empty_stock_cache(device);
       follow_stock(device);
     }
+    return serve_own(device, bytes, stream);
+  }
+
+  void* serve_own(DeviceIndex device, size_t bytes, Stream stream) override {
     void* address = api->allocate(device, bytes, stream);
     if (C10_UNLIKELY(address == nullptr)) throw_last_error([&] { announce_failure(device, bytes); });
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(address, api->size_of(address), device);
     return address;
-  }
-
-  bool needs_stock() const { return history_ || !caching_ || c10::impl::GPUTrace::get_trace() != nullptr; }
-
-  // The stock allocator may have what the limit leaves, then elbowroom's idle pages, then spill pages.
-  void* serve_from_stock(DeviceIndex device, size_t bytes, cudaStream_t stream, Target target) {
-    const auto attempt = [&](bool may_spill) {
-      follow_stock(device);
-      const Room room = room_on(device);
-      if (room.for_foreign != kNoLimit) {
-        // A pool's source keeps to the limit by itself.
-        const double share = target == Target::SpillingPool ? 1.0 : double(room.for_foreign) / room.capacity;
-        stock_->setMemoryFraction(std::min(1.0, share), device);
-      }
-      PoolSource::may_spill = may_spill;
-      void* address = stock_->raw_alloc_with_stream(bytes, stream);
-      follow_stock(device);
-      return address;
-    };
-    // A route may be a capture, during which nothing may wait for the device. Only this stream's is known.
-    if (is_capturing() || devices_[device].route_count > size_t(target != Target::Stock)) return attempt(true);
-    try {
-      return attempt(false);
-    } catch (const c10::OutOfMemoryError&) {
-      check(api->act(device, Action::ReleaseIdle));
-    }
-    return attempt(true);
-  }
-
-  Target target_of(DeviceState& state, cudaStream_t stream) {
-    const std::lock_guard lock(state.mutex);
-    // As in the stock allocator, the newest route wins.
-    for (auto route = state.routes.rbegin(); route != state.routes.rend(); ++route) {
-      if (route->filter(stream)) return route->may_spill ? Target::SpillingPool : Target::Pool;
-    }
-    return needs_stock() ? Target::Stock : Target::Own;
   }
 
   // Programs count on a first allocation to make the device's context current on their thread.
@@ -297,40 +181,6 @@ class CudaAllocator final : public Forwarding {
       entered = device;
     }
     return devices_[device];
-  }
-
-  DeviceState& open(DeviceIndex device) {
-    DeviceState& state = devices_[device];
-    if (api->is_open(device)) return state;
-    const DeviceStats stock = stock_->getDeviceStats(device);
-    const Foreign foreign = to_foreign(stock);
-    const Peaks peaks = to_peaks(stock);
-    check(api->set_foreign(device, &foreign, &peaks));
-    state.stock_changed = true;
-    cap(device, stock_->getMemoryFraction(device));
-    return state;
-  }
-
-  void cap(DeviceIndex device, double fraction) {
-    devices_[device].fraction = fraction;
-    check(api->set_cap(device, fraction < 1.0 ? uint64_t(fraction * room_on(device).capacity) : kNoLimit));
-  }
-
-  // Only elbowroom allocates from now on, so what the stock allocator caches would go to waste.
-  void empty_stock_cache(DeviceIndex device) {
-    const auto is_routing = [](const DeviceState& state) { return state.route_count > 0; };
-    if (std::any_of(devices_.begin(), devices_.end(), is_routing)) return;
-    if (is_capturing()) return;
-    devices_[device].stock_freed = false;
-    stock_->emptyCache({0, 0});
-  }
-
-  void follow_stock(DeviceIndex device) {
-    DeviceState& state = devices_[device];
-    const std::lock_guard lock(state.mutex);
-    if (!state.stock_changed.exchange(false)) return;
-    const Foreign foreign = to_foreign(stock_->getDeviceStats(device));
-    check(api->set_foreign(device, &foreign, nullptr));
   }
 
   void act_if_open(DeviceIndex device, Action action) {
@@ -353,17 +203,13 @@ class CudaAllocator final : public Forwarding {
     c10::reportOutOfMemoryToProfiler(bytes, stats.allocated_bytes[0].current, stats.reserved_bytes[0].current,
                                      c10::Device(c10::kCUDA, device));
     const auto [free, total] = memory_info(device);
-    // Copied, since an observer may run Python.
-    const auto observers = (std::lock_guard(observers_mutex_), observers_);
-    for (const auto& observer : observers) observer(device, bytes, total, free);
+    observers_.notify(device, bytes, total, free);
   }
 
   SnapshotInfo complete(SnapshotInfo snapshot, MempoolId_t pool) override {
     if (pool == MempoolId_t{0, 0}) for_each_open([&](DeviceIndex device) { append_segments(device, snapshot.segments); });
     return snapshot;
   }
-
-  void on_history(bool enabled) override { history_ = enabled; }
 
   std::pair<size_t, size_t> memory_info(DeviceIndex device) override {
     open(device);
@@ -375,23 +221,17 @@ class CudaAllocator final : public Forwarding {
   bool is_own(const void* address) const override { return api->size_of(address) > 0; }
 
   c10::DataPtr adopt(c10::DataPtr pointer) override {
-    std::ignore = pointer.compare_exchange_deleter(stock_->raw_deleter(), &release);
+    std::ignore = pointer.compare_exchange_deleter(stock_cached_deleter_, &release);
     return pointer;
   }
 
-  std::array<DeviceState, kMostDevices> devices_;
-  PoolSource* const source_ = new PoolSource(stock_);
-  std::atomic<int> device_count_{0};
-  std::atomic<bool> caching_{true};
-  std::atomic<bool> history_{false};
-  std::mutex observers_mutex_;
-  std::vector<OutOfMemoryObserver> observers_;
+  Observers observers_;
 };
 
 // Never destroyed: tensors outlive static destructors.
 CudaAllocator* instance = nullptr;
 
-void release(void* address) { instance->raw_delete(address); }
+void release(void* address) { instance->free_cached(address); }
 
 void trim_foreign(int32_t device) noexcept {
   try {

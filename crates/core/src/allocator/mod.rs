@@ -8,6 +8,7 @@ mod offload;
 mod place;
 mod relocate;
 mod residence;
+mod sharing;
 mod shrink;
 mod spill;
 mod transfer;
@@ -23,6 +24,7 @@ pub use inspect::{BlockState, LiveBlock, Segment, SegmentBlock};
 use offload::Saved;
 pub use offload::{Holder, Storages};
 use residence::Residence;
+pub use sharing::Share;
 use transfer::Transfer;
 
 use crate::{
@@ -38,6 +40,8 @@ use crate::{
 
 /// Addresses to reserve, as a multiple of the device's size: half for the heap and half for views.
 const ADDRESS_MULTIPLE: u64 = 16;
+/// Keeps every quarter of the addresses aligned for the largest pages.
+const SPAN_STEP: u64 = GIB / 4;
 /// Each pending block holds events, so they are checked at this interval even if memory is plentiful.
 const PENDING_INTERVAL: usize = 1024;
 
@@ -91,6 +95,8 @@ pub struct Allocator {
     transfers: FxHashMap<Address, Transfer>,
     /// Spill pages that back the foreign allocator's pools.
     lent: FxHashMap<Address, Block>,
+    /// The serial numbers of blocks that other processes may map. Some have been freed since.
+    shared: FxHashMap<Address, u64>,
     saved: Saved,
     arming: Arming,
     balance: Balance,
@@ -116,7 +122,7 @@ impl Allocator {
         // A limit on address space (ulimit -v, a sanitizer, a 39-bit kernel) may allow only less.
         let start = loop {
             match backend.reserve(span) {
-                Err(Fault::Exhausted) if span > GIB => span /= 2,
+                Err(Fault::Exhausted) if span > GIB => span = (span - span / 8) / SPAN_STEP * SPAN_STEP,
                 reserved => break reserved?,
             }
         };
@@ -138,6 +144,7 @@ impl Allocator {
             recent_peak: 0,
             transfers: FxHashMap::default(),
             lent: FxHashMap::default(),
+            shared: FxHashMap::default(),
             saved: Saved::default(),
             arming: Arming::default(),
             balance: Balance::default(),
@@ -163,7 +170,7 @@ impl Allocator {
     /// Frees a block and returns its allocated size, or `None` if no block starts at `address`.
     #[inline]
     pub fn free(&mut self, address: Address) -> Option<u64> {
-        if self.driver.held(Tier::Spill) > 0 {
+        if self.driver.has_spilled {
             self.forget_spilling(address);
         }
         let block = self.live.remove(&address)?;
@@ -233,6 +240,11 @@ impl Allocator {
     /// Every address that this allocator may ever return.
     pub fn addresses(&self) -> Range<Address> {
         self.addresses.clone()
+    }
+
+    /// The bytes of device pages that there are addresses for.
+    pub fn addressable(&self) -> u64 {
+        (self.addresses.end - self.addresses.start) / 4
     }
 
     pub fn geometry(&self) -> Geometry {

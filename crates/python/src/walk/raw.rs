@@ -10,28 +10,6 @@ use pyo3::{
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
-/// Keeps the collector from starting, and with it every finalizer, until it is dropped.
-pub struct CollectorPause<'py> {
-    was_enabled: bool,
-    _gil: Python<'py>,
-}
-
-impl<'py> CollectorPause<'py> {
-    pub fn new(py: Python<'py>) -> Self {
-        // SAFETY: the GIL is held.
-        Self { was_enabled: unsafe { ffi::PyGC_Disable() } != 0, _gil: py }
-    }
-}
-
-impl Drop for CollectorPause<'_> {
-    fn drop(&mut self) {
-        if self.was_enabled {
-            // SAFETY: the GIL is held.
-            unsafe { ffi::PyGC_Enable() };
-        }
-    }
-}
-
 /// How to list an object's references, for a type that the collector knows.
 #[derive(Clone, Copy)]
 pub struct Traversal {
@@ -53,6 +31,7 @@ impl Traversal {
     /// `object` must be of this type. Its referents are alive for as long as no Python code runs.
     pub fn add_referents(self, object: &Object<'_>, referents: &mut Vec<*mut PyObject>) {
         unsafe extern "C" fn visit(referent: *mut PyObject, referents: *mut c_void) -> c_int {
+            prefetch(referent);
             // SAFETY: it is the vector below.
             unsafe { &mut *referents.cast::<Vec<*mut PyObject>>() }
                 .extend(Some(referent).filter(|found| !found.is_null()));
@@ -64,6 +43,16 @@ impl Traversal {
                 (self.traverse)(object.as_ptr(), visit, std::ptr::from_mut(referents).cast());
             }
         }
+    }
+}
+
+/// A walk mostly waits for objects' headers to come from memory.
+#[inline]
+pub fn prefetch(_object: *mut PyObject) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every such processor has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_object.cast());
     }
 }
 
