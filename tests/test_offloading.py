@@ -118,6 +118,8 @@ def test_a_graph_that_is_dropped_leaks_nothing(shell, device):
                 x.sin()
             context.save_for_backward(output := x.tanh())
             return output
+    with torch.autograd.forward_ad.dual_level():  # In newer torches the first call leaves its arguments in a cycle.
+        torch.autograd.forward_ad.make_dual(torch.ones(0), torch.ones(0))
     step(), step()
     live = figures()["live_bytes"]
     Squash.apply(forward().sigmoid().relu_().pow_(forward(layers=0)))

@@ -10,6 +10,8 @@ uses = [f"reveal_type(elbowroom.{name})" for name in elbowroom.__all__]
 mistakes = ["elbowroom.install(budget=[8])", "elbowroom.record(8)", "elbowroom.misspelt"]
 lines = ["import elbowroom", "from elbowroom import _native", "reveal_type(_native.manages)", *uses, *mistakes]
 Path("user.py").write_text("\n".join(lines))
+# Torch would be nearly all of the work.
+Path("mypy.ini").write_text("[mypy]\n[mypy-torch.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n")
 output = api.run(["--strict", "user.py"])[0]
 
 types = re.findall(r'Revealed type is "(.*)"', output)
