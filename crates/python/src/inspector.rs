@@ -49,6 +49,7 @@ pub struct Inspector {
     tensor: unsafe extern "C" fn(u64, &mut TensorFacts),
     storage: unsafe extern "C" fn(u64, &mut StorageFacts),
     saved: Option<unsafe extern "C" fn(u64, &mut SavedFacts)>,
+    may_vanish: Option<unsafe extern "C" fn(u64) -> bool>,
 }
 
 static INSPECTOR: OnceLock<Inspector> = OnceLock::new();
@@ -101,6 +102,15 @@ impl Inspector {
         // SAFETY: passed on to the caller.
         unsafe { (self.storage)(storage, &mut facts) };
         facts
+    }
+
+    /// Whether its Python object does not keep it alive, as happens in torch 2.9.
+    ///
+    /// # Safety
+    /// The GIL must be held, and `tensor` must be the `TensorImpl` of a live Python object.
+    pub unsafe fn may_vanish(&self, tensor: u64) -> bool {
+        // SAFETY: passed on to the caller.
+        self.may_vanish.is_some_and(|ask| unsafe { ask(tensor) })
     }
 
     /// `None` with a torch that shows it to Python.

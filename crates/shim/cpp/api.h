@@ -139,6 +139,7 @@ struct Inspector {
   void (*tensor)(const void* tensor, TensorFacts* facts);
   void (*storage)(const void* storage, StorageFacts* facts);
   void (*saved)(const void* saved_variable, SavedFacts* facts);  // Null where Python can read it.
+  bool (*may_vanish)(const void* tensor);  // Null where a Python object always keeps its tensor alive.
 };
 
 struct AutogradPosition {

@@ -54,12 +54,18 @@ inline void inspect_saved(const void* pointer, SavedFacts* facts) noexcept try {
 } catch (const std::exception&) {
   // Hooks written in C++ do not tell.
 }
+
+// Once Python has let go of a tensor that native code holds, the tensor owns its Python object and not the reverse.
+// Another thread may be destroying it, and then stops only to wait for the GIL.
+inline bool may_vanish(const void* pointer) noexcept {
+  return static_cast<c10::TensorImpl*>(const_cast<void*>(pointer))->pyobj_slot()->owns_pyobj();
+}
 #else
-constexpr auto inspect_saved = nullptr;
+constexpr auto inspect_saved = nullptr, may_vanish = nullptr;
 #endif
 
 }  // namespace elbowroom
 
 void elbowroom_inspector(elbowroom::Inspector* inspector) {
-  *inspector = {&elbowroom::inspect_tensor, &elbowroom::inspect_storage, elbowroom::inspect_saved};
+  *inspector = {&elbowroom::inspect_tensor, &elbowroom::inspect_storage, elbowroom::inspect_saved, elbowroom::may_vanish};
 }

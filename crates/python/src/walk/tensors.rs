@@ -69,9 +69,11 @@ impl<'py> Torch<'py> {
         raw::read(&self.of_tensor.get_item(name).ok()?, tensor)
     }
 
-    /// The address of its `TensorImpl`.
+    /// The address of its `TensorImpl`, if the object keeps that alive.
     pub fn pointer(&self, tensor: &Object<'py>) -> Option<u64> {
-        raw::read(&self.tensor_pointer, tensor)?.extract().ok().filter(|&pointer| pointer != 0)
+        let pointer = raw::read(&self.tensor_pointer, tensor)?.extract().ok();
+        // SAFETY: the object is alive, and the GIL is held.
+        pointer.filter(|&pointer| pointer != 0 && !unsafe { self.inspector.may_vanish(pointer) })
     }
 
     fn facts(&self, tensor: &Object<'py>) -> Option<(TensorFacts, Vec<i64>)> {
