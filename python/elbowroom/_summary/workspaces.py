@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from typing import Any
 
 import torch
@@ -34,10 +35,16 @@ def workspace(func: Any, args: Any, result: Any) -> int:
     if func is _aten.mkldnn_rnn_layer.default:
         return int(4 * result[0].nbytes + args[1].nbytes + args[2].nbytes)
     if func is _aten.mkldnn_rnn_layer_backward.default:
-        return int(5 * args[7].nbytes + 2 * (args[1].nbytes + args[2].nbytes))
+        return int(_lstm_backward_copies() * args[7].nbytes + 2 * (args[1].nbytes + args[2].nbytes))
     if func in _WIDE_LOSSES and not result.dim():
         return _unreduced_bytes(args, result)
     return 0
+
+
+@functools.cache
+def _lstm_backward_copies() -> int:
+    """In sizes of its output, as measured: oneDNN 3.7, in torch 2.9, takes far more than later ones."""
+    return 22 if re.search(r"DNN v3\.[0-7]\.", torch.__config__.show()) else 5
 
 
 @functools.cache
