@@ -1,6 +1,7 @@
 """`holders` and `why` name what keeps memory alive, and change nothing by looking."""
 
 import pytest
+import torch
 
 ROWS = """
 def rows():
@@ -312,6 +313,25 @@ finally:
     stop.set()
 """
     shell.run(source, "--origins")
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.9."), reason="later tensors live as long as their objects")
+def test_looking_is_safe_while_other_threads_free_tensors_that_python_has_let_go(shell):
+    source = """
+stop = threading.Event()
+def train():
+    while not stop.is_set():
+        hidden = torch.ones(64, requires_grad=True)
+        for _ in range(3000):
+            hidden = hidden.sin()
+        hidden.sum().backward()
+threads = [threading.Thread(target=train) for _ in range(3)]
+[thread.start() for thread in threads]
+for _ in range(20):
+    elbowroom.holders(), time.sleep(0.003)
+stop.set(), [thread.join() for thread in threads]
+"""
+    assert shell.run(source, "--quiet").stderr == ""
 
 
 def test_looking_is_safe_while_another_thread_clears_gradients(shell):

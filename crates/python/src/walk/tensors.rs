@@ -33,6 +33,8 @@ pub struct Torch<'py> {
     tensor_pointer: Object<'py>,
     storage_pointer: Object<'py>,
     guards: Vec<Object<'py>>,
+    /// Whether another thread could destroy a tensor that has a Python object.
+    tensors_may_vanish: bool,
 }
 
 impl Drop for Torch<'_> {
@@ -56,6 +58,7 @@ impl<'py> Torch<'py> {
             of_tensor,
             native,
             guards: Vec::new(),
+            tensors_may_vanish: inspector.has_borrowed_tensors() && !crate::frames::others_are_waiting(py),
         };
         for name in ["DisableTorchFunction", "_DisableTorchDispatch"] {
             let guard = torch.native.call_method0(name)?;
@@ -69,11 +72,13 @@ impl<'py> Torch<'py> {
         raw::read(&self.of_tensor.get_item(name).ok()?, tensor)
     }
 
-    /// The address of its `TensorImpl`, if the object keeps that alive.
+    /// The address of its `TensorImpl`, unless that may vanish during the walk.
     pub fn pointer(&self, tensor: &Object<'py>) -> Option<u64> {
         let pointer = raw::read(&self.tensor_pointer, tensor)?.extract().ok();
         // SAFETY: the object is alive, and the GIL is held.
-        pointer.filter(|&pointer| pointer != 0 && !unsafe { self.inspector.may_vanish(pointer) })
+        pointer.filter(|&pointer| {
+            pointer != 0 && !(self.tensors_may_vanish && unsafe { self.inspector.may_vanish(pointer) })
+        })
     }
 
     fn facts(&self, tensor: &Object<'py>) -> Option<(TensorFacts, Vec<i64>)> {
