@@ -118,6 +118,8 @@ def test_a_graph_that_is_dropped_leaks_nothing(shell, device):
                 x.sin()
             context.save_for_backward(output := x.tanh())
             return output
+    with torch.autograd.forward_ad.dual_level():  # In newer torches the first call leaves its arguments in a cycle.
+        torch.autograd.forward_ad.make_dual(torch.ones(0), torch.ones(0))
     step(), step()
     live = figures()["live_bytes"]
     Squash.apply(forward().sigmoid().relu_().pow_(forward(layers=0)))
@@ -188,6 +190,26 @@ def test_custom_functions_and_checkpoints_get_back_the_very_tensors_they_saved(s
         hidden = checkpoint(lambda x: x.sin() * x.scale, hidden, use_reentrant=False)
         (hidden.sum() + forward().sum()).backward()
     assert checked == [True] * 3 and figures()["spill_moved_bytes"] > 50 * MiB
+    """
+    run(shell, source)
+
+
+def test_a_custom_function_that_raises_or_is_compiled_leaves_offloading_on(shell, device):
+    source = """
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * 2
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * 3
+    double = Double.apply
+    step(), step()
+    with pytest.raises(TypeError, match="NoneType") as raised:
+        double(None)
+    assert raised.traceback[-1].name == "forward" and is_armed()
+    output = torch.compile(lambda x: double(Double.apply(x)), backend="aot_eager", fullgraph=True)(WEIGHT)
+    assert torch.autograd.grad(output, WEIGHT)[0] == 9 and step() > 0 and is_armed()
     """
     run(shell, source)
 

@@ -36,10 +36,20 @@ pub struct AutogradPosition {
     pub is_running: bool,
 }
 
+#[derive(Default)]
+#[repr(C)]
+pub struct SavedFacts {
+    pub tensor: usize,
+    pub packed: usize,
+    pub unpack_hook: usize,
+}
+
 #[repr(C)]
 pub struct Inspector {
     tensor: unsafe extern "C" fn(u64, &mut TensorFacts),
     storage: unsafe extern "C" fn(u64, &mut StorageFacts),
+    saved: Option<unsafe extern "C" fn(u64, &mut SavedFacts)>,
+    may_vanish: Option<unsafe extern "C" fn(u64) -> bool>,
 }
 
 static INSPECTOR: OnceLock<Inspector> = OnceLock::new();
@@ -92,6 +102,31 @@ impl Inspector {
         // SAFETY: passed on to the caller.
         unsafe { (self.storage)(storage, &mut facts) };
         facts
+    }
+
+    /// As torch 2.9 has: tensors whose Python objects do not keep them alive.
+    pub fn has_borrowed_tensors(&self) -> bool {
+        self.may_vanish.is_some()
+    }
+
+    /// Whether this is one.
+    ///
+    /// # Safety
+    /// The GIL must be held, and `tensor` must be the `TensorImpl` of a live Python object.
+    pub unsafe fn may_vanish(&self, tensor: u64) -> bool {
+        // SAFETY: passed on to the caller.
+        self.may_vanish.is_some_and(|ask| unsafe { ask(tensor) })
+    }
+
+    /// `None` with a torch that shows it to Python.
+    ///
+    /// # Safety
+    /// The GIL must be held, and `variable` must give the address of a live `SavedVariable`.
+    pub unsafe fn saved(&self, variable: impl FnOnce() -> u64) -> Option<SavedFacts> {
+        let mut facts = SavedFacts::default();
+        // SAFETY: passed on to the caller.
+        unsafe { self.saved?(variable(), &mut facts) };
+        Some(facts)
     }
 }
 

@@ -30,6 +30,7 @@ mod results;
 mod room;
 mod saved;
 mod sharing;
+mod shims;
 mod sources;
 mod status;
 mod stderr;
@@ -48,7 +49,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        custom_functions::UnhookedApply,
+        custom_functions::spare_custom_functions,
         failure::complete_diagnosis,
         fitting::{BatchSearch, suspend_relief, suspend_spilling},
         frames::{is_running, running_instances},
@@ -70,6 +71,7 @@ mod _native {
         results::{Shown, parse_size, plot_cells, report, size_text},
         room::{Room, context_bytes, release_idle_pages, rooms},
         saved::{Saved, pack, restack_hooks, unpack},
+        shims::build_shims,
         status::{cuda_order, freest_device, probe_driver, survey_devices},
         steps::mark_step,
         tokens::{TokenEpoch, TokenIndex},

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <c10/core/UndefinedTensorImpl.h>
+#if ELBOWROOM_TORCH < 210
+#include <torch/csrc/autograd/saved_variable.h>
+#endif
 
 #include "api.h"
 
@@ -37,8 +40,32 @@ inline void inspect_tensor(const void* pointer, TensorFacts* facts) noexcept try
   // What was read so far stands.
 }
 
+#if ELBOWROOM_TORCH < 210
+inline void inspect_saved(const void* pointer, SavedFacts* facts) noexcept try {
+  const auto* saved = static_cast<const torch::autograd::SavedVariable*>(pointer);
+  if (const auto hooks = saved->retrieve_unpack_hook_data()) {
+    facts->unpack_hook = hooks->first.ptr(&hooks->first.pyinterpreter());
+    facts->packed = hooks->second.ptr(&hooks->second.pyinterpreter());
+    return;
+  }
+  // The tensor is its first member, and private.
+  auto* tensor = *static_cast<c10::TensorImpl* const*>(pointer);
+  if (tensor != c10::UndefinedTensorImpl::singleton()) facts->tensor = tensor;
+} catch (const std::exception&) {
+  // Hooks written in C++ do not tell.
+}
+
+// Once Python has let go of a tensor that native code holds, the tensor owns its Python object and not the reverse.
+// Another thread may be destroying it, and then stops only to wait for the GIL.
+inline bool may_vanish(const void* pointer) noexcept {
+  return static_cast<c10::TensorImpl*>(const_cast<void*>(pointer))->pyobj_slot()->owns_pyobj();
+}
+#else
+constexpr auto inspect_saved = nullptr, may_vanish = nullptr;
+#endif
+
 }  // namespace elbowroom
 
 void elbowroom_inspector(elbowroom::Inspector* inspector) {
-  *inspector = {&elbowroom::inspect_tensor, &elbowroom::inspect_storage};
+  *inspector = {&elbowroom::inspect_tensor, &elbowroom::inspect_storage, elbowroom::inspect_saved, elbowroom::may_vanish};
 }

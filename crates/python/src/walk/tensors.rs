@@ -1,8 +1,11 @@
 //! The references that torch keeps out of the collector's sight, and the roles that models give their tensors.
 
+use std::ptr::null;
+
 use elbowroom_holders::{Class, Kind, Node, Shape, Tensor};
 use pyo3::{
     exceptions::PyRuntimeError,
+    ffi,
     prelude::*,
     types::{PyList, PyTuple},
 };
@@ -30,6 +33,8 @@ pub struct Torch<'py> {
     tensor_pointer: Object<'py>,
     storage_pointer: Object<'py>,
     guards: Vec<Object<'py>>,
+    /// Whether another thread could destroy a tensor that has a Python object.
+    tensors_may_vanish: bool,
 }
 
 impl Drop for Torch<'_> {
@@ -53,6 +58,7 @@ impl<'py> Torch<'py> {
             of_tensor,
             native,
             guards: Vec::new(),
+            tensors_may_vanish: inspector.has_borrowed_tensors() && !crate::frames::others_are_waiting(py),
         };
         for name in ["DisableTorchFunction", "_DisableTorchDispatch"] {
             let guard = torch.native.call_method0(name)?;
@@ -66,9 +72,13 @@ impl<'py> Torch<'py> {
         raw::read(&self.of_tensor.get_item(name).ok()?, tensor)
     }
 
-    /// The address of its `TensorImpl`.
+    /// The address of its `TensorImpl`, unless that may vanish during the walk.
     pub fn pointer(&self, tensor: &Object<'py>) -> Option<u64> {
-        raw::read(&self.tensor_pointer, tensor)?.extract().ok().filter(|&pointer| pointer != 0)
+        let pointer = raw::read(&self.tensor_pointer, tensor)?.extract().ok();
+        // SAFETY: the object is alive, and the GIL is held.
+        pointer.filter(|&pointer| {
+            pointer != 0 && !(self.tensors_may_vanish && unsafe { self.inspector.may_vanish(pointer) })
+        })
     }
 
     fn facts(&self, tensor: &Object<'py>) -> Option<(TensorFacts, Vec<i64>)> {
@@ -96,6 +106,27 @@ impl<'py> Torch<'py> {
                     .into_iter()
                     .collect()
             }
+        }
+    }
+
+    /// What a node has saved, as any pack hook left it, and the hook that unpacks it. `_saved_*` would run that.
+    fn contents(&self, saved: &Object<'py>) -> Option<(Object<'py>, Option<Object<'py>>)> {
+        let py = saved.py();
+        saved.get_type().name().ok().filter(|name| name == "SavedTensor")?;
+        // SAFETY: it is pybind11's wrapper of a `SavedVariable`, whose address follows the object's header, and the
+        // caller holds its owner.
+        let Some(facts) = (unsafe { self.inspector.saved(|| *saved.as_ptr().add(1).cast()) }) else {
+            let data = saved.getattr(intern!(py, "data")).ok().filter(|data| !data.is_none())?;
+            return Some((data, saved.getattr(intern!(py, "unpack_hook")).ok()));
+        };
+        // SAFETY: each is null or kept alive by the node. A capsule with no destructor only carries its pointer.
+        unsafe {
+            if facts.tensor == 0 {
+                let object = |address: usize| Bound::from_borrowed_ptr_or_opt(py, address as *mut _);
+                return Some((object(facts.packed)?, object(facts.unpack_hook)));
+            }
+            let capsule = Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(facts.tensor as *mut _, null(), None));
+            Some((self.native.call_method1(intern!(py, "_wrap_tensor_impl"), (capsule.ok()?,)).ok()?, None))
         }
     }
 
@@ -136,6 +167,12 @@ impl<'py> Walker<'py> {
             (Class::Operation, _) => self.operation_referents(node, object, info),
             (_, Some(Special::Saved)) => {
                 object.cast::<Saved>().iter().map(|saved| saved.get().tensor(self.py)).collect()
+            }
+            // Elsewhere a `SavedTensor` may outlive the node that it points into. These own what they saved.
+            (_, Some(Special::Checkpoint)) if self.may_read_saved => {
+                let inputs = raw::attribute(object, "saved_args").and_then(|list| list.cast_into::<PyList>().ok());
+                let contents = inputs.iter().flatten().filter_map(|input| self.torch.contents(&input));
+                contents.flat_map(|(data, unpack_hook)| [Some(data), unpack_hook]).flatten().collect()
             }
             (_, Some(Special::Array)) => {
                 array_referents(object).map_or(Vec::new(), |(base, items)| base.into_iter().chain(items).collect())
@@ -192,7 +229,7 @@ impl<'py> Walker<'py> {
     }
 
     fn operation_referents(&mut self, node: Node, operation: &Object<'py>, info: &TypeInfo<'py>) -> Vec<Object<'py>> {
-        let (py, mut referents) = (self.py, Vec::new());
+        let mut referents = Vec::new();
         self.scan.additions.extend((info.name == "AddBackward0").then_some(node));
         for (name, field) in &info.fields {
             let is_saved = name.starts_with("_raw_saved_");
@@ -203,17 +240,13 @@ impl<'py> Walker<'py> {
             match name.as_str() {
                 "next_functions" => referents.extend(values.iter().filter_map(|edge| edge.get_item(0).ok())),
                 "variable" => referents.push(value),
-                // `data` is what the pack hook returned. The `_saved_*` attributes would unpack it.
                 _ => {
                     for saved in values {
-                        let Some(data) = saved.getattr(intern!(py, "data")).ok().filter(|data| !data.is_none()) else {
-                            continue;
-                        };
+                        let Some((data, unpack_hook)) = self.torch.contents(&saved) else { continue };
                         if !name.starts_with("_raw_saved_result") {
                             self.note_saved_input(node, operation, &data);
                         }
-                        referents
-                            .extend([Some(data), saved.getattr(intern!(py, "unpack_hook")).ok()].into_iter().flatten());
+                        referents.extend([Some(data), unpack_hook].into_iter().flatten());
                     }
                 }
             }
