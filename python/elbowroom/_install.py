@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import os
 import sys
 
 from elbowroom import _native
+from elbowroom._following import follow_torch, narrow_mem_get_info
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,9 +66,9 @@ def install_for_origins() -> None:
 def install_with(settings: _native.Settings, origins: bool | None, for_origins: bool = False) -> None:
     global _keeps_origins
     _native.install(settings, TorchBuild(), for_origins or bool(origins))
-    _follow_torch()
+    follow_torch()
     if _native.manages("cuda"):
-        _narrow_mem_get_info()
+        narrow_mem_get_info()
     if origins is not None and origins != _keeps_origins:
         _load_autograd_shim()
         _native.set_origins(origins)
@@ -79,7 +79,7 @@ def install_with(settings: _native.Settings, origins: bool | None, for_origins: 
 def install_to_watch(for_origins: bool = False) -> None:
     """Goes under both CPU and GPU tensors. A device that the user has not asked for gets no budget and never spills."""
     _native.install_to_watch(TorchBuild(), for_origins)
-    _follow_torch()
+    follow_torch()
     adopt_cpu_tensors()
 
 
@@ -126,52 +126,3 @@ def _as_text(setting: object) -> str | None:
 @functools.cache
 def _load_autograd_shim() -> None:
     _native.load_autograd_shim(TorchBuild())
-
-
-@functools.cache
-def _follow_torch() -> None:
-    import torch
-
-    from elbowroom._pressure import review
-    from elbowroom._sharing import follow_sent_tensors
-    from elbowroom._steps import follow_optimizers
-
-    autograd: Any = torch.autograd
-    run, current_task = autograd._engine_run_backward, torch._C._current_graph_task_id
-    autograd._engine_run_backward = _native.ReviewedBackward(run, review, current_task)
-    follow_optimizers()
-    follow_sent_tensors()
-    torch.OutOfMemoryError.__str__ = _with_whole_diagnosis  # type: ignore[method-assign, assignment]
-    atexit.register(_native.prepare_for_exit)
-
-
-def _with_whole_diagnosis(error: RuntimeError) -> str:
-    text = RuntimeError.__str__(error)
-    try:
-        return _native.complete_diagnosis(error, text) or text
-    except KeyboardInterrupt:
-        raise
-    except BaseException:  # Even a panic must not hide the error.
-        return text
-
-
-@functools.cache
-def _narrow_mem_get_info() -> None:
-    """`device_map="auto"` plans from `mem_get_info`, which asks the driver and would overlook the budget."""
-    from traceback import walk_stack
-
-    import torch
-
-    runtime: Any = torch._C._cudart  # type: ignore[attr-defined]
-    from_driver = runtime.cudaMemGetInfo
-
-    def within_budget(device: int) -> tuple[int, int]:
-        free, total = from_driver(device)
-        free, total = _native.within_budget(free, total, torch.cuda.memory_reserved(device))
-        # Transformers allocates up to the total less 1.2 GiB, and does not expect a card that small.
-        callers = (frame.f_code.co_name for frame, _ in walk_stack(sys._getframe()))
-        if total < 2**31 and "caching_allocator_warmup" in callers:
-            return free, 2**31
-        return free, total
-
-    runtime.cudaMemGetInfo = within_budget
