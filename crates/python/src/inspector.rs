@@ -104,12 +104,7 @@ impl Inspector {
         facts
     }
 
-    /// As torch 2.9 has: tensors whose Python objects do not keep them alive.
-    pub fn has_borrowed_tensors(&self) -> bool {
-        self.may_vanish.is_some()
-    }
-
-    /// Whether this is one.
+    /// Whether its Python object does not keep it alive, as happens in torch 2.9.
     ///
     /// # Safety
     /// The GIL must be held, and `tensor` must be the `TensorImpl` of a live Python object.

@@ -33,8 +33,8 @@ pub struct Torch<'py> {
     tensor_pointer: Object<'py>,
     storage_pointer: Object<'py>,
     guards: Vec<Object<'py>>,
-    /// Whether another thread could destroy a tensor that has a Python object.
-    tensors_may_vanish: bool,
+    /// Whether another thread's backward may be freeing tensors.
+    pub tensors_may_vanish: bool,
 }
 
 impl Drop for Torch<'_> {
@@ -58,7 +58,7 @@ impl<'py> Torch<'py> {
             of_tensor,
             native,
             guards: Vec::new(),
-            tensors_may_vanish: inspector.has_borrowed_tensors() && !crate::frames::others_are_waiting(py),
+            tensors_may_vanish: true,
         };
         for name in ["DisableTorchFunction", "_DisableTorchDispatch"] {
             let guard = torch.native.call_method0(name)?;
