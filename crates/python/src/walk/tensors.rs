@@ -76,9 +76,8 @@ impl<'py> Torch<'py> {
     pub fn pointer(&self, tensor: &Object<'py>) -> Option<u64> {
         let pointer = raw::read(&self.tensor_pointer, tensor)?.extract().ok();
         // SAFETY: the object is alive, and the GIL is held.
-        pointer.filter(|&pointer| {
-            pointer != 0 && !(self.tensors_may_vanish && unsafe { self.inspector.may_vanish(pointer) })
-        })
+        let may_vanish = |pointer| self.tensors_may_vanish && unsafe { self.inspector.may_vanish(pointer) };
+        pointer.filter(|&pointer| pointer != 0 && !may_vanish(pointer))
     }
 
     fn facts(&self, tensor: &Object<'py>) -> Option<(TensorFacts, Vec<i64>)> {
