@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -18,6 +19,9 @@ TIMEOUT = float(os.environ.get("TEST_TIMEOUT", 300))
 
 # Test processes share the cores, and a thread that spins would take them from its neighbour.
 THREADS = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+
+# A shell's background job ignores Ctrl-C, and so would every process that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 PRELUDE = """\
 import faulthandler, os, sys, gc, threading, time

@@ -121,3 +121,21 @@ torch.cuda.empty_cache()
 assert figures()["spilled_bytes"] == 0
 """
     shell.run(CYCLE + source, "--budget=64MiB")
+
+
+def test_a_collection_that_a_busy_machine_starves_is_waited_for(shell):
+    source = """
+import subprocess
+gc.freeze()
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+def starve():
+    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+    end = time.thread_time() + 0.025
+    while time.thread_time() < end:
+        pass
+hog = subprocess.Popen(["timeout", "1.5", "sh", "-c", "while :; do :; done"])
+Cycle(40, starve)
+assert holds(block(40), 1)
+hog.wait()
+"""
+    shell.run(CYCLE + source, *TIGHT)

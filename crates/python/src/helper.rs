@@ -8,7 +8,7 @@ use std::{
     os::unix::thread::JoinHandleExt,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Arc, Mutex, MutexGuard,
+        Arc, Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, Ordering},
         mpsc::{self, RecvTimeoutError, Sender},
     },
@@ -18,7 +18,8 @@ use std::{
 
 use pyo3::{ffi, prelude::*};
 
-/// The helper is stuck if it uses under a twentieth of this in processor time. A large heap is merely slow.
+/// The helper is stuck if it uses under a twentieth of this in processor time, and is asleep. A large heap, or a busy
+/// machine, is merely slow.
 const PATIENCE: Duration = Duration::from_millis(500);
 const DEADLINE: Duration = Duration::from_secs(60);
 
@@ -29,6 +30,8 @@ pub struct Helper {
     process: u32,
     jobs: Sender<Job>,
     thread: JoinHandle<()>,
+    /// The kernel's number for the thread, once it runs.
+    task: Arc<OnceLock<i32>>,
     is_stuck: AtomicBool,
 }
 
@@ -99,13 +102,17 @@ fn helper() -> Option<Arc<Helper>> {
     let mut slot = self::slot();
     if slot.as_ref().is_none_or(|helper| helper.process != std::process::id()) {
         let (jobs, queue) = mpsc::channel::<Job>();
+        let task = Arc::new(OnceLock::new());
+        let own_task = task.clone();
         let serve = move || {
+            // SAFETY: it has no preconditions.
+            own_task.get_or_init(|| unsafe { libc::syscall(libc::SYS_gettid) } as i32);
             IS_HELPER.set(true);
             queue.into_iter().for_each(|job| job());
         };
         // Finalizers recurse as deeply here as on the main thread.
         let thread = thread::Builder::new().name("elbowroom gc".into()).stack_size(16 << 20).spawn(serve).ok()?;
-        let helper = Helper { process: std::process::id(), jobs, thread, is_stuck: AtomicBool::new(false) };
+        let helper = Helper { process: std::process::id(), jobs, thread, task, is_stuck: AtomicBool::new(false) };
         // The parent's helper must not be dropped here: its thread does not exist.
         std::mem::forget(slot.replace(Arc::new(helper)));
     }
@@ -121,7 +128,8 @@ impl Helper {
                 Err(RecvTimeoutError::Timeout) => {}
                 answered => return answered.ok(),
             }
-            if self.processor_time().saturating_sub(before) < PATIENCE / 20 || start.elapsed() > DEADLINE {
+            let has_worked = self.processor_time().saturating_sub(before) >= PATIENCE / 20;
+            if !(has_worked || self.is_runnable()) || start.elapsed() > DEADLINE {
                 self.is_stuck.store(true, Ordering::Release);
                 // It may have finished just now, and would then never clear the flag.
                 return answer
@@ -130,6 +138,13 @@ impl Helper {
                     .ok();
             }
         }
+    }
+
+    /// Whether it waits only for a processor, or for its pages to be swapped in.
+    fn is_runnable(&self) -> bool {
+        let Some(task) = self.task.get() else { return true };
+        let stat = std::fs::read_to_string(format!("/proc/self/task/{task}/stat")).unwrap_or_default();
+        stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with(['R', 'D']))
     }
 
     fn processor_time(&self) -> Duration {
