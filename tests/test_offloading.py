@@ -40,12 +40,14 @@ def test_just_enough_goes_out_and_comes_back_as_shapes_change(shell, device):
     )
 
 
-def test_a_job_that_fits_has_no_hooks_and_no_threads(shell, device):
+def test_a_job_that_fits_has_no_hooks_and_no_threads_for_spilling(shell, device):
     source = """
     import glob
     step(1), step(1)
     assert not is_armed() and figures()["collections"] == 0
-    assert not any("elbowroom" in open(name).read() for name in glob.glob("/proc/self/task/*/comm"))
+    threads = [open(name).read().strip() for name in glob.glob("/proc/self/task/*/comm")]
+    # On a GPU, one posts the figures that `status` shows.
+    assert [name for name in threads if "elbowroom" in name] == ["elbowroom post"] * (device == "cuda")
     """
     run(shell, source)
 
