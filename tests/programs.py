@@ -92,7 +92,8 @@ def functional():
 
 def data_loader():
     data = torch.utils.data.TensorDataset(torch.randn(4, ROWS, WIDTH))
-    batches = iter(torch.utils.data.DataLoader(data, batch_size=None, num_workers=2, pin_memory=DEVICE == "cuda"))
+    options = {"num_workers": 2, "pin_memory": DEVICE == "cuda", "multiprocessing_context": "fork"}
+    batches = iter(torch.utils.data.DataLoader(data, batch_size=None, **options))
     return train(mlp(), lambda model, _: model(next(batches)[0].to(DEVICE, non_blocking=True)).sin().mean().backward())
 
 

@@ -291,6 +291,9 @@ def test_fork_while_another_thread_has_paused_the_collector(shell):
 def test_fork_while_a_warning_waits_for_a_full_pipe(shell):
     source = """
     elbowroom.install(budget="16MiB")
+    # Python's own warning about forking with threads would wait for the pipe too.
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
     real, (reader, writer) = os.dup(2), os.pipe2(os.O_NONBLOCK)
     os.write(writer, bytes(MiB))
     os.set_blocking(writer, True)

@@ -18,12 +18,12 @@ NO_SUCH_PID = 2**22 + 1
 
 # Writes version 1 of the notice, which jobs that are already running rely on.
 PUBLISHER = """
-import os, struct, sys
+import ctypes, os, struct, sys
 MiB, half = 2**20, int("1" * 16, 16)
 body, total = [os.getpid(), 1, half, half, 1500 * MiB, 2048 * MiB, 100 * MiB, int(sys.argv[1])], 1
 for word in body:
     total = (((total << 23 | total >> 41) % 2**64) ^ word) * 0x9E3779B97F4A7C15 % 2**64
-os.write(os.memfd_create("elbowroom-status"), struct.pack("10Q", 1, total, *body))
+os.write(ctypes.CDLL(None).memfd_create(b"elbowroom-status", 0), struct.pack("10Q", 1, total, *body))
 if os.fork() == 0:
     print(os.getpid(), flush=True)
 sys.stdin.read()
@@ -69,7 +69,7 @@ def test_a_driver_without_gpus_is_explained(shell, init, reason):
 
 
 def test_each_gpu_has_its_memory_and_processes(shell):
-    with running(shell, sys.executable, "-c", "print(flush=True)\nopen(0).read()", "\x1b[31m") as (job, _):
+    with running(shell, "sh", "-c", "echo\nread line", "\x1b[31m") as (job, _):
         clients = [process(job.pid, GiB, kinds="CG"), process(NO_SUCH_PID, 2 * GiB)]
         describe(shell, gpu(1, 3 * GiB), *clients, gpu(2, total=0), process(job.pid, 2**64 - 1))
         first, second = status(shell, env={"CUDA_VISIBLE_DEVICES": "1"})["devices"]
@@ -81,7 +81,7 @@ def test_each_gpu_has_its_memory_and_processes(shell):
     assert (own["used_bytes"], own["user"], own["live_bytes"]) == (GiB, pwd.getpwuid(os.getuid()).pw_name, None)
     assert own["command"] == " ".join(job.args) and second["processes"][0]["used_bytes"] is None
     assert text.startswith("GPU 0 (cuda:0), Card: 3.00 GiB used of 8.00 GiB, 5.00 GiB free\n")
-    assert "open(0).read()" in text and "\x1b" not in text
+    assert "read line" in text and "\x1b" not in text
 
 
 def test_a_published_notice_splits_the_writers_memory_only(shell):

@@ -7,6 +7,7 @@ So the count lives in an anonymous file that all of them have open, and the firs
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import json
 import multiprocessing.context
@@ -20,11 +21,20 @@ from torch.utils.data import get_worker_info
 
 # Passes that some worker has yet to join. One that was killed while starting never does.
 _MOST_OPEN_PASSES = 32
+_CLOSE_ON_EXEC = 1
+
+
+def _file_in_memory() -> int:
+    """Conda's Python has no `os.memfd_create`, though any C library that torch runs on has."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"elbowroom-epochs", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Epochs:
     def __init__(self, upcoming: int = 0, shared: Any = None) -> None:
-        self._file: int = shared.detach() if shared else os.memfd_create("elbowroom-epochs")
+        self._file: int = shared.detach() if shared else _file_in_memory()
         weakref.finalize(self, os.close, self._file)
         self._upcoming = upcoming
         self._passes_here = 0
