@@ -163,6 +163,12 @@ def test_ctrl_c_around_no_spill_leaves_spilling_on(shell, device):
         with elbowroom.no_spill():
             pass
     enter_and_leave()
+    import contextlib
+    with contextlib.ExitStack() as stack, pytest.raises(torch.OutOfMemoryError):
+        stack.enter_context(elbowroom.no_spill())
+        block(18)
+    with pytest.raises(torch.OutOfMemoryError):
+        elbowroom.no_spill()(block)(18)
     for _ in interrupt_everywhere(enter_and_leave):
         assert holds(block(18, 2), 2)
     """

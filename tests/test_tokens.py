@@ -5,6 +5,8 @@ import pytest
 TEXTS = """
 import numpy as np, pickle
 from torch.utils.data import DataLoader
+# The default before Python 3.14. Any other method runs this script again, which has no guard.
+torch.multiprocessing.set_start_method("fork", force=True)
 def make_texts(count=40):
     # Every token is different, and says where it came from.
     sizes = np.random.default_rng(0).choice([0, 1, 2, 9, 30], count)

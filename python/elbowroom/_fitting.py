@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 
 from elbowroom import _native
@@ -11,17 +12,19 @@ from elbowroom._recovering import is_out_of_memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
 
 
-@contextlib.contextmanager
-def no_spill() -> Iterator[None]:
+class _NoSpill(contextlib.ContextDecorator):
+    """Entering and leaving run no Python code, so Ctrl-C cannot come between them and the `with` statement."""
+
+    __enter__ = staticmethod(functools.partial(_native.suspend_spilling, True))
+    __exit__ = staticmethod(functools.partial(_native.suspend_spilling, False))
+
+
+def no_spill() -> _NoSpill:
     """Within this block, on every thread, what does not fit raises `torch.OutOfMemoryError`."""
-    try:
-        _native.suspend_spilling(True)  # Ctrl-C may come just as this returns.
-        yield
-    finally:
-        _native.suspend_spilling(False)
+    return _NoSpill()
 
 
 def fit_batch(step: Callable[[int], object], *, largest: int = 2**24) -> int:

@@ -9,8 +9,10 @@ use pyo3::{
 use crate::devices;
 
 /// Calls nest, and count for every thread: the backward pass allocates on its own.
+/// It ignores further arguments, so that it can be a context manager's `__exit__`.
 #[pyfunction]
-pub fn suspend_spilling(suspend: bool) -> PyResult<()> {
+#[pyo3(signature = (suspend, *_error))]
+pub fn suspend_spilling(suspend: bool, _error: &Bound<'_, pyo3::types::PyTuple>) -> PyResult<()> {
     let mut policy = devices::policy();
     policy.suspensions = policy.suspensions.saturating_add_signed(if suspend { 1 } else { -1 });
     policy.apply().map_err(|fault| PyRuntimeError::new_err(fault.to_string()))

@@ -89,6 +89,15 @@ pub struct Walker<'py> {
     referents: Vec<*mut PyObject>,
 }
 
+impl Drop for Walker<'_> {
+    /// Freeing a tensor may give up the GIL. Torch 2.9 crashes if another thread then destroys one that the walk still
+    /// refers to, so the objects that the walk alone holds go last.
+    fn drop(&mut self) {
+        // SAFETY: the object is alive.
+        self.objects.retain(|object| unsafe { ffi::Py_REFCNT(object.as_ptr()) } == 1);
+    }
+}
+
 /// Walks, and hands the result to `use_routes` while the objects can still be named.
 pub fn walk<T>(py: Python<'_>, plan: Plan, use_routes: impl FnOnce(&Routes, &mut dyn Names) -> T) -> PyResult<T> {
     let _pause = CollectorPause::new(py);

@@ -217,6 +217,9 @@ impl<'py> Walker<'py> {
         };
         let kind = self.scan.tensors.get(&node).map_or(kind, |known| known.kind.max(kind));
         self.scan.tensors.insert(node, Tensor { shape: Shape(shape), bytes, kind });
+        // Torch 2.9 hides the slots of a tensor that only native code holds.
+        let is_wrapper = storages.iter().all(|storage| storage.address == 0);
+        let wrapped = if is_wrapper { self.wrapped(node, tensor) } else { Vec::new() };
         edges.extend(storages.into_iter().filter_map(|storage| self.block_under(storage)));
         if let Some(gradient) = &gradient {
             self.adopt(node, gradient, Kind::Gradients);
@@ -224,7 +227,7 @@ impl<'py> Walker<'py> {
         }
         self.shared.extend(facts.is_shared.then_some(node));
         self.cast_sources.extend(facts.may_be_cast.then_some(node));
-        [base, operation, gradient].into_iter().flatten().collect()
+        [base, operation, gradient].into_iter().flatten().chain(wrapped).collect()
     }
 
     fn operation_referents(&mut self, node: Node, operation: &Object<'py>, info: &TypeInfo<'py>) -> Vec<Object<'py>> {
@@ -272,7 +275,7 @@ impl<'py> Walker<'py> {
             tensor.kind = tensor.kind.max(kind);
             let storages = self.torch.storages(member);
             if is_new && storages.iter().all(|storage| storage.address == 0) {
-                self.adopt_wrapped(node, member, kind);
+                self.wrapped(node, member).iter().for_each(|inner| self.adopt(node, inner, kind));
             }
             for storage in storages {
                 let block = self.block_under(storage);
@@ -282,16 +285,15 @@ impl<'py> Walker<'py> {
     }
 
     /// A subclass such as DTensor has no memory but that of the tensors in its slots and attributes.
-    fn adopt_wrapped(&mut self, node: Node, wrapper: &Object<'py>, kind: Kind) {
-        let Some(info) = self.info(node) else { return };
+    fn wrapped(&mut self, node: Node, wrapper: &Object<'py>) -> Vec<Object<'py>> {
+        let Some(info) = self.info(node) else { return Vec::new() };
         let slots = info.fields.iter().filter_map(|(_, field)| raw::read(field, wrapper));
         let attributes = raw::existing_attributes(wrapper).and_then(|_| raw::attributes(wrapper));
         let values = attributes.iter().flat_map(|dict| raw::entries(dict)).map(|entry| entry.1);
-        for value in slots.chain(values).collect::<Vec<_>>() {
-            if self.types.of(&value).is_some_and(|info| info.class == Class::Tensor) {
-                self.adopt(node, &value, kind);
-            }
-        }
+        slots
+            .chain(values)
+            .filter(|value| self.types.of(value).is_some_and(|info| info.class == Class::Tensor))
+            .collect()
     }
 
     pub(super) fn note_model(&mut self, model: &Object<'py>) {
