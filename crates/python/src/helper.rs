@@ -79,7 +79,8 @@ pub fn retire() {
 fn run_on<T: Send + 'static>(helper: &Arc<Helper>, job: impl FnOnce(Python<'_>) -> T + Send + 'static) -> Option<T> {
     let ((reply, answer), own) = (mpsc::channel(), helper.clone());
     let run = move || {
-        let answer = catch_unwind(AssertUnwindSafe(|| Python::try_attach(job))).ok().flatten();
+        let answer =
+            catch_unwind(AssertUnwindSafe(|| Python::try_attach(|py| job(with_lasting_state(py))))).ok().flatten();
         own.is_stuck.store(false, Ordering::Release);
         let _ = answer.map(|answer| reply.send(answer));
     };
@@ -96,6 +97,17 @@ fn run_on<T: Send + 'static>(helper: &Arc<Helper>, job: impl FnOnce(Python<'_>) 
     } else {
         wait()
     }
+}
+
+/// Keeps this thread's Python state from job to job. Making one takes a lock outside the GIL, and under Python 3.10 a
+/// child that another thread forks meanwhile waits for that lock for ever.
+fn with_lasting_state(py: Python<'_>) -> Python<'_> {
+    thread_local!(static IS_KEPT: Cell<bool> = const { Cell::new(false) });
+    if !IS_KEPT.replace(true) {
+        // SAFETY: the GIL is held, so this only counts one more use of the state.
+        unsafe { ffi::PyGILState_Ensure() };
+    }
+    py
 }
 
 fn helper() -> Option<Arc<Helper>> {
