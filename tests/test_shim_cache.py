@@ -8,6 +8,8 @@ CACHE = '''
 import contextlib, ctypes, io, shutil, signal
 from pathlib import Path
 def start(action=elbowroom.install):
+    import warnings
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # Python's own, from 3.12 on.
     if (child := os.fork()) == 0:
         try:
             action()
