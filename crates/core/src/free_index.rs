@@ -6,20 +6,17 @@
 //! Sizes fall into bins so narrow that most hold one extent or none, under two levels of bitmap. Each bin is a treap
 //! linked by extent number: unlike a `BTreeSet`, it costs one store when the bin is empty.
 
-use crate::Address;
+use crate::{
+    Address,
+    treaps::{Key, NONE, Treaps},
+};
 
-const SUBDIVISION_BITS: u32 = 6;
-const BINS: usize = 64 << SUBDIVISION_BITS;
-/// No extent has this number.
-const NONE: u32 = 0;
-
-#[derive(Clone, Copy, Default)]
-struct Node {
-    /// Bytes, then start: the order of preference.
-    key: (u64, Address),
-    lower: u32,
-    higher: u32,
-}
+/// Sizes are multiples of the smallest alignment, so bins need be no narrower.
+const UNIT_BITS: u32 = 6;
+const SUBDIVISION_BITS: u32 = 7;
+const BINS: usize = 64 * 64;
+/// For sizes from 16 TiB. A search may step one past it.
+const LAST_BIN: u64 = BINS as u64 - 2;
 
 struct Bins {
     roots: [u32; BINS],
@@ -29,6 +26,37 @@ struct Bins {
 }
 
 impl Bins {
+    /// The lowest extent from `key` on, and its bin.
+    #[inline(always)]
+    fn first_from(&self, treaps: &Treaps, key: Key) -> Option<(u32, usize)> {
+        let mut bin = bin_of(key.0);
+        // Only the request's own bin can hold nothing large enough, so this runs twice at most.
+        loop {
+            bin = self.next_occupied(bin)? % BINS;
+            match treaps.first_from(self.roots[bin], key) {
+                NONE => bin += 1,
+                id => return Some((id, bin)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn insert(&mut self, treaps: &mut Treaps, id: u32, key: Key) {
+        let bin = bin_of(key.0);
+        self.roots[bin] = treaps.insert(self.roots[bin], id, key);
+        self.occupied[bin / 64] |= 1 << (bin % 64);
+        self.occupied_words |= 1 << (bin / 64);
+        self.bytes += key.0;
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, treaps: &mut Treaps, id: u32, bin: usize) {
+        self.bytes -= treaps.key(id).0;
+        self.roots[bin] = treaps.remove(self.roots[bin], id);
+        self.occupied[bin / 64] &= !(u64::from(self.roots[bin] == NONE) << (bin % 64));
+        self.occupied_words &= !(u64::from(self.occupied[bin / 64] == 0) << (bin / 64));
+    }
+
     #[inline]
     fn next_occupied(&self, from: usize) -> Option<usize> {
         let bits = self.occupied[from / 64 % 64] & (!0 << (from % 64));
@@ -42,83 +70,9 @@ impl Bins {
 
 #[inline]
 fn bin_of(bytes: u64) -> usize {
-    let shift = (bytes | 1 << SUBDIVISION_BITS).ilog2() - SUBDIVISION_BITS;
-    ((u64::from(shift) << SUBDIVISION_BITS) + (bytes >> shift)) as usize % BINS
-}
-
-#[derive(Default)]
-struct Treaps(Vec<Node>);
-
-impl Treaps {
-    /// Splits a tree into the keys below `key` and the rest.
-    fn split(&mut self, root: u32, key: (u64, Address)) -> (u32, u32) {
-        if root == NONE {
-            return (NONE, NONE);
-        }
-        let node = self.0[root as usize];
-        if node.key < key {
-            let (lower, higher) = self.split(node.higher, key);
-            self.0[root as usize].higher = lower;
-            (root, higher)
-        } else {
-            let (lower, higher) = self.split(node.lower, key);
-            self.0[root as usize].lower = higher;
-            (lower, root)
-        }
-    }
-
-    #[inline]
-    fn join(&mut self, lower: u32, higher: u32) -> u32 {
-        if lower == NONE || higher == NONE { lower | higher } else { self.join_both(lower, higher) }
-    }
-
-    fn join_both(&mut self, lower: u32, higher: u32) -> u32 {
-        if priority(lower) > priority(higher) {
-            self.0[lower as usize].higher = self.join(self.0[lower as usize].higher, higher);
-            lower
-        } else {
-            self.0[higher as usize].lower = self.join(lower, self.0[higher as usize].lower);
-            higher
-        }
-    }
-
-    fn insert(&mut self, root: u32, id: u32) -> u32 {
-        let (lower, higher) = self.split(root, self.0[id as usize].key);
-        let lower = self.join(lower, id);
-        self.join(lower, higher)
-    }
-
-    #[inline]
-    fn remove(&mut self, root: u32, id: u32) -> u32 {
-        let Node { lower, higher, .. } = self.0[id as usize];
-        if root == id { self.join(lower, higher) } else { self.remove_below(root, id) }
-    }
-
-    fn remove_below(&mut self, root: u32, id: u32) -> u32 {
-        let node = self.0[root as usize];
-        if self.0[id as usize].key < node.key {
-            self.0[root as usize].lower = self.remove(node.lower, id);
-        } else {
-            self.0[root as usize].higher = self.remove(node.higher, id);
-        }
-        root
-    }
-
-    #[inline]
-    fn first_from(&self, mut root: u32, key: (u64, Address)) -> u32 {
-        let mut first = NONE;
-        while root != NONE {
-            let node = self.0[root as usize];
-            (first, root) = if node.key >= key { (root, node.lower) } else { (first, node.higher) };
-        }
-        first
-    }
-}
-
-/// Scrambled, as extent numbers often rise with their keys.
-fn priority(id: u32) -> u32 {
-    let mixed = id.wrapping_mul(0x9e37_79b9);
-    (mixed ^ mixed >> 15).wrapping_mul(0x85eb_ca6b)
+    let units = bytes >> UNIT_BITS;
+    let shift = (units | 1 << SUBDIVISION_BITS).ilog2() - SUBDIVISION_BITS;
+    ((u64::from(shift) << SUBDIVISION_BITS) + (units >> shift)).min(LAST_BIN) as usize
 }
 
 /// Pools and extents are named by their numbers. Extents count from 1.
@@ -135,59 +89,46 @@ impl FreeIndex {
 
     #[inline(always)]
     pub fn insert(&mut self, pool: u32, id: u32, start: Address, bytes: u64) {
-        if pool as usize >= self.pools.len() || id as usize >= self.treaps.0.len() {
+        if pool as usize >= self.pools.len() || !self.treaps.has_room_for(id) {
             self.make_room(pool, id);
         }
-        self.treaps.0[id as usize] = Node { key: (bytes, start), lower: NONE, higher: NONE };
-        let (bins, bin) = (&mut self.pools[pool as usize], bin_of(bytes));
-        bins.roots[bin] = if bins.roots[bin] == NONE { id } else { self.treaps.insert(bins.roots[bin], id) };
-        bins.occupied[bin / 64] |= 1 << (bin % 64);
-        bins.occupied_words |= 1 << (bin / 64);
-        bins.bytes += bytes;
+        self.pools[pool as usize].insert(&mut self.treaps, id, (bytes, start));
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, pool: u32, id: u32) {
-        let bytes = self.treaps.0[id as usize].key.0;
-        let (bins, bin) = (&mut self.pools[pool as usize], bin_of(bytes));
-        bins.roots[bin] = self.treaps.remove(bins.roots[bin], id);
-        bins.occupied[bin / 64] &= !(u64::from(bins.roots[bin] == NONE) << (bin % 64));
-        bins.occupied_words &= !(u64::from(bins.occupied[bin / 64] == 0) << (bin / 64));
-        bins.bytes -= bytes;
+    pub fn remove(&mut self, pool: u32, id: u32, bytes: u64) {
+        self.pools[pool as usize].remove(&mut self.treaps, id, bin_of(bytes));
     }
 
-    #[inline]
     pub fn best_fit(&self, pool: u32, bytes: u64) -> Option<u32> {
         self.first_from(pool, (bytes, 0))
+    }
+
+    #[inline(always)]
+    pub fn remove_best_fit(&mut self, pool: u32, bytes: u64) -> Option<u32> {
+        let bins = self.pools.get_mut(pool as usize)?;
+        let (id, bin) = bins.first_from(&self.treaps, (bytes, 0))?;
+        bins.remove(&mut self.treaps, id, bin);
+        Some(id)
     }
 
     /// Extents of `bytes` or more, smallest first.
     pub fn at_least(&self, pool: u32, bytes: u64) -> impl Iterator<Item = u32> {
         std::iter::successors(self.best_fit(pool, bytes), move |&id| {
-            let (bytes, start) = self.treaps.0[id as usize].key;
+            let (bytes, start) = self.treaps.key(id);
             self.first_from(pool, (bytes, start + 1))
         })
     }
 
-    #[inline]
-    fn first_from(&self, pool: u32, key: (u64, Address)) -> Option<u32> {
-        let bins = self.pools.get(pool as usize)?;
-        let mut bin = bin_of(key.0);
-        // Only the request's own bin can hold nothing large enough, so this runs twice at most.
-        loop {
-            bin = bins.next_occupied(bin)?;
-            match self.treaps.first_from(bins.roots[bin % BINS], key) {
-                NONE => bin += 1,
-                id => return Some(id),
-            }
-        }
+    fn first_from(&self, pool: u32, key: Key) -> Option<u32> {
+        self.pools.get(pool as usize)?.first_from(&self.treaps, key).map(|(id, _)| id)
     }
 
     #[cold]
     fn make_room(&mut self, pool: u32, id: u32) {
         let empty = || Bins { roots: [NONE; BINS], occupied: [0; BINS / 64], occupied_words: 0, bytes: 0 };
         self.pools.resize_with(self.pools.len().max(pool as usize + 1), empty);
-        self.treaps.0.resize(self.treaps.0.len().max(id as usize + 1), Node::default());
+        self.treaps.make_room_for(id);
     }
 }
 
@@ -210,11 +151,12 @@ mod tests {
             let best = sorted.range((wanted, 0)..).next().copied();
             assert_eq!(index.best_fit(2, wanted), best.map(|entry| entry.1));
             if let Some(entry) = best.filter(|_| id % 3 > 0) {
-                index.remove(2, entry.1);
+                assert_eq!(index.remove_best_fit(2, wanted), Some(entry.1));
                 sorted.remove(&entry);
             }
             while index.bytes(2) > 1 << 62 {
-                index.remove(2, sorted.pop_last().unwrap().1);
+                let (bytes, id) = sorted.pop_last().unwrap();
+                index.remove(2, id, bytes);
             }
         }
         assert!(index.at_least(2, 1).eq(sorted.iter().map(|entry| entry.1)));

@@ -70,6 +70,12 @@ impl Shared {
 
     #[inline]
     pub fn allocate(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
+        let cached = self.lock().allocate_cached(bytes, stream);
+        cached.map_or_else(|| self.allocate_slowly(bytes, stream, relief), Ok)
+    }
+
+    #[cold]
+    fn allocate_slowly(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
         let first = self.lock().allocate(bytes, stream);
         match first {
             Err(Refusal::Full(_)) => self.climb(bytes, stream, relief),
@@ -77,7 +83,6 @@ impl Shared {
         }
     }
 
-    #[cold]
     fn climb(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
         let (has_foreign, may_collect, is_due, may_spill) = {
             let mut allocator = self.lock();

@@ -89,10 +89,10 @@ impl Layout {
     }
 
     /// Takes the start of the best fit.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, pool: Pool, bytes: u64) -> Option<ExtentId> {
-        let id = self.best_fit(pool, bytes)?;
-        self.unfile(id);
+        let id = ExtentId::new(self.free.remove_best_fit(pool.0, bytes)?)?;
+        self.edit(id).pool = None;
         self.keep_below(id, self[id].start + bytes, pool);
         Some(id)
     }
@@ -131,6 +131,7 @@ impl Layout {
     }
 
     /// Frees a taken extent, and returns the free extent that it is now part of.
+    #[inline(always)]
     pub fn release(&mut self, mut id: ExtentId, pool: Pool) -> ExtentId {
         debug_assert!(self[id].pool.is_none());
         if let Some(next) = self.if_in(self[id].next, pool) {
@@ -202,7 +203,7 @@ impl Layout {
     #[inline(always)]
     fn unfile(&mut self, id: ExtentId) -> Pool {
         let pool = self.edit(id).pool.take().expect("the extent is free");
-        self.free.remove(pool.0, id.0.get());
+        self.free.remove(pool.0, id.0.get(), self[id].bytes);
         pool
     }
 

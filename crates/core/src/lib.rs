@@ -2,6 +2,7 @@
 //! through a [`Backend`]. `docs/architecture.md` explains the design.
 #![forbid(unsafe_code)]
 
+mod address_map;
 mod allocator;
 mod backend;
 mod batch_search;
@@ -20,6 +21,7 @@ mod size;
 mod slack;
 mod stitch;
 mod streams;
+mod treaps;
 mod views;
 
 pub use allocator::{Allocator, BlockState, Holder, LiveBlock, Roles, Segment, SegmentBlock, Share, Storages};

@@ -59,7 +59,7 @@ impl Allocator {
         let saved: FxHashSet<_> = self.saved.blocks().collect();
         let off_device =
             self.live.iter().filter(|(address, block)| !saved.contains(address) && self.spilled_in(block) > 0);
-        let off_device: FxHashSet<_> = off_device.map(|(&address, _)| address).collect();
+        let off_device: FxHashSet<_> = off_device.map(|(address, _)| address).collect();
         let Residence { settled, parked, .. } = &mut self.residence;
         let settled = std::mem::replace(settled, off_device);
         self.balance.returning = settled.into_iter().filter(|address| !parked.contains(address)).collect();

@@ -46,11 +46,11 @@ pub struct LiveBlock {
 
 impl Allocator {
     pub fn live_blocks(&self) -> impl Iterator<Item = LiveBlock> {
-        self.live.iter().map(|(&address, block)| self.describe(address, block))
+        self.live.iter().map(|(address, block)| self.describe(address, block))
     }
 
     pub fn live_block(&self, address: Address) -> Option<LiveBlock> {
-        Some(self.describe(address, self.live.get(&address)?))
+        Some(self.describe(address, self.live.get(address)?))
     }
 
     fn describe(&self, address: Address, &Block { requested, serial, origin, lane, .. }: &Block) -> LiveBlock {
@@ -86,7 +86,7 @@ impl Allocator {
 
     /// The allocated size of the live block at `address`.
     pub fn size_of(&self, address: Address) -> Option<u64> {
-        self.live.get(&address).map(|block| self.rounded(block.requested))
+        self.live.get(address).map(|block| self.rounded(block.requested))
     }
 
     /// Free bytes on the device's pages.
@@ -117,7 +117,7 @@ impl Allocator {
                 "a leaked page"
             );
         }
-        assert!(self.residence.blocks().all(|address| self.live.contains_key(address)), "a freed block is remembered");
+        assert!(self.residence.blocks().all(|address| self.live.contains(*address)), "a freed block is remembered");
         let counters = &self.driver.counters;
         assert_eq!(counters.reserved.current, self.driver.held(Tier::Device) + self.foreign.reserved);
         assert_eq!(self.own_live, self.live.values().map(|block| block.requested).sum());

@@ -29,6 +29,7 @@ use transfer::Transfer;
 
 use crate::{
     Address, Backend, Counters, Fault, Foreign, GIB, Geometry, Limits, Refusal, Stream, Tier,
+    address_map::AddressMap,
     driver::Driver,
     heap::{Heap, pool},
     ladder::Backoff,
@@ -85,7 +86,7 @@ pub struct Allocator {
     heap: Heap,
     views: Views,
     lanes: Lanes,
-    live: FxHashMap<Address, Block>,
+    live: AddressMap<Block>,
     /// The serial number of the newest block.
     serial: u64,
     /// The other streams that use a live block.
@@ -133,7 +134,7 @@ impl Allocator {
             heap: Heap::new(start..start + span / 2, geometry.granule),
             views: Views::new(start + span / 2..start + span),
             lanes: Lanes::default(),
-            live: FxHashMap::default(),
+            live: AddressMap::default(),
             serial: 0,
             guests: FxHashMap::default(),
             pending: Pending::default(),
@@ -157,14 +158,21 @@ impl Allocator {
     }
 
     /// Allocates on the device, for work on `stream`. `requested` must not be zero.
-    #[inline]
     pub fn allocate(&mut self, requested: u64, stream: Stream) -> Result<Address, Refusal> {
+        if let Some(address) = self.allocate_cached(requested, stream) {
+            return Ok(address);
+        }
         let (lane, bytes) = (self.lanes.of(stream), self.rounded(requested));
-        let body = match self.heap.layout.take(pool(lane, Tier::Device), bytes) {
-            Some(id) => Body::Plain(id),
-            None => self.place_request(lane, bytes)?.ok_or_else(|| self.shortfall(requested, None))?,
-        };
+        let body = self.place_request(lane, bytes)?.ok_or_else(|| self.shortfall(requested, None))?;
         Ok(self.admit(Block::new(body, requested, lane)))
+    }
+
+    /// `allocate`, if one of the stream's free extents fits.
+    #[inline(always)]
+    pub(crate) fn allocate_cached(&mut self, requested: u64, stream: Stream) -> Option<Address> {
+        let lane = self.lanes.of(stream);
+        let id = self.heap.layout.take(pool(lane, Tier::Device), self.rounded(requested))?;
+        Some(self.admit(Block::new(Body::Plain(id), requested, lane)))
     }
 
     /// Frees a block and returns its allocated size, or `None` if no block starts at `address`.
@@ -173,7 +181,7 @@ impl Allocator {
         if self.driver.has_spilled {
             self.forget_spilling(address);
         }
-        let block = self.live.remove(&address)?;
+        let block = self.live.remove(address)?;
         let bytes = self.rounded(block.requested);
         self.own_live -= block.requested;
         self.driver.counters.freed(block.requested, bytes);
@@ -187,7 +195,7 @@ impl Allocator {
     /// Notes that `stream` uses the block too. Once freed, it is reused only after that stream's work up to the free.
     /// Returns whether a block starts at `address`.
     pub fn record_stream(&mut self, address: Address, stream: Stream) -> bool {
-        let Some(block) = self.live.get(&address) else { return false };
+        let Some(block) = self.live.get(address) else { return false };
         if self.lanes.stream(block.lane) != stream {
             let guests = self.guests.entry(address).or_default();
             if !guests.contains(&stream) {
@@ -198,7 +206,7 @@ impl Allocator {
     }
 
     pub fn set_origin(&mut self, address: Address, origin: u32) {
-        if let Some(block) = self.live.get_mut(&address) {
+        if let Some(block) = self.live.get_mut(address) {
             block.origin = origin;
         }
     }

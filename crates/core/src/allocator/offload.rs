@@ -231,7 +231,7 @@ impl Allocator {
     }
 
     fn track(&mut self, storage: u64, holder: Holder, address: Address, stream: Stream) -> bool {
-        let Some(block) = self.live.get(&address).filter(|block| block.requested >= SMALLEST) else { return false };
+        let Some(block) = self.live.get(address).filter(|block| block.requested >= SMALLEST) else { return false };
         let must_stay =
             stream.transient || self.lanes.stream(block.lane) != stream || self.residence.is_long_lived(address);
         let (bytes, is_away) =
@@ -253,7 +253,7 @@ impl Allocator {
 
     fn recall(&mut self, storage: u64, stream: Stream) -> Result<(), Fault> {
         let Entry { place, urgency, address, bytes, .. } = self.saved.entries[&storage];
-        let home_stream = self.live.get(&address).map(|block| self.lanes.stream(block.lane));
+        let home_stream = self.live.get(address).map(|block| self.lanes.stream(block.lane));
         if self.captures > 0 || place == Place::Leaving {
             self.stop_moving(storage);
         } else if place == Place::Away && self.saved.can_move(storage) {

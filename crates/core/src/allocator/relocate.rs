@@ -69,7 +69,7 @@ impl Allocator {
         self.stop_offloading();
         self.quiesce(from)?;
         let mut tenants = BTreeMap::<_, Tenants>::new();
-        for (&address, block) in &self.live {
+        for (address, block) in self.live.iter() {
             let mut seen_at = address;
             for (id, piece) in block.body.extents().iter().map(|&id| (id, self.heap.layout[id].range())) {
                 for (home, page) in self.heap.pages(piece.clone()) {
@@ -93,7 +93,7 @@ impl Allocator {
     /// In the order of `blocks`, each page once.
     fn pages_under(&self, blocks: &[Address], tier: Tier) -> Vec<(Address, Page)> {
         let mut seen = FxHashSet::default();
-        let pages = self.pages_of(blocks.iter().filter_map(|address| self.live.get(address)));
+        let pages = self.pages_of(blocks.iter().filter_map(|address| self.live.get(*address)));
         pages.filter(|&(at, page)| page.tier == tier && seen.insert(at)).collect()
     }
 

@@ -58,20 +58,23 @@ impl Allocator {
 
     /// The bytes of a live block that are off the device.
     pub(super) fn spilled_at(&self, address: Address) -> u64 {
-        self.live.get(&address).map_or(0, |block| self.spilled_in(block))
+        self.live.get(address).map_or(0, |block| self.spilled_in(block))
     }
 
     /// The bytes of these blocks (with `None`, of all) that are on the device, and off it.
     pub fn placement(&self, blocks: Option<&[Address]>) -> [u64; 2] {
-        self.named_or_all(blocks).iter().map(|address| &self.live[address]).fold([0, 0], |[on, off], block| {
-            let spilled = self.spilled_in(block);
-            [on + block.requested - spilled, off + spilled]
-        })
+        self.named_or_all(blocks).iter().filter_map(|&address| self.live.get(address)).fold(
+            [0, 0],
+            |[on, off], block| {
+                let spilled = self.spilled_in(block);
+                [on + block.requested - spilled, off + spilled]
+            },
+        )
     }
 
     pub(super) fn named_or_all(&self, blocks: Option<&[Address]>) -> Vec<Address> {
-        let mut blocks = blocks.map_or_else(|| self.live.keys().copied().collect(), <[_]>::to_vec);
-        blocks.retain(|address| self.live.contains_key(address));
+        let mut blocks = blocks.map_or_else(|| self.live.iter().map(|(address, _)| address).collect(), <[_]>::to_vec);
+        blocks.retain(|address| self.live.contains(*address));
         blocks.sort_unstable();
         blocks.dedup();
         blocks

@@ -15,9 +15,9 @@ pub struct Share {
 impl Allocator {
     /// Also returns where the block starts in its first page. `None` if no block starts at `address`.
     pub fn share(&mut self, address: Address) -> Option<(Share, u64)> {
-        let block = self.live.get(&address)?;
+        let block = self.live.get(address)?;
         if self.shared.len() == self.shared.capacity() {
-            self.shared.retain(|address, serial| self.live.get(address).is_some_and(|block| block.serial == *serial));
+            self.shared.retain(|address, serial| self.live.get(*address).is_some_and(|block| block.serial == *serial));
             self.shared.reserve(self.shared.len());
         }
         self.shared.insert(address, block.serial);
@@ -32,7 +32,7 @@ impl Allocator {
     /// The pages that hold the block when mapped side by side.
     pub fn shared_pages(&self, share: Share) -> Result<Vec<Page>, Fault> {
         self.check_share(share)?;
-        Ok(self.pages_of(self.live.get(&share.address).into_iter()).map(|(_, page)| page).collect())
+        Ok(self.pages_of(self.live.get(share.address).into_iter()).map(|(_, page)| page).collect())
     }
 
     /// `page` is one of `shared_pages`.
@@ -43,7 +43,7 @@ impl Allocator {
 
     fn check_share(&self, share: Share) -> Result<(), Fault> {
         let is_shared = self.shared.get(&share.address) == Some(&share.serial);
-        let block = self.live.get(&share.address).filter(|block| is_shared && block.serial == share.serial);
+        let block = self.live.get(share.address).filter(|block| is_shared && block.serial == share.serial);
         block.map(drop).ok_or_else(|| Fault::Failed("the tensor has been freed. Send it again".into()))
     }
 }

@@ -15,7 +15,7 @@ pub(super) struct Transfer {
 impl Allocator {
     /// Starts copying the block, which nothing may write to from now on. Returns whether there was room.
     pub(super) fn start_transfer(&mut self, address: Address, to: Tier) -> Result<bool, Fault> {
-        let Some(&Block { requested, lane, .. }) = self.live.get(&address) else { return Ok(false) };
+        let Some(&Block { requested, lane, .. }) = self.live.get(address) else { return Ok(false) };
         let stream = match self.driver.backend.copy_stream(to) {
             // Another process may have left no memory for a stream. Spill pages need none.
             Err(Fault::Exhausted) => return Ok(false),
@@ -47,7 +47,7 @@ impl Allocator {
         self.driver.backend.hold(self.lanes.stream(transfer.copy.lane), transfer.done)?;
         let Transfer { copy, done, .. } = self.transfers.remove(&address).expect("just seen");
         self.driver.backend.recycle(done);
-        let original = self.live.remove(&address).expect("freeing a block cancels its transfer");
+        let original = self.live.remove(address).expect("freeing a block cancels its transfer");
         let (before, after) = (self.spilled_in(&original), self.spilled_in(&copy));
         self.driver.counters.spilled.shift(before, after);
         self.residence.forget(address);
