@@ -6,13 +6,17 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from elbowroom import _native
+from elbowroom._optional import needing
 from elbowroom._tokens_epochs import Epochs
-from elbowroom._tokens_mapped import portable
+
+with needing("numpy", "TokenStream"):
+    import numpy as np
+
+    from elbowroom._tokens_mapped import portable
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 

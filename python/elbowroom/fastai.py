@@ -1,12 +1,14 @@
 """The callback for fastai."""
 
-from fastai.callback.core import Callback, CancelEpochException, CancelFitException
-from fastai.learner import Recorder
-
 from elbowroom._batches import drop_fastai_batch
 from elbowroom._epochs import COLUMN, Epochs, Guard
 from elbowroom._native import is_running
+from elbowroom._optional import needing
 from elbowroom._recovering import needs_no_debugging
+
+with needing("fastai", "elbowroom.fastai"):
+    from fastai.callback.core import Callback, CancelEpochException, CancelFitException
+    from fastai.learner import Recorder
 
 __all__ = ["MemoryCallback"]
 

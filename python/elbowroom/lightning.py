@@ -1,11 +1,12 @@
 """The callback for Lightning, under either of its package names."""
 
 import importlib
-import importlib.util
 import sys
+from importlib.util import find_spec
 from typing import Any
 
 from elbowroom._epochs import COLUMN, Epochs
+from elbowroom._optional import needing
 
 __all__ = ["MemoryCallback"]
 
@@ -13,8 +14,9 @@ __all__ = ["MemoryCallback"]
 def _base() -> Any:
     """A trainer takes only its own package's callbacks, so the one that the program has imported wins."""
     is_old = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
-    is_old = is_old or importlib.util.find_spec("lightning") is None
-    return importlib.import_module("pytorch_lightning" if is_old else "lightning.pytorch").Callback
+    is_old = is_old or (not find_spec("lightning") and find_spec("pytorch_lightning") is not None)
+    with needing("lightning", "elbowroom.lightning"):
+        return importlib.import_module("pytorch_lightning" if is_old else "lightning.pytorch").Callback
 
 
 class MemoryCallback(_base()):  # type: ignore[misc]

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
-
 from elbowroom import _native
 from elbowroom._epochs import COLUMN, Epochs, Guard
+from elbowroom._optional import needing
+
+with needing("transformers", "elbowroom.transformers"):
+    from transformers import Trainer, TrainerCallback
 
 __all__ = ["MemoryCallback"]
 

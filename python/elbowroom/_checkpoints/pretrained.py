@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,8 +32,7 @@ def from_adapter(state: Mapping[str, Any], model: Any) -> tuple[dict[str, Any], 
 def from_pretrained(state: Mapping[str, Any], model: Any) -> tuple[dict[str, Any], set[str]]:
     """The state under the model's names, and the names that the model's class says may be absent."""
     own = _placeholders(model)
-    conversions = importlib.import_module("transformers.core_model_loading")
-    names = _own_names(conversions.revert_weight_conversion(model, dict(own)), own)
+    names = _own_names(_as_stored(model, own), own)
     # The weights of a base model also go into the same model with a head.
     prefix = f"{model.base_model_prefix}."
     names = {name.removeprefix(prefix): own_name for name, own_name in names.items()} | names
@@ -44,6 +44,12 @@ def from_pretrained(state: Mapping[str, Any], model: Any) -> tuple[dict[str, Any
         if name in own or not any(re.search(pattern, name) for pattern in obsolete)
     }
     return kept, set(model._keys_to_ignore_on_save or ())
+
+
+def _as_stored(model: Any, own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Transformers has had a table of conversions only since version 5."""
+    revert = getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
+    return own if revert is None else revert(model, dict(own))
 
 
 def _placeholders(model: Any) -> dict[str, torch.Tensor]:

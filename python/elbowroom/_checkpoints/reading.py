@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from elbowroom._checkpoints.outcomes import CheckpointError, listed
 from elbowroom._checkpoints.torch_file import read_legacy, read_zip
+from elbowroom._optional import needing
 
 # Where Transformers and PEFT keep a directory's weights, in their order of preference.
 _WEIGHTS = [
@@ -33,22 +33,31 @@ def read(path: Path) -> Checkpoint:
         path = _weights_in(path)
     if not path.exists():
         raise FileNotFoundError(f"there is no checkpoint at {path.absolute()}. Check the path.")
-    with path.open("rb") as file:
-        start = file.read(64)
-    # A safetensors file begins with its header's length, whose first byte can be any other format's.
-    if start[5:9] != b"\0\0\0{" and start.lstrip().startswith(b"{"):
+    start = _first_bytes(path)
+    if not _is_safetensors(start) and start.lstrip().startswith(b"{"):
         return _read_shards(path)
     return _read_file(path)
 
 
-def _read_file(path: Path) -> Checkpoint:
+def _first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
-        start = file.read(64)
+        return file.read(64)
+
+
+def _is_safetensors(start: bytes) -> bool:
+    """It begins with its header's length, whose first byte can be any other format's."""
+    return start[5:9] == b"\0\0\0{"
+
+
+def _read_file(path: Path) -> Checkpoint:
+    start = _first_bytes(path)
     with _reporting_damage(path):
         if start.startswith(b"PK\3\4"):
             return Checkpoint(path, *read_zip(path))
-        if start[5:9] == b"\0\0\0{":
-            return Checkpoint(path, importlib.import_module("safetensors.torch").load_file(path), [])
+        if _is_safetensors(start):
+            with needing("safetensors", f"reading {path}"):
+                from safetensors.torch import load_file
+            return Checkpoint(path, load_file(path), [])
         if start.startswith(b"\x80"):
             return Checkpoint(path, *read_legacy(path))
     if start.startswith(b"version https://git-lfs"):

@@ -1,0 +1,16 @@
+"""Says what needs a package that elbowroom does not install, and how to get it."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def needing(package: str, purpose: str) -> Iterator[None]:
+    """Goes around the imports. A package that is there but lacks something else fails in its own words."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        text = f"{purpose} needs {package}, which is not installed. Run `pip install {package}`."
+        raise ModuleNotFoundError(text, name=package) from error
