@@ -3,7 +3,7 @@
 
 def test_both_kinds_of_fsdp(shell):
     shell.run("""
-    import warnings
+    import types, warnings
     from torch.distributed import fsdp, init_device_mesh, init_process_group
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     child = os.fork()
@@ -17,12 +17,26 @@ def test_both_kinds_of_fsdp(shell):
         optimizer.step()
         return model, optimizer
 
+    # A trainer is known by its class's name alone, and importing a real one takes seconds.
+    class Trainer:
+        optimizer = None
+    sys.modules["transformers.trainer"] = types.SimpleNamespace(Trainer=Trainer)
+
+    def refuses_a_trainer_of(model, cause="this Trainer's model is divided among the ranks"):
+        trainer = Trainer()
+        trainer.model = model
+        for write in (elbowroom.save, elbowroom.export):
+            with pytest.raises(ValueError, match=f"{cause}.*Use torch.distributed.checkpoint"):
+                write(trainer, "refused")
+        assert not os.path.exists("refused")
+
     model, optimizer = trained(lambda model: fsdp.fully_shard(model, mesh=init_device_mesh("cpu", (2,))))
     rows = {(row.path, row.kind): row.live_bytes // MiB for row in elbowroom.holders()}
     assert rows["optimizer.state", "optimizer state"] == 16, rows
     assert rows["model", "parameters"] == rows["model", "gradients"] == 8, rows
     assert elbowroom.park(model, optimizer).moved_bytes >= 16 * MiB
     assert elbowroom.resume(model, optimizer).left_bytes == 0
+    refuses_a_trainer_of(model)
     shard = model[0].weight.to_local().clone()
     with pytest.warns(RuntimeWarning, match="only this rank's shards"):
         elbowroom.save(model, f"{rank}.pt")
@@ -37,7 +51,9 @@ def test_both_kinds_of_fsdp(shell):
         assert elbowroom.save(model, f"{rank}.pt").written_bytes >= 16 * MiB
     with pytest.warns(RuntimeWarning, match="only this rank's shards"):
         elbowroom.save(optimizer, f"{rank}.pt")
+    refuses_a_trainer_of(model)
     next(model.parameters()).ds_id = 0
+    refuses_a_trainer_of(model, "DeepSpeed has divided this model")
     with pytest.raises(ValueError, match="DeepSpeed"):
         elbowroom.export(model, "whole.pt")
     if child == 0:
