@@ -1,5 +1,7 @@
 """`fork` at awkward moments."""
 
+import pytest
+
 from faults.common import LIMITS, run
 
 FORKING = """
@@ -55,7 +57,8 @@ def test_fork_while_other_threads_allocate_spill_record_and_look(shell):
     run(shell, FORKING, source)
 
 
-def test_fork_while_another_thread_has_paused_the_collector(shell):
+@pytest.mark.parametrize("start", ["elbowroom.install()", ""], ids=["installed", "not installed"])
+def test_fork_while_another_thread_has_paused_the_collector(shell, start):
     source = """
     is_looking, has_forked = threading.Event(), threading.Event()
     def stop_inside(*_):
@@ -69,7 +72,28 @@ def test_fork_while_another_thread_has_paused_the_collector(shell):
     is_looking.wait()
     assert in_a_child(check) == 0
     """
-    run(shell, FORKING, "elbowroom.install()", source)
+    run(shell, FORKING, start, source)
+
+
+def test_fork_while_another_thread_installs(shell):
+    source = """
+    elbowroom.install()
+    assert in_a_child(int) == 0  # A thread's first fork waits for any library that is loading.
+    # The next shim is one that says when it is being loaded, and takes its time.
+    reader, writer = os.pipe()
+    with open("slow.cpp", "w") as file:
+        file.write(f'#include <unistd.h>\\nint loaded = (write({writer}, "!", 1), usleep(300000));')
+    with open("compiler", "w") as file:
+        file.write(f'while [ "$1" != -o ]; do shift; done; {os.getenv("CXX", "c++")} -shared -fPIC slow.cpp -o "$2"')
+    os.environ.update(CXX="sh compiler", XDG_CACHE_HOME=os.getcwd())
+    threading.Thread(target=elbowroom.install, kwargs={"origins": True}).start()
+    def install_again():
+        signal.alarm(10)
+        elbowroom.install(budget="16MiB")
+        assert is_sound() and figures()["budget_bytes"] == 16 * MiB
+    assert os.read(reader, 1) == b"!" and in_a_child(install_again) == 0
+    """
+    run(shell, FORKING, source)
 
 
 def test_fork_while_a_warning_waits_for_a_full_pipe(shell):

@@ -12,7 +12,7 @@ use crate::{
     devices::{self, Policy},
     failure,
     helper::{self, Helper},
-    meters, origins, pressure, recorder, stderr, steps,
+    install, meters, origins, pressure, recorder, stderr, steps,
 };
 
 struct Held {
@@ -25,11 +25,13 @@ struct Held {
     _origins: MutexGuard<'static, origins::Table>,
     _failures: MutexGuard<'static, failure::Failures>,
     _queues: MutexGuard<'static, recorder::Queues>,
+    _installing: MutexGuard<'static, ()>,
     is_isolated: bool,
 }
 
 thread_local!(static HELD: RefCell<Option<Held>> = const { RefCell::new(None) });
 
+/// At import, since `holders` takes locks and pauses the collector with nothing installed.
 pub fn register_handlers() {
     static REGISTERED: Once = Once::new();
     // SAFETY: the handlers live as long as the process, since Python never unloads an extension.
@@ -39,25 +41,32 @@ pub fn register_handlers() {
 }
 
 extern "C" fn before() {
-    let (helper, pressure, policy) = (helper::slot(), pressure::state(), devices::policy());
+    // A thread's first use of `HELD` takes the loader's lock, which must not be waited for with ours held.
+    let _ = HELD.try_with(|held| held.replace(Some(take_all())));
+}
+
+/// In the order in which everyone else takes them.
+fn take_all() -> Held {
+    let _installing = install::installing();
+    let (_helper, _pressure, _policy) = (helper::slot(), pressure::state(), devices::policy());
     let (_meters, _marks, _origins, _failures) =
         (meters::meters(), steps::state(), origins::table(), failure::failures());
     let mut allocators: Vec<_> = devices::all().map(|managed| managed.allocator.lock()).collect();
     let is_isolated = allocators.iter_mut().all(|allocator| allocator.backend().prepare_for_fork().is_ok());
-    let _ = HELD.try_with(|held| {
-        held.replace(Some(Held {
-            _allocators: allocators,
-            _policy: policy,
-            _pressure: pressure,
-            _helper: helper,
-            _meters,
-            _marks,
-            _origins,
-            _failures,
-            _queues: recorder::queues(),
-            is_isolated,
-        }))
-    });
+    let _queues = recorder::queues();
+    Held {
+        _allocators: allocators,
+        _policy,
+        _pressure,
+        _helper,
+        _meters,
+        _marks,
+        _origins,
+        _failures,
+        _queues,
+        _installing,
+        is_isolated,
+    }
 }
 
 fn release() -> bool {

@@ -3,7 +3,7 @@
 use std::{
     ffi::{CStr, c_char},
     path::Path,
-    sync::{Mutex, PoisonError},
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use elbowroom_cli::Devices;
@@ -16,13 +16,17 @@ use pyo3::{
 
 use crate::{
     abi::{API, Api},
-    devices, fork,
+    devices,
     hooks::{self, Hooks},
     inspector,
     shims::TorchBuild,
 };
 
-static INSTALLING: Mutex<()> = Mutex::new(());
+/// Taken before every other lock. Its holder never needs the GIL, so `fork` can wait for it.
+pub fn installing() -> MutexGuard<'static, ()> {
+    static INSTALLING: Mutex<()> = Mutex::new(());
+    INSTALLING.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 fn parsed<T: std::str::FromStr<Err: ToString>>(name: &str, text: Option<&str>) -> PyResult<Option<T>> {
     let parsed = text.map(str::parse).transpose();
@@ -94,7 +98,7 @@ pub fn serves(device_type: &str) -> bool {
 
 fn without_the_gil(py: Python<'_>, work: impl FnOnce() -> Result<(), String> + Send) -> PyResult<()> {
     let done = py.detach(|| {
-        let _installing = INSTALLING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _installing = installing();
         work()
     });
     done.map_err(PyRuntimeError::new_err)
@@ -150,7 +154,6 @@ fn put_under(py: Python<'_>, kinds: &[Kind], torch: &TorchBuild, for_origins: bo
     let missing: Vec<_> = kinds.iter().copied().filter(|&kind| !hooks::is_registered(kind)).collect();
     let paths = torch.shims(py, &[&missing[..], for_origins.then_some(Kind::Autograd).as_slice()].concat())?;
     without_the_gil(py, || {
-        fork::register_handlers();
         // Another thread may have got there during the build.
         let mut shims = missing.iter().zip(&paths).filter(|shim| !hooks::is_registered(*shim.0));
         shims.try_for_each(|(&kind, path)| install_shim(kind, path))

@@ -83,6 +83,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::fork::register_handlers();
         crate::interned::prepare(module.py())
     }
 
