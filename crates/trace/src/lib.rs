@@ -1,22 +1,26 @@
-//! Reads allocation traces and replays them through the allocator.
+//! Writes recordings, reads them and other traces as events, analyses those, and replays them through the allocator.
 #![forbid(unsafe_code)]
 
 pub mod analysis;
 mod csv_source;
 mod csv_trace;
+mod error;
 mod event;
 mod foreign;
+mod gauges;
 mod input;
 mod recording;
 mod replay;
 mod snapshot;
 mod stream;
 
-pub use csv_trace::{Action, CsvTrace, Row, TraceError};
+pub use csv_trace::{Action, CsvTrace, Row};
+pub use error::TraceError;
 pub use event::{Change, Details, Event, Frame, Held, Phase, Site, SiteId, Skipped, Source};
+pub use gauges::{Gauges, Levels};
 pub use input::open;
 pub use recording::{Header, RecordingWriter, SMALLEST_LIMIT, is_another_file};
-pub use replay::{Failure, Replay, StepCost, replay, replay_file, replay_source};
+pub use replay::{Failure, Replay, StepCost, replay, replay_file};
 
 /// Sources refuse more, so that their readers can add sizes up without overflow.
 const MOST_LIVE_BYTES: u64 = 1 << 60;

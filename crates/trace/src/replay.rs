@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::{
-    Action, Change, Row, Source, TraceError,
+    Action, Change, Event, Gauges, Row, Source, TraceError,
     input::{Input, recognise},
 };
 
@@ -75,11 +75,7 @@ pub fn replay(rows: impl IntoIterator<Item = Result<Row, TraceError>>, limits: L
 }
 
 /// Replays the main device: the GPU with the highest peak of live bytes, or the CPU if no GPU was used.
-pub fn replay_source(
-    source: &mut dyn Source,
-    limits: Limits,
-    progress: &mut dyn FnMut(f64),
-) -> Result<Replay, TraceError> {
+fn replay_source(source: &mut dyn Source, limits: Limits, progress: &mut dyn FnMut(f64)) -> Result<Replay, TraceError> {
     let peaks = live_peaks(source, &mut |share| progress(share / 2.0))?;
     let main = peaks.iter().max_by_key(|&(&device, &peak)| (device != Device::Cpu, peak, Reverse(device)));
     let device = main.map(|(&device, _)| device);
@@ -119,30 +115,16 @@ pub fn replay_source(
 }
 
 fn live_peaks(source: &mut dyn Source, progress: &mut dyn FnMut(f64)) -> Result<BTreeMap<Device, u64>, TraceError> {
-    #[derive(Default)]
-    struct Tally {
-        sizes: FxHashMap<u64, u64>,
-        live: u64,
-        peak: u64,
-    }
-    let mut tallies = BTreeMap::<Device, Tally>::new();
-    source.read(
-        &mut |event| match event.change {
-            Change::Alloc { id, bytes, .. } => {
-                let tally = tallies.entry(event.device).or_default();
-                tally.sizes.insert(id, bytes);
-                tally.live = tally.live.saturating_add(bytes);
-                tally.peak = tally.peak.max(tally.live);
-            }
-            Change::Free { id } => {
-                let tally = tallies.entry(event.device).or_default();
-                tally.live = tally.live.saturating_sub(tally.sizes.remove(&id).unwrap_or(0));
-            }
-            _ => {}
-        },
-        progress,
-    )?;
-    Ok(tallies.into_iter().map(|(device, tally)| (device, tally.peak)).collect())
+    let mut devices = BTreeMap::<Device, (Gauges, u64)>::new();
+    let mut follow = |event: &Event| {
+        if matches!(event.change, Change::Alloc { .. } | Change::Free { .. }) {
+            let (gauges, peak) = devices.entry(event.device).or_default();
+            gauges.apply(&event.change, || ());
+            *peak = gauges.levels().live_bytes.max(*peak);
+        }
+    };
+    source.read(&mut follow, progress)?;
+    Ok(devices.into_iter().map(|(device, (_, peak))| (device, peak)).collect())
 }
 
 /// A trace says nothing of timing, so every stream's work counts as done at once.

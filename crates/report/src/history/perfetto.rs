@@ -8,7 +8,7 @@ use std::{
 };
 
 use elbowroom_core::Device;
-use elbowroom_trace::{Change, Details, Event, Phase, Source, analysis::Gauges, open};
+use elbowroom_trace::{Change, Details, Event, Gauges, Phase, Source, open};
 use serde_json::{Value, json};
 
 use super::{InputError, words::phase_name};

@@ -3,7 +3,7 @@
 use elbowroom_core::MIB;
 use serde::Serialize;
 
-use super::gauges::saturate;
+use crate::gauges::saturate;
 
 const CELLS: u128 = 1024;
 /// A smaller gap is only the rounding of the block before it.

@@ -3,14 +3,13 @@
 use std::cmp::Reverse;
 
 use super::{
-    AddressMap, At, Breakdown, Gauges, Kind, Moment, Point, Reason, Share, Span,
+    AddressMap, At, Breakdown, Kind, Moment, Point, Reason, Share, Span,
     breakdown::{Grouping, by_site},
-    gauges::saturate,
     kind::Stage,
     schedule::{Appointment, schedule},
     survey::Survey,
 };
-use crate::{Change, Event, Phase, Site, SiteId};
+use crate::{Change, Event, Gauges, Phase, Site, SiteId, gauges::saturate};
 
 const SHARES_AT_THE_PEAK: usize = 20;
 const SHARES_ELSEWHERE: usize = 10;

@@ -4,12 +4,12 @@ use elbowroom_core::Device;
 use serde::Serialize;
 
 use super::{
-    AddressMap, Breakdown, Levels, Point, Share,
+    AddressMap, Breakdown, Point, Share,
     census::{DeviceStock, Stock},
     clip,
     survey::{DeviceSurvey, Survey},
 };
-use crate::{Details, Held, Phase};
+use crate::{Details, Held, Levels, Phase};
 
 const LONGEST_NOTE: usize = 1000;
 

@@ -5,10 +5,9 @@ use std::{cmp::Reverse, collections::VecDeque, mem, ops::Range};
 use elbowroom_core::Device;
 
 use super::{
-    At, Costs, Failed, Gauges, Levels, Mark, Point, Resolution, Span, StepEnd, clip, kind::Stage, steps::Steps,
-    timeline::Timeline,
+    At, Costs, Failed, Mark, Point, Resolution, Span, StepEnd, clip, kind::Stage, steps::Steps, timeline::Timeline,
 };
-use crate::{Change, Event, Held, TraceError};
+use crate::{Change, Event, Gauges, Held, Levels, TraceError};
 
 const MOST_DEVICES: usize = 65;
 const MOST_FAILURES: usize = 16;

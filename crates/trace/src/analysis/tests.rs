@@ -1,7 +1,7 @@
 use elbowroom_core::{Device, MIB};
 
 use super::*;
-use crate::{Change, Details, Event, Frame, Held, Phase, Site, Skipped};
+use crate::{Change, Details, Event, Frame, Held, Levels, Phase, Site, Skipped};
 
 #[derive(Default)]
 struct Job(Vec<Event>);

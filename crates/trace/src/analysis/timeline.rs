@@ -1,6 +1,7 @@
 //! Thins a device's history as it arrives. Every point kept is a real one, and no peak is lost.
 
-use super::{At, Levels};
+use super::At;
+use crate::Levels;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Point {

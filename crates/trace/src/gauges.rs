@@ -14,7 +14,7 @@ pub struct Levels {
 
 impl Levels {
     /// The higher of each figure.
-    pub(super) fn highest(self, other: Self) -> Self {
+    pub(crate) fn highest(self, other: Self) -> Self {
         Self {
             live_bytes: self.live_bytes.max(other.live_bytes),
             reserved_bytes: self.reserved_bytes.max(other.reserved_bytes),
@@ -60,11 +60,11 @@ impl<T> Gauges<T> {
         self.levels
     }
 
-    pub(super) fn blocks(&self) -> impl ExactSizeIterator<Item = &(u64, T)> {
+    pub(crate) fn blocks(&self) -> impl ExactSizeIterator<Item = &(u64, T)> {
         self.blocks.values()
     }
 }
 
-pub(super) fn saturate(bytes: u128) -> u64 {
+pub(crate) fn saturate(bytes: u128) -> u64 {
     bytes.try_into().unwrap_or(u64::MAX)
 }
