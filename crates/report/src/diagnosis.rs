@@ -3,7 +3,7 @@
 use elbowroom_core::Bytes;
 use elbowroom_holders::{Cause, Diagnosis, Holder, Kind, Row, Verdict};
 
-use crate::{fixes::fix, holders::path_text};
+use crate::{fixes::fix, holders::path_text, page::printable};
 
 const MOST_ROWS: usize = 6;
 /// A row under this share of the live bytes is left out.
@@ -87,7 +87,7 @@ impl Explanation {
         if !verdicts.is_empty() {
             text += &(verdicts.join(" ") + "\n");
         }
-        Self { text: text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}"), remedies }
+        Self { text: printable(&text), remedies }
     }
 }
 

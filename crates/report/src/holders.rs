@@ -6,19 +6,13 @@ use elbowroom_core::{Bytes, Device};
 use elbowroom_holders::{Block, Cause, Grower, Holder, Origin};
 use serde_json::{Value, json};
 
-use crate::{Page, fixes::fix};
+use crate::{Answer, Page, fixes::fix};
 
 /// Rows past these are summed in print. The data has them all.
 const MOST_ROWS: usize = 15;
 const FEW_ROWS: usize = 5;
 
-/// A result as data and as it prints.
-pub struct Answer {
-    pub data: Value,
-    pub page: Page,
-}
-
-pub fn holder_data(holder: &Holder) -> Value {
+fn holder_data(holder: &Holder) -> Value {
     json!({
         "path": holder.path,
         "device": holder.device,

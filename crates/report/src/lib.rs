@@ -1,4 +1,4 @@
-//! Turns the allocator's figures into text and JSON.
+//! Puts figures, holders and histories into text, JSON, HTML and Perfetto's format.
 #![forbid(unsafe_code)]
 
 mod cells;
@@ -17,9 +17,9 @@ pub use cells::{Cell, cells_svg, cells_text};
 pub use diagnosis::{Crowd, Explanation};
 pub use fixes::fix;
 pub use history::{InputError, Perfetto, Report};
-pub use holders::{Answer, growth_warning, holders_answer, leaks_answer, peak_page, why_answer};
+pub use holders::{growth_warning, holders_answer, leaks_answer, peak_page, why_answer};
 pub use out_of_memory::out_of_memory;
-pub use page::{Page, escape};
+pub use page::{Answer, Page, escape};
 pub use ranks::{files_of_ranks, path_of_rank, with_ranks};
 pub use replay::{replay_failure, replay_json, replay_text};
 pub use spilling::{SpillWarning, SpillWarnings};

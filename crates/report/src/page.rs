@@ -2,8 +2,16 @@
 
 use std::fmt::Write;
 
+use serde_json::Value;
+
 /// A column wider than this is not padded, so one long path does not push every other row off the screen.
 const WIDEST_COLUMN: usize = 56;
+
+/// A result as data and as it prints.
+pub struct Answer {
+    pub data: Value,
+    pub page: Page,
+}
 
 enum Part {
     Line(String),
@@ -52,8 +60,7 @@ impl Page {
                 lines.push(cells.collect::<String>().trim_end().to_owned());
             }
         }
-        // Names come from the user's data, and must not steer the terminal.
-        lines.join("\n").replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+        printable(&lines.join("\n"))
     }
 
     pub fn html(&self) -> String {
@@ -90,6 +97,11 @@ impl Page {
 
 fn is_numeric(rows: &[Vec<String>], column: usize) -> bool {
     rows.iter().all(|row| row[column].chars().next().is_none_or(|c| c.is_ascii_digit() || "+-".contains(c)))
+}
+
+/// Names come from the user's data, and must not steer the terminal.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 
 pub fn escape(text: &str) -> String {
