@@ -45,7 +45,7 @@ pub struct Run {
 impl Run {
     /// Returns only on failure. `arguments` is the whole command line, as parsing drops the `--`.
     pub fn execute(mut self, arguments: &[OsString], python: &Path) -> Stop {
-        if env::var_os("TORCH_DEVICE_BACKEND_AUTOLOAD").is_some_and(|value| value != "1") {
+        if elbowroom_doctor::is_autoload_off() {
             return Stop::bad_input(
                 "TORCH_DEVICE_BACKEND_AUTOLOAD stops torch from loading elbowroom. Unset it, or call \
                  elbowroom.install() in the script"

@@ -12,6 +12,7 @@ use std::{path::Path, time::Duration};
 pub use check::Checks;
 pub use driver::probe_driver;
 use elbowroom_status::probe;
+pub use software::is_autoload_off;
 
 const DRIVER_PATIENCE: Duration = Duration::from_secs(120);
 /// It includes building the shim.
@@ -21,7 +22,7 @@ const TORCH_PATIENCE: Duration = Duration::from_secs(600);
 pub fn examine(python: &Path) -> Checks {
     let cuda = driver::findings(&probe(python, "driver", &[], DRIVER_PATIENCE));
     let probed = probe(python, "torch", &[], TORCH_PATIENCE);
-    let torch = software::torch(&probed, cuda.is_ok(), software::is_autoload_off());
+    let torch = software::torch(&probed, cuda.is_ok(), is_autoload_off());
     let shim = software::shim(&probed, &torch);
     let allocation = software::allocation(&probed, &shim);
     Checks(vec![

@@ -1,9 +1,9 @@
 //! The checks of torch, the compiler, the shim and an allocation through them all.
 
-use std::{env, path::PathBuf};
+use std::env;
 
 use elbowroom_core::Bytes;
-use elbowroom_shim::{Torch, version_number, working_compiler};
+use elbowroom_shim::{version_number, working_compiler};
 use elbowroom_status::Probed;
 use serde::{Deserialize, de::DeserializeOwned};
 
@@ -34,6 +34,7 @@ fn passed(check: &Check) -> bool {
     matches!(check.status, Status::Ok | Status::Warning)
 }
 
+/// Whether torch is told to skip the entry point through which `elbowroom run` starts.
 pub fn is_autoload_off() -> bool {
     env::var_os("TORCH_DEVICE_BACKEND_AUTOLOAD").is_some_and(|value| value != "1")
 }
@@ -46,9 +47,7 @@ pub fn torch(probed: &Probed, driver_has_gpu: bool, is_autoload_off: bool) -> Ch
         Err(cause) => return subject.failed(format!("it cannot be imported: {cause}"), INSTALL),
     };
     let found = cuda.as_ref().map_or(format!("{version}, without CUDA"), |cuda| format!("{version}, for CUDA {cuda}"));
-    let build =
-        Torch { version, root: PathBuf::new(), commit: String::new(), cxx11_abi: true, site_directories: Vec::new() };
-    if version_number(&build).is_err() {
+    if version_number(&version).is_err() {
         subject.failed(format!("{found}, is too old"), INSTALL)
     } else if driver_has_gpu && !has_gpu {
         let remedy = "Install a torch built for a CUDA that the driver runs, or update the driver";

@@ -30,7 +30,7 @@ struct Shim {
 
 impl<'a> Building<'a> {
     pub fn new(kinds: &[Kind], torch: &'a Torch) -> Result<Self, BuildError> {
-        version_number(torch)?;
+        version_number(&torch.version)?;
         let shims = kinds.iter().map(|&kind| Ok(Shim { kind, entry: Entry::find(kind, torch)?, own_build: None }));
         Ok(Self { torch, shims: shims.collect::<Result<_, BuildError>>()? })
     }

@@ -35,11 +35,11 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "cuda.cpp"
 ];
 
-pub fn version_number(torch: &Torch) -> Result<u32, BuildError> {
-    let mut parts = torch.version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse::<u16>().ok());
+pub fn version_number(version: &str) -> Result<u32, BuildError> {
+    let mut parts = version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse::<u16>().ok());
     let number = parts.next().flatten().zip(parts.next().flatten());
     let number = number.map(|(major, minor)| u32::from(major) * 100 + u32::from(minor));
-    number.filter(|&number| number >= OLDEST_TORCH).ok_or_else(|| BuildError::UnknownTorch(torch.version.clone()))
+    number.filter(|&number| number >= OLDEST_TORCH).ok_or_else(|| BuildError::UnknownTorch(version.into()))
 }
 
 pub struct Compilation {
@@ -75,7 +75,7 @@ impl Compilation {
         Err(BuildError::Compiler {
             version: torch.version.clone(),
             first_error: first_error.unwrap_or_else(|| format!("the compiler ended with {ending}")),
-            remedy: remedy(version_number(torch)?, &messages),
+            remedy: remedy(version_number(&torch.version)?, &messages),
             log: entry.log(),
         })
     }
@@ -94,7 +94,7 @@ fn remedy(version: u32, messages: &str) -> String {
 
 /// For the sources in `directory`, as the arguments of a command that is never run.
 fn arguments(kind: Kind, torch: &Torch, directory: &Path) -> Result<Command, BuildError> {
-    let version = version_number(torch)?;
+    let version = version_number(&torch.version)?;
     let mut arguments = Command::new("");
     arguments
         .args([
