@@ -48,11 +48,15 @@ pub fn current_frames(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     Ok(py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_current_frames"))?.cast_into()?)
 }
 
+/// A frame, and then its callers.
+pub fn outwards(innermost: Bound<'_, PyAny>) -> impl Iterator<Item = Bound<'_, PyAny>> {
+    std::iter::successors(Some(innermost), |frame| {
+        frame.getattr(intern!(frame.py(), "f_back")).ok().filter(|caller| !caller.is_none())
+    })
+}
+
 pub fn all_frames(py: Python<'_>) -> PyResult<impl Iterator<Item = Bound<'_, PyAny>>> {
-    fn outwards<'py>(frame: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
-        frame.getattr(intern!(frame.py(), "f_back")).ok().filter(|frame| !frame.is_none())
-    }
-    Ok(current_frames(py)?.values().into_iter().flat_map(|innermost| std::iter::successors(Some(innermost), outwards)))
+    Ok(current_frames(py)?.values().into_iter().flat_map(outwards))
 }
 
 /// The frame in which some thread is running `code`.

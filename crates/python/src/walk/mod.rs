@@ -5,8 +5,10 @@ mod names;
 mod natives;
 mod numbers;
 pub mod raw;
+mod roles;
 mod roots;
 mod tensors;
+mod torch;
 mod types;
 mod work;
 
@@ -25,7 +27,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use blocks::live_blocks;
 use raw::Object;
 pub use roots::Asker;
-pub use tensors::Torch;
+pub use torch::Torch;
 use types::{TypeInfo, Types};
 
 use crate::{collector::CollectorPause, sources};

@@ -74,9 +74,7 @@ impl<'py> Walker<'py> {
         let mut other_backwards = 0;
         let mut may_be_clearing = false;
         for (thread, innermost) in threads {
-            let outwards =
-                |frame: &Object<'py>| frame.getattr(intern!(py, "f_back")).ok().filter(|frame| !frame.is_none());
-            let mut objects: Vec<_> = std::iter::successors(Some(innermost), outwards).collect();
+            let mut objects: Vec<_> = frames::outwards(innermost).collect();
             may_be_clearing |= thread != asker.thread && objects.iter().take(2).any(sets_gradients);
             if thread == asker.thread {
                 let unwound = plan.unwound.iter().rev().map(|frame| frame.bind(py).clone());
