@@ -1,15 +1,12 @@
 //! Turns what the allocators do into events. An allocation only queues them; a thread of each recording writes them.
 
 mod naming;
+mod queue;
 mod writing;
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Instant,
+use std::sync::{
+    Mutex, MutexGuard, PoisonError,
+    atomic::{AtomicBool, Ordering},
 };
 
 use elbowroom_core::{Allocator, Device, LiveBlock};
@@ -17,36 +14,12 @@ use elbowroom_holders::Holder;
 use elbowroom_trace::{Change, Event, Held, Phase};
 use pyo3::prelude::*;
 
+use queue::{Queue, allocation};
 pub use writing::Recorder;
 
 use crate::{devices, origins, watch};
 
-/// A recording whose disk cannot keep up stops at this many queued events, so that its memory is bounded.
-const LONGEST_QUEUE: usize = 1 << 21;
 const MOST_HOLDERS: usize = 20;
-/// The stock allocator's live bytes are recorded as one block. Its ids count down from here.
-const FOREIGN_IDS: u64 = u64::MAX;
-
-/// The figures that are recorded whenever they change.
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Levels {
-    reserved: u64,
-    spilled: u64,
-    foreign: u64,
-    moved: u64,
-    copied: u64,
-    waited: u64,
-    collecting: u64,
-}
-
-struct Queue {
-    id: u64,
-    start: Instant,
-    events: Vec<Event>,
-    /// With the id of the foreign block.
-    levels: BTreeMap<Device, (Levels, u64)>,
-    has_overflowed: bool,
-}
 
 pub struct Queues {
     all: Vec<Queue>,
@@ -82,67 +55,6 @@ pub fn queues() -> MutexGuard<'static, Queues> {
 #[inline]
 pub fn is_recording() -> bool {
     IS_RECORDING.load(Ordering::Relaxed)
-}
-
-impl Queue {
-    fn push(&mut self, device: Device, change: Change) {
-        self.has_overflowed |= self.events.len() >= LONGEST_QUEUE;
-        if !self.has_overflowed {
-            self.events.push(Event { nanos: self.start.elapsed().as_nanos() as u64, device, change });
-        }
-    }
-
-    fn follow(&mut self, device: Device, allocator: &Allocator) {
-        let (now, (before, foreign_id)) =
-            (Levels::of(allocator), self.levels.get(&device).copied().unwrap_or_default());
-        if now == before {
-            return;
-        }
-        let (id, bytes) = (FOREIGN_IDS - foreign_id, now.foreign);
-        let is_foreign_changed = now.foreign != before.foreign;
-        let lost =
-            || now.waited - before.waited + allocator.counters().bus_time(now.copied - before.copied).as_nanos() as u64;
-        let changes = [
-            (now.collecting != before.collecting)
-                .then(|| Change::Collection { nanos: now.collecting - before.collecting }),
-            (is_foreign_changed && before.foreign > 0).then_some(Change::Free { id }),
-            (now.reserved != before.reserved).then_some(Change::Reserved(now.reserved)),
-            (is_foreign_changed && bytes > 0).then(|| Change::Alloc {
-                id: id - 1,
-                bytes,
-                address: 0,
-                stream: 0,
-                site: 0,
-            }),
-            (now.spilled != before.spilled).then_some(Change::Spilled(now.spilled)),
-            (now.moved != before.moved).then(|| Change::Moved(now.moved - before.moved)),
-            ((now.copied, now.waited) != (before.copied, before.waited))
-                .then(|| Change::Copied { bytes: now.copied - before.copied, lost_nanos: lost() }),
-        ];
-        changes.into_iter().flatten().for_each(|change| self.push(device, change));
-        self.levels.insert(device, (now, foreign_id + u64::from(is_foreign_changed)));
-    }
-}
-
-impl Levels {
-    fn of(allocator: &Allocator) -> Self {
-        let counters = allocator.counters();
-        Self {
-            reserved: counters.reserved.current,
-            spilled: counters.spilled.current,
-            foreign: allocator.foreign().live(),
-            moved: counters.moved_bytes,
-            // Overflow crosses the bus at least twice: when it is written, and when it is read.
-            copied: counters.spill_moved_bytes + 2 * counters.overflow_bytes,
-            waited: counters.spill_nanos,
-            collecting: counters.collection_nanos,
-        }
-    }
-}
-
-fn allocation(block: LiveBlock) -> Change {
-    let LiveBlock { serial: id, requested: bytes, address, stream, origin: site } = block;
-    Change::Alloc { id, bytes, address, stream, site }
 }
 
 impl Queues {
@@ -200,16 +112,8 @@ fn open_queue() -> u64 {
     let allocators: Vec<_> = devices::all().map(|managed| (managed.device, managed.allocator.lock())).collect();
     let mut queues = queues();
     queues.opened += 1;
-    let (events, levels) = Default::default();
-    let mut queue = Queue { id: queues.opened, start: Instant::now(), events, levels, has_overflowed: false };
-    for (device, allocator) in &allocators {
-        // Totals from before the recording are not its own.
-        queue.levels.insert(*device, (Levels { reserved: 0, spilled: 0, foreign: 0, ..Levels::of(allocator) }, 0));
-        queue.follow(*device, allocator);
-        let mut blocks: Vec<_> = allocator.live_blocks().collect();
-        blocks.sort_unstable_by_key(|block| block.serial);
-        blocks.into_iter().for_each(|block| queue.push(*device, allocation(block)));
-    }
+    let mut queue = Queue::new(queues.opened);
+    allocators.iter().for_each(|(device, allocator)| queue.begin(*device, allocator));
     // What an earlier recording last saw is out of date.
     if queues.all.is_empty() {
         queues.training = Training::default();
@@ -228,17 +132,14 @@ fn close_queue(id: u64) {
     IS_RECORDING.store(!queues.all.is_empty(), Ordering::Relaxed);
 }
 
-/// Swaps the queued events for the empty `events`. Returns whether none were lost.
+/// As [`Queue::take`].
 fn take_events(id: u64, events: &mut Vec<Event>) -> bool {
     // Emptying the cache, or parking, changes the levels with no allocation to show it.
     for managed in devices::all() {
         let allocator = managed.allocator.lock();
         queues().follow(managed.device, &allocator);
     }
-    queues().all.iter_mut().find(|queue| queue.id == id).is_some_and(|queue| {
-        std::mem::swap(&mut queue.events, events);
-        !queue.has_overflowed
-    })
+    queues().all.iter_mut().find(|queue| queue.id == id).is_some_and(|queue| queue.take(events))
 }
 
 fn holders_change(device: Device, holders: &[Holder]) -> Change {

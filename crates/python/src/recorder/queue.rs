@@ -1,0 +1,114 @@
+//! One recording's events, until its thread takes them.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use elbowroom_core::{Allocator, Device, LiveBlock};
+use elbowroom_trace::{Change, Event};
+
+/// A recording whose disk cannot keep up stops at this many queued events, so that its memory is bounded.
+const LONGEST_QUEUE: usize = 1 << 21;
+/// The stock allocator's live bytes are recorded as one block. Its ids count down from here.
+const FOREIGN_IDS: u64 = u64::MAX;
+
+/// The figures that are recorded whenever they change.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Levels {
+    reserved: u64,
+    spilled: u64,
+    foreign: u64,
+    moved: u64,
+    copied: u64,
+    waited: u64,
+    collecting: u64,
+}
+
+pub struct Queue {
+    pub id: u64,
+    start: Instant,
+    events: Vec<Event>,
+    /// With the id of the foreign block.
+    levels: BTreeMap<Device, (Levels, u64)>,
+    has_overflowed: bool,
+}
+
+impl Queue {
+    pub fn new(id: u64) -> Self {
+        Self { id, start: Instant::now(), events: Vec::new(), levels: BTreeMap::new(), has_overflowed: false }
+    }
+
+    /// Queues what is live already.
+    pub fn begin(&mut self, device: Device, allocator: &Allocator) {
+        // Totals from before the recording are not its own.
+        self.levels.insert(device, (Levels { reserved: 0, spilled: 0, foreign: 0, ..Levels::of(allocator) }, 0));
+        self.follow(device, allocator);
+        let mut blocks: Vec<_> = allocator.live_blocks().collect();
+        blocks.sort_unstable_by_key(|block| block.serial);
+        blocks.into_iter().for_each(|block| self.push(device, allocation(block)));
+    }
+
+    /// Swaps the queued events for the empty `events`. Returns whether none were lost.
+    pub fn take(&mut self, events: &mut Vec<Event>) -> bool {
+        std::mem::swap(&mut self.events, events);
+        !self.has_overflowed
+    }
+
+    pub fn push(&mut self, device: Device, change: Change) {
+        self.has_overflowed |= self.events.len() >= LONGEST_QUEUE;
+        if !self.has_overflowed {
+            self.events.push(Event { nanos: self.start.elapsed().as_nanos() as u64, device, change });
+        }
+    }
+
+    /// Queues whatever has changed in the device's levels.
+    pub fn follow(&mut self, device: Device, allocator: &Allocator) {
+        let (now, (before, foreign_id)) =
+            (Levels::of(allocator), self.levels.get(&device).copied().unwrap_or_default());
+        if now == before {
+            return;
+        }
+        let (id, bytes) = (FOREIGN_IDS - foreign_id, now.foreign);
+        let is_foreign_changed = now.foreign != before.foreign;
+        let lost =
+            || now.waited - before.waited + allocator.counters().bus_time(now.copied - before.copied).as_nanos() as u64;
+        let changes = [
+            (now.collecting != before.collecting)
+                .then(|| Change::Collection { nanos: now.collecting - before.collecting }),
+            (is_foreign_changed && before.foreign > 0).then_some(Change::Free { id }),
+            (now.reserved != before.reserved).then_some(Change::Reserved(now.reserved)),
+            (is_foreign_changed && bytes > 0).then(|| Change::Alloc {
+                id: id - 1,
+                bytes,
+                address: 0,
+                stream: 0,
+                site: 0,
+            }),
+            (now.spilled != before.spilled).then_some(Change::Spilled(now.spilled)),
+            (now.moved != before.moved).then(|| Change::Moved(now.moved - before.moved)),
+            ((now.copied, now.waited) != (before.copied, before.waited))
+                .then(|| Change::Copied { bytes: now.copied - before.copied, lost_nanos: lost() }),
+        ];
+        changes.into_iter().flatten().for_each(|change| self.push(device, change));
+        self.levels.insert(device, (now, foreign_id + u64::from(is_foreign_changed)));
+    }
+}
+
+impl Levels {
+    fn of(allocator: &Allocator) -> Self {
+        let counters = allocator.counters();
+        Self {
+            reserved: counters.reserved.current,
+            spilled: counters.spilled.current,
+            foreign: allocator.foreign().live(),
+            moved: counters.moved_bytes,
+            // Overflow crosses the bus at least twice: when it is written, and when it is read.
+            copied: counters.spill_moved_bytes + 2 * counters.overflow_bytes,
+            waited: counters.spill_nanos,
+            collecting: counters.collection_nanos,
+        }
+    }
+}
+
+pub fn allocation(block: LiveBlock) -> Change {
+    let LiveBlock { serial: id, requested: bytes, address, stream, origin: site } = block;
+    Change::Alloc { id, bytes, address, stream, site }
+}
