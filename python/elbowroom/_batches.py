@@ -7,6 +7,9 @@ import torch
 from elbowroom._native import is_running
 from elbowroom._parts import Framework, loaded_class
 
+# What a Learner keeps of its last batch, and the values that stand for nothing.
+NO_FASTAI_BATCH = {"dl": None, "xb": (None,), "yb": (None,), "pred": None, "loss": None, "loss_grad": None}
+
 
 def drop_batch(trainer: Any, framework: Framework) -> None:
     """A trainer that is running still needs its batch."""
@@ -34,7 +37,7 @@ def drop_fastai_batch(learner: Any) -> None:
                 state["logger"] = vars(callback)["old_logger"]
             for bar in ("mbar", "pbar"):
                 vars(callback).pop(bar, None)
-    state.update(dl=None, xb=(None,), yb=(None,), pred=None, loss=None, loss_grad=None)
+    state.update(NO_FASTAI_BATCH)
 
 
 def _drop_lightning_batch(trainer: Any) -> None:

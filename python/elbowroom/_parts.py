@@ -23,15 +23,17 @@ class Parts:
     model: nn.Module | None
     optimizers: list[Any]  # Torch's or fastai's, without their wrappers.
 
+    def require_trainers_model(self) -> None:
+        if self.framework == "lightning" and self.model is None:
+            raise ValueError(
+                "this Trainer has no model until it has fitted or validated one. Pass the LightningModule."
+            )
+
 
 def loaded_class(module: str, name: str) -> tuple[type, ...]:
     """For `isinstance`. Empty if the program has not imported the module, and so can have no instance."""
     found = getattr(sys.modules.get(module), name, None)
     return (found,) if isinstance(found, type) else ()
-
-
-def trainer_classes() -> tuple[type, ...]:
-    return tuple(found for _, module, name in _TRAINERS for found in loaded_class(module, name))
 
 
 def optimizer_classes() -> tuple[type, ...]:

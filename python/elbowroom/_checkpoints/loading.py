@@ -21,8 +21,7 @@ _SCHEDULER_KEYS = ("lr_schedulers", "scheduler", "lr_scheduler")
 
 def load_into(obj: Any, given: object) -> Loaded:
     parts = parts_of(obj, "load into")
-    if parts.framework == "lightning" and parts.model is None:
-        raise ValueError("this Trainer has no model until it has fitted or validated one. Pass the LightningModule.")
+    parts.require_trainers_model()
     path = paths.to_read(obj, parts.framework, given)
     checkpoint = _read_for(parts, path)
     weights = None if parts.model is None else Weights(parts.model, checkpoint)

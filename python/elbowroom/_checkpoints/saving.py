@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from elbowroom._batches import NO_FASTAI_BATCH
 from elbowroom._checkpoints import paths
 from elbowroom._checkpoints.atomic import write_directory, write_file, write_through
 from elbowroom._checkpoints.outcomes import listed
@@ -21,9 +22,6 @@ from elbowroom._parts import Framework, loaded_class, parts_of
 
 Action = Literal["save", "export"]
 
-# What a Learner keeps of training and of its last batch, and the values that stand for nothing.
-_LEARNER_BLANKS = {"opt": None, "dl": None, "xb": (None,), "yb": (None,), "pred": None, "loss": None, "loss_grad": None}
-
 
 def write(obj: Any, given: object, action: Action) -> tuple[str, int]:
     """Where it went, and the bytes that this process wrote."""
@@ -32,8 +30,7 @@ def write(obj: Any, given: object, action: Action) -> tuple[str, int]:
     path = paths.to_write(obj, framework, given, action)
     if framework == "optimizer" and action == "export":
         raise TypeError("an optimizer has nothing that inference needs. Export the model, or save the optimizer.")
-    if framework == "lightning" and model is None:
-        raise ValueError("this Trainer has no model until it has fitted or validated one. Pass the LightningModule.")
+    parts.require_trainers_model()
     if path.suffix == ".safetensors" and action == "save" and framework != "module":
         raise ValueError(f"{path} could hold no optimizer state. Save to a .pt file, or export the weights alone.")
     check_shards(obj, parts)
@@ -116,7 +113,7 @@ def _export_learner(learner: Any, path: Path) -> int:
         no_data = data.new_empty()
     else:  # Plain datasets have no transforms for inference to need.
         no_data = importlib.import_module("fastai.data.core").DataLoaders(path=data.path, device=data.device)
-    blanks = _LEARNER_BLANKS | {"dls": no_data}
+    blanks = NO_FASTAI_BATCH | {"opt": None, "dls": no_data}
     kept = {name: fields[name] for name in blanks if name in fields}
     try:
         fields.update({name: blanks[name] for name in kept})
