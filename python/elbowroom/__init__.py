@@ -6,11 +6,12 @@ Importing it changes nothing: call `install`, use `elbowroom run` or `%load_ext 
 from elbowroom._devices import devices, freest_device
 from elbowroom._fitting import fit_batch, no_spill
 from elbowroom._holders import holders, why
-from elbowroom._install import install, stats
+from elbowroom._install import install
 from elbowroom._leaks import leaks
 from elbowroom._measuring import measure
 from elbowroom._parking import park, resume
 from elbowroom._recovering import recover
+from elbowroom._stats import stats
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 
 from elbowroom import _native
-from elbowroom._install import follow_stock_allocator
 from elbowroom._results import Record, Result
+from elbowroom._stats import follow_stock_allocator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -13,7 +13,6 @@ from elbowroom._following import follow_torch, narrow_mem_get_info
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import Any
 
 _keeps_origins = False
 
@@ -97,26 +96,6 @@ def noting_origins() -> Iterator[None]:
         yield
     finally:
         _native.set_origins(False)
-
-
-def stats() -> dict[str, Any]:
-    """The figures that `--summary` writes: `{"version": 1, "devices": [{"device": "cuda:0", ...}]}`.
-
-    A device is listed from its first use under elbowroom.
-    """
-    import json
-
-    follow_stock_allocator()
-    figures: dict[str, Any] = json.loads(_native.summary_json())
-    return figures
-
-
-def follow_stock_allocator() -> None:
-    """Counts the latest frees of tensors from before the install, which elbowroom hears of only when torch asks."""
-    torch = sys.modules.get("torch")
-    if torch is not None and _native.serves("cuda") and torch.cuda.is_initialized():
-        for index in range(torch.cuda.device_count()):
-            torch.cuda.memory_stats_as_nested_dict(index)
 
 
 def _as_text(setting: object) -> str | None:

@@ -6,8 +6,9 @@ import contextlib
 
 from elbowroom import _native
 from elbowroom._holders import Holder
-from elbowroom._install import follow_stock_allocator, install_to_watch, noting_origins
+from elbowroom._install import install_to_watch, noting_origins
 from elbowroom._results import Result
+from elbowroom._stats import follow_stock_allocator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 
 from elbowroom import _native
-from elbowroom._install import follow_stock_allocator, install_to_watch
+from elbowroom._install import install_to_watch
 from elbowroom._results import Record, shown
+from elbowroom._stats import follow_stock_allocator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

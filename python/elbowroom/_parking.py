@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import namedtuple
 
 from elbowroom import _native
-from elbowroom._install import follow_stock_allocator
+from elbowroom._stats import follow_stock_allocator
 
 
 class Moved(namedtuple("Moved", "moved_bytes left_bytes reasons")):

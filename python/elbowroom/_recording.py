@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elbowroom import _native
-from elbowroom._install import follow_stock_allocator, install_for_origins, noting_origins
+from elbowroom._install import install_for_origins, noting_origins
 from elbowroom._results import Result
 from elbowroom._role import current_rank
+from elbowroom._stats import follow_stock_allocator
 
 _Path = str | os.PathLike[str]
 

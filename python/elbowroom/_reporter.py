@@ -10,9 +10,9 @@ import threading
 from typing import Any
 
 from elbowroom import _native
-from elbowroom._install import follow_stock_allocator
 from elbowroom._role import Role
 from elbowroom._saying import say
+from elbowroom._stats import follow_stock_allocator
 
 _REFRESH_SECONDS = 0.5
 
