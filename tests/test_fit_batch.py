@@ -21,6 +21,9 @@ def test_it_finds_the_largest_batch_in_six_trials_and_leaves_nothing(shell, devi
 
 def test_the_edges(shell):
     shell.python("""
+    with pytest.raises(TypeError, match="step is 64. Pass a function of the batch size"):
+        elbowroom.fit_batch(64)
+    assert not elbowroom._native.is_installed()
     with pytest.raises(ValueError, match="budget"):
         elbowroom.fit_batch(block)
     elbowroom.install(budget="64MiB")

@@ -39,6 +39,8 @@ def fit_batch(step: Callable[[int], object], *, largest: int = 2**24) -> int:
     """
     import torch
 
+    if not callable(step):
+        raise TypeError(f"step is {step!r}. Pass a function of the batch size, as in fit_batch(lambda n: train(n)).")
     if not isinstance(largest, int) or not 1 <= largest < 2**63:
         raise ValueError(f"largest is {largest!r}. Give a whole number from 1 up.")
     install()
