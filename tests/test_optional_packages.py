@@ -31,7 +31,8 @@ def test_a_missing_package_is_named_with_what_needs_it_and_the_remedy(shell):
     ]:
         with pytest.raises(ModuleNotFoundError) as caught:
             getattr(elbowroom, name)
-        assert str(caught.value) == f"{purpose} needs {package}, which is not installed. Run `pip install {package}`."
+        cause = f"{purpose} needs the {package} package (No module named '{package}')"
+        assert str(caught.value) == f"{cause}. Run `pip install {package}`."
         assert caught.value.name == caught.value.__cause__.name == package
     """
     run(shell, source)
@@ -49,8 +50,11 @@ def test_only_reading_safetensors_needs_the_package(shell):
     for write in (elbowroom.save, elbowroom.export):
         assert write(model, "a.safetensors").written_bytes == os.path.getsize("a.safetensors") > 80
     model(torch.ones(4)).sum().backward()
-    with pytest.raises(ModuleNotFoundError, match="reading a.safetensors needs safetensors.*pip install safetensors"):
-        elbowroom.load(model, "a.safetensors")
+    for missing in ("safetensors", "safetensors.torch"):
+        with pytest.raises(ModuleNotFoundError, match="a.safetensors needs .*pip install safetensors") as caught:
+            elbowroom.load(model, "a.safetensors")
+        assert caught.value.name == missing
+        sys.modules["safetensors"] = type(sys)("safetensors")  # As the empty directory that uninstalling may leave.
     assert holds(model.weight.grad, 1)
     """
     run(shell, source)

@@ -10,7 +10,7 @@ def needing(package: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name != package:
+        if str(error.name).partition(".")[0] != package:
             raise
-        text = f"{purpose} needs {package}, which is not installed. Run `pip install {package}`."
-        raise ModuleNotFoundError(text, name=package) from error
+        text = f"{purpose} needs the {package} package ({error}). Run `pip install {package}`."
+        raise ModuleNotFoundError(text, name=error.name) from error
