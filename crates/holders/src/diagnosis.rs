@@ -79,6 +79,12 @@ impl Moment {
         self.is_worth_a_walk(self.unexplained())
     }
 
+    /// `has_gaps`, leaving out what the running step has made, such as the gradients on their way through a backward.
+    pub fn has_old_gaps(&self) -> bool {
+        let has_steps = |block: &Block| self.marks(block.device).len() > 1;
+        self.is_worth_a_walk(self.unexplained().filter(|block| !(has_steps(block) && self.is_new(block))))
+    }
+
     pub fn is_worth_a_walk<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) -> bool {
         let live: u64 = self.holders.iter().map(|holder| holder.bytes).sum();
         blocks.into_iter().map(|block| block.bytes).sum::<u64>() as f64 > NOTABLE / 2.0 * live as f64
@@ -221,5 +227,22 @@ impl Moment {
 
     fn is_new(&self, block: &Block) -> bool {
         block.serial > self.marks(block.device).iter().rev().nth(1).copied().unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gap_is_old_unless_the_running_step_made_it() {
+        let gaps = |marks: &[u64]| {
+            let block =
+                Block { device: Device::Cpu, address: 64, bytes: 64, serial: 7, origin: None, is_counted: true };
+            let holders = vec![Holder::new(String::new(), Cause::Unexplained, Kind::Other, vec![block])];
+            let moment = Moment { holders, steps: vec![(Device::Cpu, marks.to_vec())], ..Moment::default() };
+            (moment.has_gaps(), moment.has_old_gaps())
+        };
+        assert_eq!([gaps(&[5, 9]), gaps(&[8, 9]), gaps(&[9])], [(true, false), (true, true), (true, true)]);
     }
 }

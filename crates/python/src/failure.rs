@@ -11,7 +11,7 @@ use std::{
 
 use elbowroom_core::{Bound as Limit, Bytes, Device, GIB, Shortfall, Tier};
 use elbowroom_holders::{Block, Holder, Moment};
-use elbowroom_report::{Crowd, Explanation, out_of_memory};
+use elbowroom_report::{Crowd, Explanation, SpillWarning, out_of_memory};
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
@@ -121,12 +121,13 @@ pub fn complete_diagnosis(error: &Bound<'_, PyAny>, text: &str) -> Option<String
     Some(completed)
 }
 
-/// Why a device is spilling. A warning is always read, so the walk is not put off.
-pub fn explain_spilling(device: Device) -> Explanation {
+/// Why a device is spilling. A warning is always read, so the walk is not put off. It costs as much as several steps,
+/// so later warnings spend it only on what has outlived a step.
+pub fn explain_spilling(&SpillWarning { device, is_first, .. }: &SpillWarning) -> Explanation {
     let asker = Asker::this_thread();
     let look = move |py: Python<'_>| {
         let mut moment = looking::glance(py, asker, |block| block.device == device).ok()?;
-        if moment.has_gaps() {
+        if moment.has_old_gaps() || (is_first && moment.has_gaps()) {
             looking::fill_gaps(py, asker, Vec::new(), &mut moment).ok();
         }
         Some(moment.diagnosis(0))

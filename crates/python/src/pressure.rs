@@ -96,7 +96,7 @@ fn warn(after_backward: bool, may_look: bool) {
     };
     let warnings: Vec<SpillWarning> = state().warnings.iter_mut().filter_map(due).collect();
     for warning in warnings {
-        let explanation = if may_look { failure::explain_spilling(warning.device) } else { Explanation::default() };
+        let explanation = if may_look { failure::explain_spilling(&warning) } else { Explanation::default() };
         stderr::say(&warning.text(explanation));
     }
 }

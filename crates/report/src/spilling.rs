@@ -19,6 +19,7 @@ struct Last {
 
 pub struct SpillWarning {
     pub device: Device,
+    pub is_first: bool,
     news: String,
     remedy: Option<&'static str>,
 }
@@ -77,14 +78,14 @@ impl SpillWarnings {
                     if has_grown { "now" } else { "with" },
                     Bytes(peak),
                     gap.as_secs_f64(),
-                    slower.as_secs_f64(),
+                    (10.0 * slower.as_secs_f64()).ceil() / 10.0,
                 )
             }
         };
-        self.last = Some(Last { at: now, peak, lost });
+        let is_first = self.last.replace(Last { at: now, peak, lost }).is_none();
         let (device, live) = (self.device, Bytes(counters.all().live.current));
         let news = format!("elbowroom: warning: {device} {news}. {live} is live.");
-        Some(SpillWarning { device, news, remedy: limits.budget.map(|_| "a larger budget") })
+        Some(SpillWarning { device, is_first, news, remedy: limits.budget.map(|_| "a larger budget") })
     }
 }
 
