@@ -72,6 +72,40 @@ assert first.value is error and live() == 0 and decorated.__name__ == "decorated
     shell.run(LIVE + source)
 
 
+def test_a_recovering_async_generator_releases_and_passes_everything_on(shell, device):
+    source = """
+import asyncio
+gc.disable()
+log = []
+@elbowroom.recover
+async def streamed(argument):
+    own = block(4)
+    try:
+        log.append((yield block(1)))
+        try:
+            yield 2
+        except KeyError:
+            yield 3
+        if argument is not None:
+            raise ValueError
+    finally:
+        log.append("closed")
+async def main():
+    stream = streamed(block(2))
+    await anext(stream)
+    assert live() == 6 and await stream.asend("sent") == 2 and await stream.athrow(KeyError()) == 3
+    with pytest.raises(ValueError) as caught:
+        await anext(stream)
+    assert live() == 0 and log == ["sent", "closed"]
+    assert len([item async for item in streamed(None)]) == 2
+    await anext(stream := streamed(None))
+    await stream.aclose()
+    assert log[2:] == [None, "closed", "closed"]
+asyncio.run(main())
+"""
+    shell.run(LIVE + source)
+
+
 def test_running_and_suspended_frames_and_shared_closures_are_left_alone(shell, device):
     source = """
 def worker():

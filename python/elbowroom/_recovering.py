@@ -76,6 +76,26 @@ class Recovery:
                 finally:
                     del args, kwargs
 
+        # An async generator has no `yield from`, so what is sent, thrown and closed is passed on by hand.
+        async def stream(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                inner = function(*args, **kwargs)
+                del args, kwargs
+                step = inner.asend(None)
+                try:
+                    while True:
+                        item = [await step]
+                        try:
+                            step = inner.asend((yield item.pop()))
+                        except BaseException as error:
+                            step = inner.athrow(error)
+                except StopAsyncIteration:
+                    return
+                finally:
+                    del step
+
+        if inspect.isasyncgenfunction(function):
+            return functools.wraps(function)(stream)  # type: ignore[return-value]
         plain = generate if inspect.isgeneratorfunction(function) else call
         return functools.wraps(function)(wait if inspect.iscoroutinefunction(function) else plain)  # type: ignore[return-value]
 
