@@ -1,8 +1,12 @@
-//! Keeps Python's collector from starting by itself.
+//! Python's collector: keeping it from starting by itself, and searching its objects.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use pyo3::{ffi, prelude::*};
+use pyo3::{
+    ffi,
+    prelude::*,
+    types::{PyList, PyType},
+};
 
 use crate::helper;
 
@@ -37,4 +41,14 @@ pub fn resume() {
         // SAFETY: the GIL is held.
         unsafe { ffi::PyGC_Enable() };
     }
+}
+
+/// The collector's objects of a class. Judged by type alone, as `isinstance` would run any `__class__` property.
+#[pyfunction]
+pub fn instances<'py>(class: &Bound<'py, PyType>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let objects = class.py().import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
+    // SAFETY: both objects are alive, and the GIL is held.
+    let is_instance =
+        |object: &Bound<'py, PyAny>| unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), class.as_type_ptr()) != 0 };
+    Ok(objects.iter().filter(is_instance).collect())
 }

@@ -49,6 +49,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        collector::instances,
         custom_functions::spare_custom_functions,
         failure::complete_diagnosis,
         fitting::{BatchSearch, suspend_relief, suspend_spilling},
@@ -59,10 +60,7 @@ mod _native {
         leaks::{GrowthWatch, LeakSearch},
         looking::{NoCollection, holders, holders_of, nearby_holders, unheld, why},
         meters::{Meter, adopt_cpu_tensors},
-        moving::{
-            foreign_bytes, has_captured, instances, is_managed, is_strained, others_are_waiting, park, rebalance,
-            resume,
-        },
+        moving::{foreign_bytes, has_captured, is_managed, is_strained, others_are_waiting, park, rebalance, resume},
         origins::name_file,
         pressure::{ReviewedBackward, end_pass, end_step, prepare_for_exit},
         recorder::{Recorder, mark, note_optimizer},

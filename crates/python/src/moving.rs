@@ -2,11 +2,7 @@
 //! stops waiting threads from reaching a tensor while it has no page.
 
 use elbowroom_core::{Address, Allocator, Fault, Roles};
-use pyo3::{
-    ffi,
-    prelude::*,
-    types::{PyList, PyType},
-};
+use pyo3::prelude::*;
 
 use crate::{
     devices::{self, Managed},
@@ -43,16 +39,6 @@ pub fn rebalance(py: Python<'_>, hot: Vec<Address>, cold: Vec<Address>, idle: Ve
         pressure::slow_the_timer();
     }
     Ok(())
-}
-
-/// The collector's objects of a class. Judged by type alone, as `isinstance` would run any `__class__` property.
-#[pyfunction]
-pub fn instances<'py>(class: &Bound<'py, PyType>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let objects = class.py().import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
-    // SAFETY: both objects are alive, and the GIL is held.
-    let is_instance =
-        |object: &Bound<'py, PyAny>| unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), class.as_type_ptr()) != 0 };
-    Ok(objects.iter().filter(is_instance).collect())
 }
 
 /// Whether the last pass did not fit.

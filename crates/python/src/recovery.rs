@@ -11,11 +11,10 @@ use pyo3::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
-    devices,
+    collector, devices,
     interned::intern,
     interpreter,
     interruption::call0_until_exit,
-    moving,
     walk::raw::{self, Object, Traversal},
 };
 
@@ -87,7 +86,7 @@ pub fn release_frames(error: Object<'_>) -> PyResult<()> {
 #[pyfunction]
 #[pyo3(signature = (involving=None))]
 pub fn release_tracebacks(py: Python<'_>, involving: Option<Vec<Object<'_>>>) -> PyResult<bool> {
-    let tracebacks = moving::instances(&py.get_type::<PyTraceback>())?;
+    let tracebacks = collector::instances(&py.get_type::<PyTraceback>())?;
     let mut has_released = !tracebacks.is_empty() && involving.is_none();
     let Some(involving) = involving else { return release(&finished_frames(tracebacks)).map(|()| has_released) };
     let wanted: FxHashSet<_> = involving.iter().map(Bound::as_ptr).collect();
