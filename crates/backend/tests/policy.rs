@@ -205,3 +205,21 @@ fn a_shared_block_stays_on_its_pages_until_it_is_freed() {
     allocator.resume(None).unwrap();
     assert_eq!(allocator.placement(Some(&[later])), [0, 100 * MIB]);
 }
+
+#[test]
+fn a_park_of_several_waves_keeps_the_contents_wherever_it_fails() {
+    for call in (1..3000).step_by(97) {
+        let (backend, mut allocator) = gpu(None);
+        let blocks: Vec<_> = (0..5).map(|_| allocator.allocate(GIB, MAIN).unwrap()).collect();
+        blocks.iter().for_each(|&block| backend.device().write(MAIN, block..block + GIB, block));
+        // It comes back on the largest pages, so the calls to be tried are few.
+        allocator.park(None, 8 * GIB).and_then(|()| allocator.resume(None)).unwrap();
+        let failing = backend.device().calls + call;
+        backend.device().failing = failing..failing + 1;
+        let is_parked = allocator.park(None, 8 * GIB).is_ok();
+        backend.device().failing = 0..0;
+        allocator.validate();
+        assert!(!is_parked || allocator.placement(None) == [0, 5 * GIB]);
+        assert!(blocks.iter().all(|&block| backend.device().holds(MAIN, block..block + GIB, block)), "call {call}");
+    }
+}

@@ -139,6 +139,11 @@ pub trait Backend: Send {
     /// Queues a copy between ranges that do not overlap. They need no alignment.
     fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
 
+    /// `copy` from the device to spill pages, a little slower, for when `grant` will be called before it has ended.
+    fn copy_giving_way(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+        self.copy(stream, from, to, bytes)
+    }
+
     /// The speed of `copy`, in bytes a second. Others may be writing the source, and the target is unused.
     fn measure_copy(&mut self, from: Address, to: Address, bytes: u64) -> Result<u64, Fault> {
         let stream = self.copy_stream(Tier::Spill)?;

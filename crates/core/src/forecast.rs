@@ -8,6 +8,11 @@ const LIFETIME: u32 = 64;
 /// it stitch its temporaries, and cancel copies for what is stranded.
 const ELBOW: u64 = 10;
 
+/// Whether two passes seem to have had the same shapes.
+pub fn is_the_same_peak(one: u64, other: u64) -> bool {
+    one.abs_diff(other) <= other / 200
+}
+
 /// Live bytes through one pass.
 #[derive(Default)]
 struct Profile {
@@ -41,6 +46,10 @@ impl Forecast {
 
     pub fn is_at_start(&self) -> bool {
         self.current.at_saves.is_empty()
+    }
+
+    pub fn last_peak(&self) -> u64 {
+        self.last_peak
     }
 
     /// Notes a save, and returns the peak expected of this pass. `peak` is that since the last call.

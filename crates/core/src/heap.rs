@@ -138,13 +138,45 @@ impl Heap {
             if range.is_empty() {
                 continue;
             }
-            released += range.end - range.start;
-            self.remove_pages(driver, range.clone());
-            let region = if range.start < self.spill_region { Tier::Device } else { Tier::Spill };
-            let id = self.layout.carve(id, range);
-            self.layout.release(id, vacant(region));
+            released += self.vacate(driver, id, range);
         }
         released
+    }
+
+    /// A pool's runs of whole free pages that could be fewer pages of `page_bytes`, each with how many it has.
+    pub fn runs_of_small_pages(&self, from: Pool, page_bytes: u64) -> Vec<(Range<Address>, usize)> {
+        let mut runs = Vec::new();
+        for id in self.layout.free_extents(from, 2 * self.granule) {
+            let pages: Vec<_> = self.pages(self.interior(self.layout[id].range())).collect();
+            let is_small = |(_, page): &(Address, Page)| page.bytes <= page_bytes / 4;
+            for run in pages.chunk_by(|lower, upper| is_small(lower) && is_small(upper)).filter(|run| run.len() > 1) {
+                let (last, page) = run[run.len() - 1];
+                runs.push((run[0].0..last + page.bytes, run.len()));
+            }
+        }
+        runs
+    }
+
+    /// Gives back `runs_of_small_pages`, under the conditions of `shrink`.
+    pub fn remove_small_pages(&mut self, driver: &mut Driver, from: Pool, page_bytes: u64) -> u64 {
+        let runs = self.runs_of_small_pages(from, page_bytes);
+        let vacate = |(run, _): (Range<Address>, usize)| {
+            let hole = self
+                .layout
+                .free_extents(from, run.end - run.start)
+                .find(|&id| self.layout[id].range().contains(&run.start));
+            self.vacate(driver, hole.expect("the run is free"), run)
+        };
+        runs.into_iter().map(vacate).sum()
+    }
+
+    /// Returns the bytes.
+    fn vacate(&mut self, driver: &mut Driver, hole: ExtentId, range: Range<Address>) -> u64 {
+        self.remove_pages(driver, range.clone());
+        let region = if range.start < self.spill_region { Tier::Device } else { Tier::Spill };
+        let id = self.layout.carve(hole, range.clone());
+        self.layout.release(id, vacant(region));
+        range.end - range.start
     }
 
     /// Frees a taken extent that may lie on pages of both tiers.

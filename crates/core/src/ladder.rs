@@ -22,6 +22,11 @@ pub trait Relief {
         true
     }
 
+    /// False only if little from earlier steps can be garbage. Asked while offloading, when a refusal says little.
+    fn may_have_old_garbage(&self) -> bool {
+        true
+    }
+
     fn may_spill(&self) -> bool {
         true
     }
@@ -39,6 +44,10 @@ impl Relief for NoRelief {}
 pub(crate) struct Backoff {
     next: Duration,
     fruitless: u32,
+    /// What the last fruitless try took.
+    took: Duration,
+    /// The next collection will free what no look takes for garbage.
+    is_promising: bool,
 }
 
 impl Backoff {
@@ -46,9 +55,17 @@ impl Backoff {
     const PAUSE: u32 = 64;
     const MOST_DOUBLINGS: u32 = 4;
 
+    pub(crate) fn promising() -> Self {
+        Self { is_promising: true, ..Self::default() }
+    }
+
     fn note(&mut self, took: Duration, now: Duration, helped: bool) {
         let pause = took * (Self::PAUSE << self.fruitless.min(Self::MOST_DOUBLINGS));
-        *self = if helped { Self::default() } else { Self { next: now + pause, fruitless: self.fruitless + 1 } };
+        *self = if helped {
+            Self::default()
+        } else {
+            Self { next: now + pause, fruitless: self.fruitless + 1, took, is_promising: false }
+        };
     }
 }
 
@@ -84,7 +101,7 @@ impl Shared {
     }
 
     fn climb(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
-        let (has_foreign, may_collect, is_due, may_spill) = {
+        let (has_foreign, may_collect, is_due, may_spill, looks_first) = {
             let mut allocator = self.lock();
             allocator.counters_mut().retries += 1;
             let is_due = allocator.backend().now() >= allocator.backoff.next;
@@ -93,12 +110,14 @@ impl Shared {
                 !allocator.is_capturing(),
                 is_due,
                 allocator.may_spill(0),
+                allocator.is_offloading() && !allocator.backoff.is_promising,
             )
         };
         if has_foreign {
             relief.trim_foreign();
         }
         let may_spill = may_spill && relief.may_spill();
+        let is_due = is_due && !(may_spill && may_collect && looks_first && self.rules_out_old_garbage(relief));
         let attempt = |spill: bool| {
             let mut allocator = self.lock();
             // One lock for both, since spilling counts on what the refusal has just gathered.
@@ -124,6 +143,19 @@ impl Shared {
             self.lock().counters_mut().failures += 1;
         }
         result
+    }
+
+    /// A look that finds none counts as another fruitless collection.
+    fn rules_out_old_garbage(&self, relief: &impl Relief) -> bool {
+        let start = self.lock().backend().now();
+        if relief.may_have_old_garbage() {
+            return false;
+        }
+        let mut allocator = self.lock();
+        let now = allocator.backend().now();
+        let took = allocator.backoff.took.max(now - start);
+        allocator.backoff.note(took, now, false);
+        true
     }
 
     fn collect_then(

@@ -7,7 +7,11 @@ use std::{collections::VecDeque, ops::Range};
 use crate::{Address, Event, Fault, Page, Stream, Tier, driver::Driver};
 
 /// Copies that run while the driver maps the next chunks.
-pub const IN_FLIGHT: usize = 4;
+const IN_FLIGHT: usize = 4;
+/// Mapping waits for copies off the device, so this many chunks get their scratch address before any is copied.
+const STAGED_AT_ONCE: usize = 64;
+/// How many of the largest pages the scratch addresses should hold: the best, and the least.
+pub const SCRATCH_SLOTS: [usize; 2] = [STAGED_AT_ONCE + IN_FLIGHT, 1 + IN_FLIGHT];
 
 const UNDO_ATTEMPTS: u32 = 16;
 
@@ -79,16 +83,18 @@ impl Flight {
         self.chunk.pages[0].tier == Tier::Device
     }
 
+    fn stage(&mut self, driver: &mut Driver) -> Result<(), Fault> {
+        let pages = if self.leaves_device() { self.chunk.pages.clone() } else { vec![self.new] };
+        self.map(driver, self.scratch, &pages)
+    }
+
     fn launch(&mut self, driver: &mut Driver, stream: Stream) -> Result<(), Fault> {
-        let (from, to) = if self.leaves_device() {
-            self.map(driver, self.scratch, &self.chunk.pages.clone())?;
+        if self.leaves_device() {
             self.swap(driver)?;
-            (self.scratch, self.chunk.home)
+            driver.backend.copy_giving_way(stream, self.scratch, self.chunk.home, self.new.bytes)?;
         } else {
-            self.map(driver, self.scratch, &[self.new])?;
-            (self.chunk.home, self.scratch)
-        };
-        driver.backend.copy(stream, from, to, self.new.bytes)?;
+            driver.backend.copy(stream, self.chunk.home, self.scratch, self.new.bytes)?;
+        }
         self.copied = Some(driver.backend.record(stream)?);
         Ok(())
     }
@@ -129,36 +135,41 @@ impl Flight {
     }
 }
 
-/// Moves chunks in order until one fails, and tells `landed` of each one's new page. `scratch` has room for
-/// `IN_FLIGHT` of the largest pages. The old pages are the caller's to dispose of.
+/// Moves chunks in order until one fails, and tells `landed` of each one's new page. `scratch` has room for `slots` of
+/// the largest pages. The old pages are the caller's to dispose of.
 pub fn remap(
     driver: &mut Driver,
     chunks: Vec<Chunk>,
-    (to, scratch): (Tier, Address),
+    (to, scratch, slots): (Tier, Address, usize),
     mut landed: impl FnMut(&mut Driver, Chunk, Page),
 ) -> Result<(), Fault> {
     let geometry = driver.backend.geometry();
     let stream = driver.backend.copy_stream(to)?;
-    let mut flights = VecDeque::<Flight>::new();
-    let mut chunks = chunks.into_iter().enumerate().peekable();
+    let most_launched = if geometry.aliases { IN_FLIGHT } else { 1 };
+    let staged_at_once = if geometry.aliases && to == Tier::Spill { slots - IN_FLIGHT } else { 1 };
+    // The launched ones come first.
+    let (mut flights, mut launched) = (VecDeque::<Flight>::new(), 0);
+    let mut chunks = chunks.into_iter().enumerate();
     let mut ran_out = Ok(());
     let mut advance = |driver: &mut Driver, flights: &mut VecDeque<Flight>| {
-        let may_launch = ran_out.is_ok() && flights.len() < if geometry.aliases { IN_FLIGHT } else { 1 };
-        if let Some((index, chunk)) = chunks.next_if(|_| may_launch) {
-            let scratch = scratch + (index % IN_FLIGHT) as u64 * geometry.largest_page;
-            match driver.create(to, chunk.bytes()) {
-                Ok(new) => flights.push_back(Flight { chunk, new, scratch, changes: Vec::new(), copied: None }),
-                Err(fault) => {
-                    ran_out = Err(fault);
-                    return Ok(true);
+        if launched == flights.len() && launched < most_launched && ran_out.is_ok() {
+            for (index, chunk) in chunks.by_ref().take(staged_at_once) {
+                let scratch = scratch + (index % slots) as u64 * geometry.largest_page;
+                let Ok(new) = driver.create(to, chunk.bytes()).map_err(|fault| ran_out = Err(fault)) else { break };
+                flights.push_back(Flight { chunk, new, scratch, changes: Vec::new(), copied: None });
+                if geometry.aliases {
+                    flights.back_mut().expect("just added").stage(driver)?;
                 }
             }
-            let flight = flights.back_mut().expect("just added");
+        }
+        if let Some(flight) = flights.get_mut(launched).filter(|_| launched < most_launched) {
+            launched += 1;
             if geometry.aliases { flight.launch(driver, stream) } else { flight.go_through_a_buffer(driver, stream) }?;
         } else if let Some(flight) = flights.front_mut() {
             if geometry.aliases {
                 flight.land(driver)?;
             }
+            launched -= 1;
             let Flight { chunk, new, copied, .. } = flights.pop_front().expect("just seen");
             copied.into_iter().for_each(|event| driver.backend.recycle(event));
             landed(driver, chunk, new);

@@ -2,9 +2,7 @@
 
 use std::{env, fs};
 
-use elbowroom_backend::{
-    Cuda, Management, Unavailable, cuda_devices, fair_share, has_gpu, memory_available, start_cuda,
-};
+use elbowroom_backend::{Cuda, Management, Unavailable, cuda_devices, has_gpu, start_cuda};
 use elbowroom_core::{Backend, Bytes, Fault, GIB, Tier};
 use elbowroom_status::{Probed, visible_gpus};
 use serde::{Deserialize, Serialize};
@@ -36,7 +34,7 @@ fn pin_a_page() -> Result<Option<u64>, Fault> {
     let mut cuda = Cuda::open(0)?;
     let Ok(page) = cuda.create(Tier::Spill, cuda.geometry().granule) else { return Ok(None) };
     cuda.destroy(page)?;
-    Ok(Some(fair_share(memory_available(), cuda.device_count()).min(cuda.geometry().capacity)))
+    Ok(Some(cuda.auto_spill_limit()))
 }
 
 pub fn findings(probed: &Probed) -> Result<Findings, String> {

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use elbowroom_backend::{Cuda, Host, fair_share, memory_available};
+use elbowroom_backend::{Cuda, Host, fair_share};
 use elbowroom_cli::Spill;
 use elbowroom_core::{Address, Allocator, Backend, Device, Fault, Limits, Shared, Size, Tier};
 use pyo3::{PyErr, exceptions::PyRuntimeError};
@@ -138,7 +138,7 @@ fn open_first(device: Device) -> Result<&'static Managed, Fault> {
         }
         Device::Cuda(index) => {
             let cuda = Cuda::open(index)?;
-            let share = fair_share(memory_available(), cuda.device_count()).min(cuda.geometry().capacity);
+            let share = cuda.auto_spill_limit();
             crate::publishing::start();
             (Box::new(cuda), share)
         }

@@ -66,6 +66,10 @@ impl Relief for ProcessRelief {
         unreached >= bytes.max(1)
     }
 
+    fn may_have_old_garbage(&self) -> bool {
+        self.moment().is_none_or(|moment| moment.has_old_gaps())
+    }
+
     fn may_spill(&self) -> bool {
         self.ask(frames::is_searching_for_a_batch_size) != Some(true)
     }

@@ -94,6 +94,8 @@ driver_table! {
     cuMemGetAllocationGranularity(*mut u64, *const AllocationProperties, c_int);
     cuMemAddressReserve(*mut Handle, u64, u64, Handle, u64);
     cuMemAddressFree(Handle, u64);
+    cuMemAlloc_v2(*mut Handle, u64);
+    cuMemFree_v2(Handle);
     cuMemCreate(*mut Handle, u64, *const AllocationProperties, u64);
     cuMemRelease(Handle);
     cuMemExportToShareableHandle(*mut c_int, Handle, c_int, u64);

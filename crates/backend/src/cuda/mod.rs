@@ -15,6 +15,8 @@ use elbowroom_core::{Address, Backend, Event, Fault, Geometry, MIB, Page, Stream
 use crate::machine;
 
 const LARGEST_PAGE: u64 = 32 * MIB;
+/// A copy that gives way does so after this much, about 0.15 ms.
+const STRETCH: u64 = 8 * MIB;
 
 /// Calls the driver and turns its status into a `Result`.
 macro_rules! call {
@@ -67,6 +69,8 @@ pub struct Cuda {
     peers: Vec<i32>,
     /// By the tier copied to, made on first use.
     copy_streams: [Handle; 2],
+    /// A word on the device that nothing reads, made on first use.
+    sink: Address,
     reservation: Range<Address>,
     /// Primary contexts by device: this one's, and those of guest streams.
     contexts: HashMap<i32, Handle>,
@@ -101,6 +105,7 @@ impl Cuda {
             host_node: attribute(api::ATTRIBUTE_HOST_NUMA_ID).max(0),
             peers: Vec::new(),
             copy_streams: [0; 2],
+            sink: 0,
             reservation: 0..0,
             contexts: HashMap::new(),
             event_devices: HashMap::new(),
@@ -113,10 +118,11 @@ impl Cuda {
         Ok(cuda)
     }
 
-    /// How many GPUs the process sees.
-    pub fn device_count(&self) -> u64 {
+    /// The host memory that `--spill auto` may pin for this device.
+    pub fn auto_spill_limit(&self) -> u64 {
         let mut count = 0;
-        call!(self.api, cuDeviceGetCount(&mut count)).map_or(1, |()| count as u64)
+        let devices = call!(self.api, cuDeviceGetCount(&mut count)).map_or(1, |()| count as u64);
+        machine::fair_share(machine::memory_available(), devices).min(self.geometry.capacity)
     }
 
     fn enter(&mut self, ordinal: i32) -> Result<Entered, Fault> {
@@ -162,6 +168,9 @@ impl Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
+        if self.sink != 0 {
+            let _ = self.enter(self.ordinal).and_then(|_entered| call!(self.api, cuMemFree_v2(self.sink)));
+        }
         if !self.reservation.is_empty() {
             let _ = call!(
                 self.api,
@@ -260,6 +269,19 @@ impl Backend for Cuda {
     fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
         let _entered = self.enter(self.ordinal)?;
         call!(self.api, cuMemcpyAsync(to, from, bytes, stream.handle))
+    }
+
+    /// The driver writes page tables with the engine that copies off the device, and a busy stream keeps that engine
+    /// for a millisecond for each page. A stream gives it up while it waits for a copy in the other direction.
+    fn copy_giving_way(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        if self.sink == 0 && call!(self.api, cuMemAlloc_v2(&mut self.sink, 4)).is_err() {
+            return self.copy(stream, from, to, bytes);
+        }
+        (0..bytes).step_by(STRETCH as usize).try_for_each(|done| {
+            call!(self.api, cuMemcpyAsync(to + done, from + done, STRETCH.min(bytes - done), stream.handle))?;
+            call!(self.api, cuMemcpyAsync(self.sink, to, bytes.min(4), stream.handle))
+        })
     }
 
     fn record(&mut self, stream: Stream) -> Result<Event, Fault> {

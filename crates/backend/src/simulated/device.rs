@@ -51,6 +51,7 @@ pub struct SimulatedDevice {
     /// Failures look like exhausted memory, not like a broken driver.
     pub fail_as_exhausted: bool,
     pub calls: u64,
+    pub copies_giving_way: u64,
     /// What each call adds to the clock, which nothing else moves.
     pub call_time: Duration,
     /// Asking about streams or waiting on them is a breach while this is set.

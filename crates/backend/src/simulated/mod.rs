@@ -139,6 +139,10 @@ impl Backend for Simulated {
         Ok(())
     }
 
+    fn copy_giving_way(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+        self.copy(stream, from, to, bytes).inspect(|()| self.device().copies_giving_way += 1)
+    }
+
     fn measure_copy(&mut self, _: Address, _: Address, _: u64) -> Result<u64, Fault> {
         Ok(BUS_BYTES_PER_SECOND)
     }

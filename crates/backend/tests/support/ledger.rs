@@ -157,6 +157,7 @@ impl Backend for Audited {
         fn prepare_for_fork() -> Result<(), Fault>;
         fn copy_stream(to: Tier) -> Result<Stream, Fault>;
         fn copy(stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
+        fn copy_giving_way(stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
         fn measure_copy(from: Address, to: Address, bytes: u64) -> Result<u64, Fault>;
         fn is_done(event: Event) -> Result<bool, Fault>;
         fn hold(stream: Stream, event: Event) -> Result<(), Fault>;

@@ -213,7 +213,7 @@ impl Allocator {
 
     /// Has the next request that does not fit wait for a collection, however little earlier ones freed.
     pub fn expect_garbage(&mut self) {
-        self.backoff = Backoff::default();
+        self.backoff = Backoff::promising();
     }
 
     pub fn begin_capture(&mut self) {

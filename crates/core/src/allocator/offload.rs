@@ -8,7 +8,12 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Body};
-use crate::{Address, Fault, MIB, Stream, Tier, forecast::Forecast, heap::pool, streams::Lane};
+use crate::{
+    Address, Fault, MIB, Stream, Tier,
+    forecast::{Forecast, is_the_same_peak},
+    heap::pool,
+    streams::Lane,
+};
 
 /// Smaller tensors cost more in driver calls than they free.
 const SMALLEST: u64 = 128 << 10;
@@ -76,8 +81,17 @@ impl Saved {
         self.bytes[Place::Away as usize] + self.bytes[Place::Returning as usize]
     }
 
+    fn sent(&self) -> u64 {
+        self.away() + self.bytes[Place::Leaving as usize]
+    }
+
     pub(super) fn blocks(&self) -> impl Iterator<Item = Address> {
         self.entries.values().filter(|entry| entry.place != Place::Pinned).map(|entry| entry.address)
+    }
+
+    /// Then its large blocks will need new views.
+    pub(super) fn has_a_new_shape(&self) -> bool {
+        !is_the_same_peak(self.expected, self.forecast.last_peak())
     }
 
     fn remove(&mut self, storage: u64) -> Option<Entry> {
@@ -141,14 +155,18 @@ impl Allocator {
         // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
         let may_wait = self.saved.expected.saturating_sub(self.own_live) > self.saved.excess(self.saved.expected);
         loop {
-            let going = self.saved.away() + self.saved.bytes[Place::Leaving as usize];
-            let missing = self.saved.excess(self.saved.expected).saturating_sub(going);
+            let missing = self.saved.excess(self.saved.expected).saturating_sub(self.saved.sent());
             // After a failure the pass still runs, on spill pages.
             if missing == 0 || self.send_one(missing, may_wait) != Ok(true) {
                 break;
             }
         }
         is_tracked
+    }
+
+    /// Whether this pass has sent saved tensors away.
+    pub(crate) fn is_offloading(&self) -> bool {
+        self.saved.sent() > 0 && !self.is_between_passes()
     }
 
     pub fn is_between_passes(&self) -> bool {

@@ -10,7 +10,7 @@ use super::{Allocator, Block, Body};
 use crate::{
     Address, Fault, Page, Tier,
     layout::ExtentId,
-    remap::{Chunk, IN_FLIGHT, remap},
+    remap::{Chunk, SCRATCH_SLOTS, remap},
 };
 
 /// The live blocks on one page.
@@ -111,12 +111,11 @@ impl Allocator {
         to: Tier,
     ) -> Result<(), Fault> {
         let chunks = self.chunks(pages, tenants);
-        let Some(scratch) = self.views.take_scratch(IN_FLIGHT as u64 * self.geometry.largest_page) else {
-            return Ok(());
-        };
+        let take = |slots| Some((self.views.take_scratch(slots as u64 * self.geometry.largest_page)?, slots));
+        let Some((scratch, slots)) = SCRATCH_SLOTS.into_iter().find_map(take) else { return Ok(()) };
         let (start, before) = (self.driver.backend.now(), self.spilled_by_blocks());
         let mut changed = Vec::new();
-        let result = remap(&mut self.driver, chunks, (to, scratch.1), |driver, chunk, new| {
+        let result = remap(&mut self.driver, chunks, (to, scratch.1, slots), |driver, chunk, new| {
             chunk.pages.iter().for_each(|&old| driver.set_aside(old));
             driver.counters.spill_moved_bytes += new.bytes;
             changed.push((chunk.home, new));

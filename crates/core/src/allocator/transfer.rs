@@ -27,7 +27,7 @@ impl Allocator {
         };
         let Some(body) = body else { return Ok(false) };
         let copy = Block::new(body, requested, lane);
-        match self.enqueue_copy(address, &copy, stream) {
+        match self.enqueue_copy(address, &copy, stream, to == Tier::Spill && self.saved.has_a_new_shape()) {
             Ok(done) => {
                 self.driver.counters.spill_moved_bytes += requested;
                 self.driver.counters.streamed_bytes += requested;
@@ -79,13 +79,22 @@ impl Allocator {
         self.assemble(Plan::new(bytes), &own, (lane, Tier::Spill))
     }
 
-    fn enqueue_copy(&mut self, address: Address, copy: &Block, stream: Stream) -> Result<Event, Fault> {
+    fn enqueue_copy(
+        &mut self,
+        address: Address,
+        copy: &Block,
+        stream: Stream,
+        gives_way: bool,
+    ) -> Result<Event, Fault> {
         let guests = self.guests.get(&address).cloned().unwrap_or_default();
         for user in guests.into_iter().chain([self.lanes.stream(copy.lane)]) {
             self.order_after(stream, user)?;
         }
         let to = self.address_of(&copy.body);
-        self.driver.backend.copy(stream, address, to, copy.requested)?;
+        match gives_way {
+            true => self.driver.backend.copy_giving_way(stream, address, to, copy.requested)?,
+            false => self.driver.backend.copy(stream, address, to, copy.requested)?,
+        }
         self.driver.backend.record(stream)
     }
 

@@ -1,0 +1,159 @@
+//! What a training loop that does not fit asks of the simulated device.
+#![cfg(not(feature = "shuttle"))]
+
+use std::{cell::Cell, sync::Mutex, time::Duration};
+
+use elbowroom_backend::Simulated;
+use elbowroom_core::{Address, Allocator, GIB, Holder, Limits, MIB, Relief, Shared, Storages, Stream};
+
+const MAIN: Stream = Stream::new(0);
+const HOLDER: Holder = Holder { object: 1, tensor: 1 };
+const LAYERS: usize = 64;
+
+/// Each layer's saved tensor.
+#[derive(Default)]
+struct Activations(Mutex<Vec<Address>>);
+
+impl Storages for Activations {
+    fn exclusive_block(&self, layer: u64, _: &[Holder]) -> Option<Address> {
+        self.0.lock().unwrap().get(layer as usize).copied()
+    }
+
+    fn repoint(&self, layer: u64, to: Address) {
+        self.0.lock().unwrap()[layer as usize] = to;
+    }
+}
+
+#[derive(Default)]
+struct Collector {
+    has_old_garbage: Cell<bool>,
+    looks: Cell<u32>,
+    collections: Cell<u32>,
+}
+
+impl Relief for Collector {
+    fn collect(&self) -> bool {
+        self.collections.set(self.collections.get() + 1);
+        true
+    }
+
+    fn may_have_old_garbage(&self) -> bool {
+        self.looks.set(self.looks.get() + 1);
+        self.has_old_garbage.get()
+    }
+}
+
+struct Job {
+    backend: Simulated,
+    allocator: Shared,
+    activations: &'static Activations,
+    collector: Collector,
+    is_armed: bool,
+    gradient_bytes: u64,
+}
+
+impl Job {
+    /// Layers of 128 MiB fill its budget.
+    fn new() -> Self {
+        let (backend, limits) =
+            (Simulated::new(64 * GIB), Limits { budget: Some(8 * GIB), cap: None, spill: 16 * GIB });
+        let allocator = Shared::new(Allocator::new(Box::new(backend.clone()), limits).unwrap());
+        let (activations, collector) = (Box::leak(Box::default()), Collector::default());
+        Self { backend, allocator, activations, collector, is_armed: false, gradient_bytes: 0 }
+    }
+
+    fn allocate(&self, bytes: u64) -> Address {
+        self.allocator.allocate(bytes, MAIN, &self.collector).unwrap()
+    }
+
+    /// The sizes are of each layer's saved tensor and of a temporary at the peak.
+    fn step(&mut self, layer_bytes: u64, surge: u64) {
+        self.run_a_pass(layer_bytes, surge);
+        let gradients = self.allocate(self.gradient_bytes);
+        let mut allocator = self.allocator.lock();
+        self.is_armed = allocator.end_pass().unwrap();
+        allocator.free(gradients);
+        allocator.validate();
+    }
+
+    fn run_a_pass(&self, layer_bytes: u64, surge: u64) {
+        for layer in 0..LAYERS as u64 {
+            let block = self.allocate(layer_bytes);
+            self.activations.0.lock().unwrap().push(block);
+            if self.is_armed {
+                self.allocator.lock().note_saved(self.activations, (layer, HOLDER), block, MAIN);
+            }
+        }
+        let temporary = self.allocate(surge);
+        self.allocator.lock().free(temporary);
+        for layer in (0..LAYERS as u64).rev() {
+            let mut allocator = self.allocator.lock();
+            allocator.recall_saved(layer, MAIN).unwrap();
+            allocator.forget_saved(layer, HOLDER);
+            allocator.free(self.activations.0.lock().unwrap().pop().unwrap()).unwrap();
+        }
+    }
+
+    fn device_pages(&self) -> u64 {
+        self.allocator.lock().counters().segments.current
+    }
+}
+
+#[test]
+fn copies_give_way_only_in_a_pass_with_a_new_shape() {
+    let mut job = Job::new();
+    let gave_way = [160, 160, 160, 160, 150, 150].map(|size| {
+        job.step(size * MIB, MIB);
+        std::mem::take(&mut job.backend.device().copies_giving_way) > 0
+    });
+    assert_eq!(gave_way, [false, false, false, false, true, false]);
+}
+
+#[test]
+fn the_small_pages_under_the_first_gradients_go_once_shapes_change() {
+    let mut job = Job::new();
+    job.gradient_bytes = GIB;
+    job.step(160 * MIB, MIB);
+    job.gradient_bytes = MIB;
+    job.step(160 * MIB + 512, MIB);
+    job.step(170 * MIB, MIB);
+    assert_eq!(job.device_pages(), GIB / (2 * MIB) + 7 * GIB / (16 * MIB));
+    job.step(150 * MIB, MIB);
+    assert!(job.device_pages() <= 8 * GIB / (16 * MIB) + 2, "{} pages", job.device_pages());
+    assert_eq!(job.allocator.lock().counters().reserved.current, 8 * GIB);
+}
+
+#[test]
+fn a_failure_while_pages_are_enlarged_costs_nothing() {
+    for call in (1..1400).step_by(173) {
+        let mut job = Job::new();
+        job.gradient_bytes = GIB;
+        job.step(160 * MIB, MIB);
+        job.run_a_pass(150 * MIB, MIB);
+        let failing = job.backend.device().calls + call;
+        job.backend.device().failing = failing..failing + 1;
+        let _ = job.allocator.lock().end_pass();
+        job.backend.device().failing = 0..0;
+        job.step(160 * MIB, MIB);
+        job.allocator.lock().empty_cache().unwrap();
+        assert_eq!(job.backend.device().resources()[..2], [0, 0], "after a failure at call {call}");
+    }
+}
+
+#[test]
+fn a_pass_that_offloads_too_little_collects_only_for_old_garbage() {
+    let mut job = Job::new();
+    job.backend.device().call_time = Duration::from_micros(1);
+    (0..3).for_each(|_| job.step(160 * MIB, MIB));
+    for (surge, has_old_garbage) in [(GIB, false), (2 * GIB, true)] {
+        // Long enough for another collection to be due.
+        job.backend.device().calls += 100_000_000;
+        job.collector = Collector { has_old_garbage: has_old_garbage.into(), ..Collector::default() };
+        job.step(160 * MIB, surge);
+        assert_eq!((job.collector.looks.get(), job.collector.collections.get()), (1, u32::from(has_old_garbage)));
+    }
+    job.collector = Collector::default();
+    job.allocator.lock().expect_garbage();
+    job.step(160 * MIB, 3 * GIB);
+    assert_eq!((job.collector.looks.get(), job.collector.collections.get()), (0, 1));
+}
