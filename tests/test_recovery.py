@@ -89,6 +89,7 @@ async def streamed(argument):
         if argument is not None:
             raise ValueError
     finally:
+        await asyncio.sleep(0)
         log.append("closed")
 async def main():
     stream = streamed(block(2))
@@ -101,9 +102,12 @@ async def main():
     await anext(stream := streamed(None))
     await stream.aclose()
     assert log[2:] == [None, "closed", "closed"]
+    await anext(left_open)
+left_open = streamed(None)
 asyncio.run(main())
+assert log[5:] == ["closed"]
 """
-    shell.run(LIVE + source)
+    assert "Error" not in shell.run(LIVE + source).stderr
 
 
 def test_running_and_suspended_frames_and_shared_closures_are_left_alone(shell, device):

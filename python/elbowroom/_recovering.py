@@ -43,6 +43,16 @@ def release(error: BaseException) -> None:
         drop_batch(learner, "fastai")
 
 
+def _start_unseen(generator: Any) -> Any:
+    """An event loop closes every async generator that it has seen start, but this one's wrapper will close it."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return generator.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
 class Recovery:
     def __enter__(self) -> None:
         pass
@@ -81,7 +91,7 @@ class Recovery:
             with self:
                 inner = function(*args, **kwargs)
                 del args, kwargs
-                step = inner.asend(None)
+                step = _start_unseen(inner)
                 try:
                     while True:
                         item = [await step]
