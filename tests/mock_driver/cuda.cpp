@@ -27,6 +27,7 @@ int cuMemGetAllocationGranularity(uint64_t* out, void*, int) { return *out = 2 <
 #define NOTHING(name) int name() { return kOk; }
 NOTHING(cuDeviceGetPCIBusId) NOTHING(cuDevicePrimaryCtxRetain) NOTHING(cuCtxGetCurrent) NOTHING(cuCtxSetCurrent)
 NOTHING(cuCtxSynchronize) NOTHING(cuThreadExchangeStreamCaptureMode) NOTHING(cuMemAddressReserve)
+NOTHING(cuMemAlloc_v2) NOTHING(cuMemFree_v2)
 NOTHING(cuMemAddressFree) NOTHING(cuMemCreate) NOTHING(cuMemRelease) NOTHING(cuMemMap) NOTHING(cuMemUnmap)
 NOTHING(cuMemSetAccess) NOTHING(cuEventCreate) NOTHING(cuEventRecord) NOTHING(cuEventQuery) NOTHING(cuEventSynchronize)
 NOTHING(cuStreamWaitEvent) NOTHING(cuStreamCreate) NOTHING(cuMemcpyAsync) NOTHING(cuStreamQuery)

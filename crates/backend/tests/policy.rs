@@ -223,3 +223,17 @@ fn a_park_of_several_waves_keeps_the_contents_wherever_it_fails() {
         assert!(blocks.iter().all(|&block| backend.device().holds(MAIN, block..block + GIB, block)), "call {call}");
     }
 }
+
+#[test]
+fn a_park_goes_on_when_page_tables_run_out_within_a_wave() {
+    let (backend, mut allocator) = gpu(None);
+    let block = allocator.allocate(GIB, MAIN).unwrap();
+    backend.device().write(MAIN, block..block + GIB, 7);
+    allocator.park(None, 2 * GIB).and_then(|()| allocator.resume(None)).unwrap();
+    let failing = backend.device().calls + 40;
+    backend.device().failing = failing..failing + 1;
+    backend.device().fail_as_exhausted = true;
+    allocator.park(None, 2 * GIB).unwrap();
+    allocator.validate();
+    assert!(allocator.placement(None) == [0, GIB] && backend.device().holds(MAIN, block..block + GIB, 7));
+}

@@ -149,18 +149,25 @@ pub fn remap(
     let staged_at_once = if geometry.aliases && to == Tier::Spill { slots - IN_FLIGHT } else { 1 };
     // The launched ones come first.
     let (mut flights, mut launched) = (VecDeque::<Flight>::new(), 0);
-    let mut chunks = chunks.into_iter().enumerate();
+    let mut chunks: VecDeque<_> = chunks.into_iter().enumerate().collect();
     let mut ran_out = Ok(());
     let mut advance = |driver: &mut Driver, flights: &mut VecDeque<Flight>| {
-        if launched == flights.len() && launched < most_launched && ran_out.is_ok() {
-            for (index, chunk) in chunks.by_ref().take(staged_at_once) {
-                let scratch = scratch + (index % slots) as u64 * geometry.largest_page;
-                let Ok(new) = driver.create(to, chunk.bytes()).map_err(|fault| ran_out = Err(fault)) else { break };
-                flights.push_back(Flight { chunk, new, scratch, changes: Vec::new(), copied: None });
-                if geometry.aliases {
-                    flights.back_mut().expect("just added").stage(driver)?;
-                }
+        let is_wave_due = launched == flights.len() && launched < most_launched && ran_out.is_ok();
+        for _ in 0..if is_wave_due { staged_at_once } else { 0 } {
+            let Some((index, chunk)) = chunks.pop_front() else { break };
+            let scratch = scratch + (index % slots) as u64 * geometry.largest_page;
+            let Ok(new) = driver.create(to, chunk.bytes()).map_err(|fault| ran_out = Err(fault)) else { break };
+            let mut flight = Flight { chunk, new, scratch, changes: Vec::new(), copied: None };
+            let staged = if geometry.aliases { flight.stage(driver) } else { Ok(()) };
+            // A full card may have no page tables for a whole wave until some of it has landed.
+            if staged == Err(Fault::Exhausted) && !flights.is_empty() {
+                flight.undo(driver);
+                driver.set_aside(flight.new);
+                chunks.push_front((index, flight.chunk));
+                break;
             }
+            flights.push_back(flight);
+            staged?;
         }
         if let Some(flight) = flights.get_mut(launched).filter(|_| launched < most_launched) {
             launched += 1;
