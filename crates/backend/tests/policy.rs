@@ -237,3 +237,18 @@ fn a_park_goes_on_when_page_tables_run_out_within_a_wave() {
     allocator.validate();
     assert!(allocator.placement(None) == [0, GIB] && backend.device().holds(MAIN, block..block + GIB, 7));
 }
+
+#[test]
+fn chunks_of_mixed_sizes_go_round_the_scratch_addresses() {
+    let (backend, mut allocator) = gpu(Some(16 * GIB));
+    let mut random = fastrand::Rng::with_seed(4);
+    let sizes: Vec<_> = (0..800).map(|_| random.u64(1..=16) * 2 * MIB).collect();
+    let blocks: Vec<_> = sizes.iter().map(|&bytes| (allocator.allocate(bytes, MAIN).unwrap(), bytes)).collect();
+    blocks.iter().for_each(|&(at, bytes)| backend.device().write(MAIN, at..at + bytes, at));
+    let every_other: Vec<_> = blocks.iter().step_by(2).map(|block| block.0).collect();
+    allocator.park(Some(&every_other), 16 * GIB).unwrap();
+    assert_eq!(allocator.placement(Some(&every_other))[0], 0);
+    allocator.resume(None).unwrap();
+    assert_eq!(allocator.placement(None)[1], 0);
+    assert!(blocks.iter().all(|&(at, bytes)| backend.device().holds(MAIN, at..at + bytes, at)));
+}

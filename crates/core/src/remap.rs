@@ -10,8 +10,8 @@ use crate::{Address, Event, Fault, Page, Stream, Tier, driver::Driver};
 const IN_FLIGHT: usize = 4;
 /// Mapping waits for copies off the device, so this many chunks get their scratch address before any is copied.
 const STAGED_AT_ONCE: usize = 64;
-/// How many of the largest pages the scratch addresses should hold: the best, and the least.
-pub const SCRATCH_SLOTS: [usize; 2] = [STAGED_AT_ONCE + IN_FLIGHT, 1 + IN_FLIGHT];
+/// The best, and for when addresses are scarce.
+pub const WAVES: [usize; 2] = [STAGED_AT_ONCE, 1];
 
 const UNDO_ATTEMPTS: u32 = 16;
 
@@ -135,27 +135,36 @@ impl Flight {
     }
 }
 
-/// Moves chunks in order until one fails, and tells `landed` of each one's new page. `scratch` has room for `slots` of
-/// the largest pages. The old pages are the caller's to dispose of.
+/// The scratch addresses are a ring. It holds a wave, the rest of the last one, and what is skipped at its end.
+pub fn scratch_bytes(chunks: &[Chunk], wave: usize, largest_page: u64) -> u64 {
+    chunks.iter().map(Chunk::bytes).sum::<u64>().min((wave + IN_FLIGHT) as u64 * largest_page)
+}
+
+/// Moves chunks in order until one fails, and tells `landed` of each one's new page. `scratch` has `scratch_bytes` for
+/// `wave`. The old pages are the caller's to dispose of.
 pub fn remap(
     driver: &mut Driver,
     chunks: Vec<Chunk>,
-    (to, scratch, slots): (Tier, Address, usize),
+    (to, scratch, wave): (Tier, Range<Address>, usize),
     mut landed: impl FnMut(&mut Driver, Chunk, Page),
 ) -> Result<(), Fault> {
     let geometry = driver.backend.geometry();
     let stream = driver.backend.copy_stream(to)?;
     let most_launched = if geometry.aliases { IN_FLIGHT } else { 1 };
-    let staged_at_once = if geometry.aliases && to == Tier::Spill { slots - IN_FLIGHT } else { 1 };
+    let staged_at_once = if geometry.aliases && to == Tier::Spill { wave } else { 1 };
     // The launched ones come first.
     let (mut flights, mut launched) = (VecDeque::<Flight>::new(), 0);
-    let mut chunks: VecDeque<_> = chunks.into_iter().enumerate().collect();
+    let with_scratch = |next: &mut Address, chunk: Chunk| {
+        let at = if *next + chunk.bytes() <= scratch.end { *next } else { scratch.start };
+        *next = at + chunk.bytes();
+        Some((at, chunk))
+    };
+    let mut chunks: VecDeque<_> = chunks.into_iter().scan(scratch.start, with_scratch).collect();
     let mut ran_out = Ok(());
     let mut advance = |driver: &mut Driver, flights: &mut VecDeque<Flight>| {
         let is_wave_due = launched == flights.len() && launched < most_launched && ran_out.is_ok();
         for _ in 0..if is_wave_due { staged_at_once } else { 0 } {
-            let Some((index, chunk)) = chunks.pop_front() else { break };
-            let scratch = scratch + (index % slots) as u64 * geometry.largest_page;
+            let Some((scratch, chunk)) = chunks.pop_front() else { break };
             let Ok(new) = driver.create(to, chunk.bytes()).map_err(|fault| ran_out = Err(fault)) else { break };
             let mut flight = Flight { chunk, new, scratch, changes: Vec::new(), copied: None };
             let staged = if geometry.aliases { flight.stage(driver) } else { Ok(()) };
@@ -163,7 +172,7 @@ pub fn remap(
             if staged == Err(Fault::Exhausted) && !flights.is_empty() {
                 flight.undo(driver);
                 driver.set_aside(flight.new);
-                chunks.push_front((index, flight.chunk));
+                chunks.push_front((scratch, flight.chunk));
                 break;
             }
             flights.push_back(flight);
@@ -202,4 +211,18 @@ pub fn remap(
     // A live address may still lack its page, so this cannot wait for the next call.
     (0..UNDO_ATTEMPTS).any(|_| driver.sweep().is_ok());
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::MIB;
+
+    #[test]
+    fn scratch_is_no_larger_than_what_moves_or_than_a_wave_needs() {
+        let page = Page { handle: 0, bytes: 2 * MIB, tier: Tier::Device };
+        let chunk = || Chunk { home: 0, pages: vec![page], aliases: Vec::new(), contents: Vec::new() };
+        let bytes = |count| scratch_bytes(&Vec::from_iter(std::iter::repeat_with(chunk).take(count)), 64, 32 * MIB);
+        assert_eq!([bytes(40), bytes(4000)], [80 * MIB, 68 * 32 * MIB]);
+    }
 }

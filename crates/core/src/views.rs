@@ -103,8 +103,8 @@ impl Views {
     }
 
     /// Addresses for the caller's own use, until `return_scratch`.
-    pub fn take_scratch(&mut self, bytes: u64) -> Option<(ExtentId, Address)> {
-        self.layout.take(UNUSED, bytes).map(|id| (id, self.layout[id].start))
+    pub fn take_scratch(&mut self, bytes: u64) -> Option<(ExtentId, Range<Address>)> {
+        self.layout.take(UNUSED, bytes).map(|id| (id, self.layout[id].range()))
     }
 
     pub fn return_scratch(&mut self, scratch: ExtentId) {

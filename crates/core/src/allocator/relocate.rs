@@ -10,7 +10,7 @@ use super::{Allocator, Block, Body};
 use crate::{
     Address, Fault, Page, Tier,
     layout::ExtentId,
-    remap::{Chunk, SCRATCH_SLOTS, remap},
+    remap::{Chunk, WAVES, remap, scratch_bytes},
 };
 
 /// The live blocks on one page.
@@ -111,16 +111,19 @@ impl Allocator {
         to: Tier,
     ) -> Result<(), Fault> {
         let chunks = self.chunks(pages, tenants);
-        let take = |slots| Some((self.views.take_scratch(slots as u64 * self.geometry.largest_page)?, slots));
-        let Some((scratch, slots)) = SCRATCH_SLOTS.into_iter().find_map(take) else { return Ok(()) };
+        let take = |wave| {
+            let bytes = scratch_bytes(&chunks, wave, self.geometry.largest_page).max(self.geometry.granule);
+            Some((self.views.take_scratch(bytes)?, wave))
+        };
+        let Some(((scratch, addresses), wave)) = WAVES.into_iter().find_map(take) else { return Ok(()) };
         let (start, before) = (self.driver.backend.now(), self.spilled_by_blocks());
         let mut changed = Vec::new();
-        let result = remap(&mut self.driver, chunks, (to, scratch.1, slots), |driver, chunk, new| {
+        let result = remap(&mut self.driver, chunks, (to, addresses, wave), |driver, chunk, new| {
             chunk.pages.iter().for_each(|&old| driver.set_aside(old));
             driver.counters.spill_moved_bytes += new.bytes;
             changed.push((chunk.home, new));
         });
-        self.views.return_scratch(scratch.0);
+        self.views.return_scratch(scratch);
         self.heap.replace_pages(changed);
         for block in self.live.values_mut() {
             if let Body::Stitched(stitched) = &mut block.body {
