@@ -524,3 +524,37 @@ def test_transformers(shell, device):
     assert values(model) == values(adapted)
     """
     run(shell, code, "transformers", "peft")
+
+
+def test_files_of_older_transformers(shell):
+    code = """
+    from transformers import BertConfig, BertForTokenClassification, LlamaConfig, LlamaModel
+    sizes = dict(vocab_size=8, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+    def shaken(model):
+        for parameter in model.parameters():
+            nn.init.normal_(parameter)
+        return model
+    tagger = lambda: shaken(BertForTokenClassification(BertConfig(**sizes)))
+    source = tagger()
+    old = lambda name: name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+    state = {old(name): value for name, value in source.state_dict().items()}
+    state["bert.embeddings.position_ids"] = torch.zeros(1, 512, dtype=torch.long)
+    save_file(state, "old.safetensors")
+    model = tagger()
+    elbowroom.load(model, "old.safetensors")
+    assert values(model) == values(source) and model.bert.embeddings.position_ids[0, 5] == 5
+
+    base = tagger().bert
+    refused(base, "old.safetensors", r"unchanged.\\n  Not in the model: classifier.bias, classifier.weight\\n")
+    save_file({name: value for name, value in state.items() if "classifier" not in name}, "headless.safetensors")
+    elbowroom.load(base, "headless.safetensors")
+    assert values(base) == values(source.bert)
+
+    source, model = (shaken(LlamaModel(LlamaConfig(**sizes))) for _ in range(2))
+    save_file(source.state_dict() | {"layers.0.self_attn.rotary_emb.inv_freq": torch.ones(2)}, "rotary.safetensors")
+    elbowroom.load(model, "rotary.safetensors")
+    assert values(model) == values(source)
+    save_file(source.state_dict() | {"layers.0.self_attn.inv_freq": torch.ones(2)}, "other.safetensors")
+    refused(model, "other.safetensors", "Not in the model: layers.0.self_attn.inv_freq")
+    """
+    run(shell, code, "transformers")

@@ -33,17 +33,33 @@ def from_pretrained(state: Mapping[str, Any], model: Any) -> tuple[dict[str, Any
     """The state under the model's names, and the names that the model's class says may be absent."""
     own = _placeholders(model)
     names = _own_names(_as_stored(model, own), own)
-    # The weights of a base model also go into the same model with a head.
-    prefix = f"{model.base_model_prefix}."
-    names = {name.removeprefix(prefix): own_name for name, own_name in names.items()} | names
-    obsolete = model._keys_to_ignore_on_load_unexpected or ()
-    result = {name if name in own else names.get(name, name): value for name, value in state.items()}
-    kept = {
-        name: value
-        for name, value in result.items()
-        if name in own or not any(re.search(pattern, name) for pattern in obsolete)
-    }
-    return kept, set(model._keys_to_ignore_on_save or ())
+    names = _with_or_without_head(names, f"{model.base_model_prefix}.") | names | {name: name for name in own}
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    # Older versions saved buffers that the model now computes, and some of them once for each layer.
+    computed = {_ending(name) for name, _ in model.named_buffers() if name not in own}
+    result = {}
+    for name, value in state.items():
+        if own_name := names.get(name) or names.get(_without_old_norm_name(name)):
+            result[own_name] = state.get(own_name, value)
+        elif _ending(name) not in computed and not any(re.search(pattern, name) for pattern in patterns):
+            result[name] = value
+    return result, set(model._keys_to_ignore_on_save or ())
+
+
+def _with_or_without_head(names: Mapping[str, str], prefix: str) -> dict[str, str]:
+    """A model with a head keeps its base model under `prefix`, and each takes the other's file."""
+    if any(name.startswith(prefix) for name in names):
+        return {name.removeprefix(prefix): own_name for name, own_name in names.items()}
+    return {prefix + name: own_name for name, own_name in names.items()}
+
+
+def _without_old_norm_name(name: str) -> str:
+    """The first BERT files kept TensorFlow's names."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+def _ending(name: str) -> tuple[str, ...]:
+    return tuple(name.split(".")[-2:])
 
 
 def _as_stored(model: Any, own: Mapping[str, Any]) -> Mapping[str, Any]:
