@@ -152,5 +152,10 @@ inner = layer()
 compiled = torch.compile(inner, backend="eager")
 compiled(x)
 assert elbowroom.destroy(inner).freed_bytes == MiB
+parallel = nn.DataParallel(layer())
+assert elbowroom.destroy(parallel.module).freed_bytes == MiB
+averaged = torch.optim.swa_utils.AveragedModel(layer())
+result = elbowroom.destroy(averaged.module)
+assert result.freed_bytes == 0 and "part of a live AveragedModel" in str(result) and averaged(x).shape == (512, 512)
 """
     shell.run(MODELS + source)

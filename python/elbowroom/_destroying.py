@@ -22,8 +22,6 @@ from elbowroom._tensors import each_storage
 
 # By address. Torch keeps a storage's Python object for as long as the storage.
 _Storages = dict[int, weakref.ref[torch.UntypedStorage]]
-# The children under which torch.compile and the parallel wrappers keep the model.
-_WRAPPED = (["_orig_mod"], ["module"])
 
 
 def destroy(obj: object) -> Freed:
@@ -85,7 +83,7 @@ def _parent_of(module: object) -> str | None:
     def search() -> str | None:
         for other in _native.instances(nn.Module):
             children = vars(other).get("_modules", {})
-            if any(child is module for child in children.values()) and list(children.keys()) not in _WRAPPED:
+            if any(child is module for child in children.values()) and not _only_wraps(other):
                 return type(other).__name__
         return None
 
@@ -93,6 +91,13 @@ def _parent_of(module: object) -> str | None:
         return None
     gc.collect()
     return search()
+
+
+def _only_wraps(module: nn.Module) -> bool:
+    """`module` is too common a name for a child to tell by: an `AveragedModel` keeps its own weights under it."""
+    children = list(vars(module)["_modules"].keys())
+    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return children == ["module" if is_parallel else "_orig_mod"]
 
 
 def _empty_orphans(parameters: list[nn.Parameter]) -> None:
