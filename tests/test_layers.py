@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+import torch
 
 TOOLS = """
 import torch.nn.functional as F
@@ -124,6 +125,16 @@ def test_the_peak_includes_what_kernels_take_inside(run):
     """)
 
 
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs AVX2")
+def test_channels_that_fill_no_whole_vector_register(shell):
+    source = """
+for channels in ((4, 4, 4), (3, 5, 3), (12, 20, 12)):
+    model = nn.Sequential(nn.Conv2d(*channels[:2], 3, padding=1), nn.Conv2d(*channels[1:], 3, padding=1))
+    compare(model, torch.randn(16, channels[0], 64, 64), torch.randint(3, (16, 64, 64)), tolerance=0.05)
+"""
+    shell.python(TOOLS + source, env={"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"})
+
+
 def test_a_batch_that_cannot_fit(run, device):
     run("""
         rows = 2**32
@@ -161,6 +172,26 @@ def test_code_that_needs_values_still_gets_an_answer(run):
         masked = Net(lambda self, x, mask: self.body(x[: int(mask.sum())]), body=mlp())
         result = elbowroom.summary(masked, x, torch.arange(1024) < 100)
         assert (result.method, result.layers[-1].output_shape) == ("simulated", [100, 10])
+    """)
+
+
+def test_extrapolation_follows_what_grows_faster_than_the_batch(run):
+    run("""
+        def off_diagonal(h):
+            return (h @ h.T)[~torch.eye(len(h), dtype=torch.bool)].view(len(h), -1)
+        def triplets(h):
+            distances = h @ h.T
+            return (distances[:, :, None] - distances[:, None]).relu().mean(2)
+        for rows, scores in (
+            (1024, lambda h: (h @ h.T).softmax(1)),
+            (256, lambda h: (h[:, None] - h).square().sum(2)),
+            (1024, off_diagonal),
+            (128, triplets),
+            (512, lambda h: torch.stack([row.tanh() for row in h]).repeat(1, 16).tanh()),
+        ):
+            model = Net(lambda self, x: scores(branching(self, x)), body=nn.Linear(64, 64))
+            result = compare(model, torch.randn(rows, 64), torch.zeros(rows).long(), tolerance=0.1)
+            assert result.method == "extrapolated"
     """)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
@@ -26,11 +26,14 @@ class Block:
     is_weight: bool = False
     # Whether its real bytes are the ones that the step would see.
     is_known: bool = True
+    # The operator's result that it is, if it is new.
+    birth: Moment | None = None
     watch: object = None
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, stated_sizes: Mapping[Moment, int]) -> None:
+        """The results in `stated_sizes` count as that many bytes, whatever they have."""
         self.blocks: dict[int, Block] = {}
         self.new_bytes = 0
         self.found_bytes = 0
@@ -38,7 +41,11 @@ class Ledger:
         self.layer: str | None = None
         # `new_bytes` at the height of each operator.
         self.heights: dict[Moment, int] = {}
+        # The shape and the bytes of each new result. A workspace is one, with no dimensions.
+        self.results: dict[Moment, tuple[torch.Size, int]] = {}
+        self._stated_sizes = stated_sizes
         self._meetings: collections.Counter[tuple[str | None, object]] = collections.Counter()
+        self._births: collections.Counter[tuple[str | None, object]] = collections.Counter()
 
     def find(self, tensors: Iterable[torch.Tensor], is_weight: bool = False) -> int:
         """Enters tensors that were there before the step. A slice of a data set counts as the slice. Returns bytes."""
@@ -53,17 +60,27 @@ class Ledger:
             self.found_bytes += size
         return self.found_bytes - before
 
-    def make(self, tensors: Iterable[torch.Tensor]) -> None:
+    def make(self, operator: object, tensors: Iterable[torch.Tensor]) -> None:
         """Enters an operator's results, which may be views of its arguments, or those grown in place."""
-        for storage, _ in _parts(tensors):
-            block = self.blocks.get(id(storage)) or self._enter(storage, Block(0, is_new=True, layer=self.layer))
-            if block.is_new:
-                self.new_bytes += storage.nbytes() - block.size
-                block.size = storage.nbytes()
+        for storage, tensor in _parts(tensors):
+            if (block := self.blocks.get(id(storage))) is None:
+                self._births[self.layer, operator] += 1
+                birth = self.layer, operator, self._births[self.layer, operator]
+                self.results[birth] = tensor.shape, storage.nbytes()
+                block = self._enter(storage, Block(0, is_new=True, layer=self.layer, birth=birth))
+            if block.birth:
+                size = self._stated_sizes.get(block.birth, storage.nbytes())
+                self.new_bytes += size - block.size
+                block.size = size
 
     def note_height(self, operator: object, workspace: int) -> None:
         self._meetings[self.layer, operator] += 1
-        self.heights[self.layer, operator, self._meetings[self.layer, operator]] = self.new_bytes + workspace
+        meeting = self._meetings[self.layer, operator]
+        if workspace:
+            birth = self.layer, (operator, "workspace"), meeting
+            self.results[birth] = torch.Size(), workspace
+            workspace = self._stated_sizes.get(birth, workspace)
+        self.heights[self.layer, operator, meeting] = self.new_bytes + workspace
 
     def blocks_of(self, tensors: Iterable[torch.Tensor]) -> list[Block]:
         storages = {id(storage) for storage, _ in _parts(tensors)}

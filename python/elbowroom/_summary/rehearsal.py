@@ -6,7 +6,7 @@ import contextlib
 import logging
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from elbowroom._summary.ledger import Ledger, is_wrapper
+from elbowroom._summary.ledger import Ledger, Moment, is_wrapper
 from elbowroom._summary.workspaces import UNSIZED, widen, workspace
 from elbowroom._tensors import tensors_in
 
@@ -29,9 +29,9 @@ class Rehearsal(TorchDispatchMode):
     When `is_dry`, an operator on weights or on anything large gives fake tensors, which have shapes and no memory.
     """
 
-    def __init__(self, is_dry: bool) -> None:
+    def __init__(self, is_dry: bool, stated_sizes: Mapping[Moment, int] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ledger = Ledger()
+        self.ledger = Ledger(stated_sizes or {})
         self.is_dry = is_dry
         self.in_backward = False
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
@@ -89,13 +89,15 @@ class Rehearsal(TorchDispatchMode):
         with torch._C.DisableTorchFunctionSubclass():
             tensors = list(tensors_in([args, kwargs]))
             if func is torch.ops.aten.lift_fresh.default:
-                self.ledger.make(tensors)
+                self.ledger.make(func, tensors)
             self.ledger.find(tensors)
             self._set_gradients_aside(tensors)
             result = (self._run_dry if self.is_dry else self._run)(func, args, kwargs, tensors)
-            self.ledger.make(tensors_in(result))
-            # Autograd sums gradients in place, except under a dispatch mode.
-            if not (self.in_backward and func is torch.ops.aten.add.Tensor):
+            self.ledger.make(func, tensors_in(result))
+            # Autograd sums and scatters gradients in place, except under a dispatch mode.
+            if self.in_backward and func is torch.ops.aten.index_put.default:
+                self.ledger.note_height(func, max(workspace(func, args, result) - result.nbytes, 0))
+            elif not (self.in_backward and func is torch.ops.aten.add.Tensor):
                 self.ledger.note_height(func, workspace(func, args, result))
         return result
 

@@ -6,6 +6,7 @@ import dataclasses
 
 import torch
 
+from elbowroom._summary.ledger import Moment
 from elbowroom._summary.lending import tensors_of, with_tensors
 from elbowroom._summary.step import Pass, Step, rehearse
 
@@ -21,6 +22,9 @@ def extrapolate(step: Step) -> Pass:
     """Each moment is scaled by itself, since the peak of a small batch lies elsewhere than that of a large one."""
     size = batch_size(step)
     few, more = (rehearse(_first_samples(step, count), is_dry=False) for count in (FEW, MORE))
+    if full_sizes := _pairwise_sizes(few, more, size):
+        # Counted whole in both passes, they come through the scaling as they are.
+        few, more = (rehearse(_first_samples(step, count), False, full_sizes) for count in (FEW, MORE))
 
     def scaled(at_few: int, at_more: int) -> int:
         return at_more + max(at_more - at_few, 0) * (size - MORE) // (MORE - FEW)
@@ -45,6 +49,30 @@ def extrapolate(step: Step) -> Pass:
         saved={name: scaled(few.saved.get(name, 0), saved) for name, saved in more.saved.items()},
         trained=few.trained | more.trained,
     )
+
+
+def _pairwise_sizes(few: Pass, more: Pass, size: int) -> dict[Moment, int]:
+    """The bytes, at `size` samples, of results that set samples against each other, as a contrastive loss does."""
+    # An operator that runs once for each sample has results that cannot be matched between the passes.
+    looping = {birth[:2] for birth in few.results.keys() ^ more.results.keys()}
+    pairs = {birth: (at, more.results[birth]) for birth, at in few.results.items() if birth[:2] not in looping}
+    powers = {birth: _batch_dimensions(small, large) for birth, ((small, _), (large, _)) in pairs.items()}
+    most_pairs = max((more.results[birth][0].numel() for birth, power in powers.items() if power > 1), default=0)
+    sizes = {}
+    for birth, ((_, at_few), (shape, at_more)) in pairs.items():
+        # What is flattened or picked from such a result shows only by its growth.
+        if shape.numel() <= most_pairs and at_more >= 3 * at_few > 0:
+            # A sample's share is a constant, plus a multiple of the number of its pairs, triples or more.
+            low, high, full = (count ** max(powers[birth] - 1, 1) for count in (FEW, MORE, size))
+            share = at_more / MORE + (at_more / MORE - at_few / FEW) * (full - high) / (high - low)
+            sizes[birth] = round(share * size)
+    return sizes
+
+
+def _batch_dimensions(at_few: torch.Size, at_more: torch.Size) -> int:
+    if len(at_few) != len(at_more):
+        return 0
+    return sum(small > 1 and small * MORE == large * FEW for small, large in zip(at_few, at_more, strict=True))
 
 
 def _first_samples(step: Step, count: int) -> Step:

@@ -37,6 +37,7 @@ class Pass:
     # What the pass allocated and still holds when the optimizer steps.
     left_bytes: int = 0
     heights: dict[Moment, int] = dataclasses.field(default_factory=dict)
+    results: dict[Moment, tuple[torch.Size, int]] = dataclasses.field(default_factory=dict)
     # These three are by layer, and `calls` is in the order of first calls.
     calls: dict[str, int] = dataclasses.field(default_factory=dict)
     shapes: dict[str, list[list[int]]] = dataclasses.field(default_factory=dict)
@@ -45,8 +46,8 @@ class Pass:
     trained: dict[int, bool] = dataclasses.field(default_factory=dict)
 
 
-def rehearse(step: Step, is_dry: bool) -> Pass:
-    rehearsal, result, model = Rehearsal(is_dry), Pass(), step.model
+def rehearse(step: Step, is_dry: bool, stated_sizes: Mapping[Moment, int] | None = None) -> Pass:
+    rehearsal, result, model = Rehearsal(is_dry, stated_sizes), Pass(), step.model
     ledger = rehearsal.ledger
     doubles: dict[int, torch.Tensor] = {}
 
@@ -88,7 +89,8 @@ def rehearse(step: Step, is_dry: bool) -> Pass:
         torch.clear_autocast_cache()
         doubles.clear()
     result.trained = {key: gradient.is_sparse for key, gradient in gradients.items()}
-    result.input_bytes, result.heights = ledger.found_bytes - result.weight_bytes, ledger.heights
+    result.input_bytes = ledger.found_bytes - result.weight_bytes
+    result.heights, result.results = ledger.heights, ledger.results
     return result
 
 

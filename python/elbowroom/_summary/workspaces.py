@@ -15,6 +15,8 @@ _aten = torch.ops.aten
 UNSIZED = ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn")
 # They reduce from a tensor as large as their input. In older torches their one number sits in a second such.
 _WIDE_LOSSES = (_aten.mse_loss.default, _aten.smooth_l1_loss.default)
+_INDEXERS = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default, _aten._index_put_impl_.default)
+_FLOAT_LANES = {"AVX2": 8, "AVX512": 16}
 
 
 def widen(func: Any, args: Any, fake: Any) -> None:
@@ -38,7 +40,21 @@ def workspace(func: Any, args: Any, result: Any) -> int:
         return int(_lstm_backward_copies() * args[7].nbytes + 2 * (args[1].nbytes + args[2].nbytes))
     if func in _WIDE_LOSSES and not result.dim():
         return _unreduced_bytes(args, result)
+    if func in _INDEXERS and not _sets_one_value(func, args):
+        return sum(map(_listed_bytes, args[1]))
     return 0
+
+
+def _sets_one_value(func: Any, args: Any) -> bool:
+    """Torch does that through the mask itself."""
+    return func is not _aten.index.Tensor and args[2].numel() == 1
+
+
+def _listed_bytes(index: torch.Tensor | None) -> int:
+    """A mask is turned into the coordinates of what it picks. A fake one does not say how many they are."""
+    if type(index) is not torch.Tensor or index.dtype is not torch.bool:
+        return 0
+    return int(index.count_nonzero()) * index.dim() * torch.int64.itemsize
 
 
 @functools.cache
@@ -77,16 +93,29 @@ def _convolution(
         # oneDNN copies into blocked layouts of its own, unless channels are last.
         if is_last:
             return weight.nbytes * (1 if wanted is None else 2)
+        blocked_source, blocked_output = _blocked_bytes(source, groups), _blocked_bytes(output, groups)
+        # While the kernel runs, its blocked result stands in for the plain one.
+        copies = blocked_source + blocked_output + weight.nbytes
         if wanted is None:
-            return max(source.nbytes + weight.nbytes, output.nbytes * (2 if is_strided and is_transposed else 1))
-        for_source = max(output.nbytes + weight.nbytes, source.nbytes * (2 if is_strided and not is_transposed else 1))
-        return max(for_source * wanted[0], (source.nbytes + output.nbytes) * wanted[1])
+            # An image's few channels are read where they are.
+            unmade = blocked_source if source.shape[1] < 8 and not is_transposed else 0
+            doubled = 2 * output.nbytes * (is_strided and is_transposed)
+            return max(copies - unmade - output.nbytes, blocked_output, doubled)
+        for_source = max(copies - source.nbytes, blocked_source, 2 * source.nbytes * (is_strided and not is_transposed))
+        return max(for_source * wanted[0], (blocked_source + blocked_output) * wanted[1])
     # The plain kernels unfold the source into a column for each place of the window.
     window = math.prod(weight.shape[2:])
     if window == 1 and not is_strided:
         return source.nbytes if backend == "Slow3d" and wanted and wanted[0] else 0
     wide, narrow = (output, source) if is_transposed else (source, output)
     return wide.shape[1] // int(groups) * window * narrow.nbytes // narrow.shape[1]
+
+
+def _blocked_bytes(tensor: torch.Tensor, groups: int) -> int:
+    """oneDNN pads the channels to whole vector registers, unless that would mix groups."""
+    channels = tensor.shape[1]
+    lanes = _FLOAT_LANES.get(torch.backends.cpu.get_cpu_capability(), 1) if groups in (1, channels) else 1
+    return tensor.nbytes // channels * math.ceil(channels / lanes) * lanes
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:
