@@ -115,7 +115,7 @@ pub fn why_answer(blocks: &[Block], paths: &[String]) -> Answer {
     let (bytes, origin) = (blocks.iter().map(|block| block.bytes).sum(), blocks.iter().find_map(|block| block.origin));
     let mut page = Page::default();
     match blocks.first() {
-        None => page.line("This tensor has no memory of its own."),
+        None => page.line("This tensor has no memory of its own, or keeps it in an opaque layout such as MKL-DNN's."),
         Some(block) => {
             let from = origin.map_or(String::new(), |origin| format!(", from {}", origin_text(Some(origin))));
             let held = if paths.is_empty() { "by nothing that Python can see" } else { "by:" };
