@@ -15,7 +15,8 @@ from torch import nn
 
 SHARES = (0.9, 0.8, 0.66)
 GPT_FIXED_TARGETS = {0.9: 1.4, 0.8: 2.0, 0.66: 3.2}
-STEPS = {"gpt_fixed": 20, "unet3d": 12, "generate": 12, "small_ops": 20}
+# Under a third of gpt_varlen's steps exceed 80% of its peak, so it needs more.
+STEPS = {"gpt_fixed": 20, "gpt_varlen": 30, "unet3d": 12, "generate": 12, "small_ops": 20}
 GIB = 2**30
 
 

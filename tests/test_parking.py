@@ -77,3 +77,15 @@ def test_a_captured_graph_survives_and_a_capture_refuses(shell):
         assert holds(result, value + 1)
         elbowroom.resume()
     """)
+
+
+@pytest.mark.gpu
+def test_a_move_larger_than_its_scratch_addresses_keeps_the_contents(shell):
+    shell.run("""
+    blocks = [block(250 + value, value) for value in range(20)]
+    for _ in range(2):
+        assert elbowroom.park(blocks).left_bytes == 0
+        assert all(holds(tensor, value) for value, tensor in enumerate(blocks))
+        assert elbowroom.resume(blocks).left_bytes == 0
+        assert all(holds(tensor, value) for value, tensor in enumerate(blocks))
+    """)

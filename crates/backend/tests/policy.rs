@@ -227,15 +227,29 @@ fn a_park_of_several_waves_keeps_the_contents_wherever_it_fails() {
 #[test]
 fn a_park_goes_on_when_page_tables_run_out_within_a_wave() {
     let (backend, mut allocator) = gpu(None);
-    let block = allocator.allocate(GIB, MAIN).unwrap();
-    backend.device().write(MAIN, block..block + GIB, 7);
-    allocator.park(None, 2 * GIB).and_then(|()| allocator.resume(None)).unwrap();
+    let block = allocator.allocate(2 * GIB, MAIN).unwrap();
+    backend.device().write(MAIN, block..block + 2 * GIB, 7);
+    allocator.park(None, 4 * GIB).and_then(|()| allocator.resume(None)).unwrap();
     let failing = backend.device().calls + 40;
     backend.device().failing = failing..failing + 1;
     backend.device().fail_as_exhausted = true;
-    allocator.park(None, 2 * GIB).unwrap();
+    allocator.park(None, 4 * GIB).unwrap();
     allocator.validate();
-    assert!(allocator.placement(None) == [0, GIB] && backend.device().holds(MAIN, block..block + GIB, 7));
+    assert!(allocator.placement(None) == [0, 2 * GIB] && backend.device().holds(MAIN, block..block + 2 * GIB, 7));
+}
+
+#[test]
+fn only_a_large_move_makes_pages_of_twice_the_largest_size() {
+    for (bytes, page_bytes) in [(GIB / 2, 32 * MIB), (GIB, 64 * MIB), (6 * GIB, 64 * MIB)] {
+        let (backend, mut allocator) = gpu(None);
+        let block = allocator.allocate(bytes, MAIN).unwrap();
+        backend.device().write(MAIN, block..block + bytes, 7);
+        for _ in 0..2 {
+            allocator.park(None, 8 * GIB).and_then(|()| allocator.resume(None)).unwrap();
+            assert!(backend.device().physical(block..block + bytes).iter().all(|(page, _)| page.bytes == page_bytes));
+        }
+        assert!(backend.device().holds(MAIN, block..block + bytes, 7));
+    }
 }
 
 #[test]

@@ -69,7 +69,7 @@ pub struct Geometry {
     pub alignment: u64,
     /// Pages start and end on multiples of this.
     pub granule: u64,
-    /// The largest page worth asking for.
+    /// The largest page that the heap grows by.
     pub largest_page: u64,
     /// The device's total memory.
     pub capacity: u64,

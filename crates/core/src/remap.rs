@@ -136,8 +136,9 @@ impl Flight {
 }
 
 /// The scratch addresses are a ring. It holds a wave, the rest of the last one, and what is skipped at its end.
-pub fn scratch_bytes(chunks: &[Chunk], wave: usize, largest_page: u64) -> u64 {
-    chunks.iter().map(Chunk::bytes).sum::<u64>().min((wave + IN_FLIGHT) as u64 * largest_page)
+pub fn scratch_bytes(chunks: &[Chunk], wave: usize) -> u64 {
+    let sizes = || chunks.iter().map(Chunk::bytes);
+    sizes().sum::<u64>().min((wave + IN_FLIGHT) as u64 * sizes().max().unwrap_or(0))
 }
 
 /// Moves chunks in order until one fails, and tells `landed` of each one's new page. `scratch` has `scratch_bytes` for
@@ -222,7 +223,7 @@ mod tests {
     fn scratch_is_no_larger_than_what_moves_or_than_a_wave_needs() {
         let page = Page { handle: 0, bytes: 2 * MIB, tier: Tier::Device };
         let chunk = || Chunk { home: 0, pages: vec![page], aliases: Vec::new(), contents: Vec::new() };
-        let bytes = |count| scratch_bytes(&Vec::from_iter(std::iter::repeat_with(chunk).take(count)), 64, 32 * MIB);
-        assert_eq!([bytes(40), bytes(4000)], [80 * MIB, 68 * 32 * MIB]);
+        let bytes = |count| scratch_bytes(&Vec::from_iter(std::iter::repeat_with(chunk).take(count)), 64);
+        assert_eq!([bytes(40), bytes(4000)], [80 * MIB, 68 * 2 * MIB]);
     }
 }

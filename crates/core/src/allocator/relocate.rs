@@ -13,6 +13,9 @@ use crate::{
     remap::{Chunk, WAVES, remap, scratch_bytes},
 };
 
+/// A move of this many of the largest pages joins them in pairs, so that the driver's calls keep up with the copy.
+const PAGES_IN_A_LARGE_MOVE: u64 = 32;
+
 /// The live blocks on one page.
 #[derive(Default)]
 struct Tenants {
@@ -112,7 +115,7 @@ impl Allocator {
     ) -> Result<(), Fault> {
         let chunks = self.chunks(pages, tenants);
         let take = |wave| {
-            let bytes = scratch_bytes(&chunks, wave, self.geometry.largest_page).max(self.geometry.granule);
+            let bytes = scratch_bytes(&chunks, wave).max(self.geometry.granule);
             Some((self.views.take_scratch(bytes)?, wave))
         };
         let Some(((scratch, addresses), wave)) = WAVES.into_iter().find_map(take) else { return Ok(()) };
@@ -141,13 +144,13 @@ impl Allocator {
     /// Joins neighbours that every view maps together, since spill pages are cheaper per byte when large.
     fn chunks(&self, mut pages: Vec<(Address, Page)>, mut tenants: BTreeMap<Address, Tenants>) -> Vec<Chunk> {
         pages.sort_unstable_by_key(|&(at, _)| at);
+        let is_large = total(&pages) >= PAGES_IN_A_LARGE_MOVE * self.geometry.largest_page;
+        let largest = self.geometry.largest_page << u32::from(is_large);
         let (mut chunks, mut last_pieces) = (Vec::<Chunk>::new(), Vec::new());
         for (home, page) in pages {
             let Tenants { aliases, pieces, contents, .. } = tenants.remove(&home).unwrap_or_default();
             let may_join = self.geometry.aliases && page.tier == Tier::Device && self.heap.is_inside_a_region(home);
-            let joins = |last: &&mut Chunk| {
-                last.home + last.bytes() == home && last.bytes() + page.bytes <= self.geometry.largest_page
-            };
+            let joins = |last: &&mut Chunk| last.home + last.bytes() == home && last.bytes() + page.bytes <= largest;
             match chunks.last_mut().filter(joins).filter(|_| may_join && pieces == last_pieces) {
                 Some(last) => last.pages.push(page),
                 None => chunks.push(Chunk { home, pages: vec![page], aliases, contents }),
