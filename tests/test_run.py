@@ -45,6 +45,13 @@ def test_the_command_finds_its_own_interpreter_without_activation(shell):
         assert shell.call(command, "run", *arguments, env={"PATH": "/usr/bin:/bin"}).stdout.strip() == sys.prefix
 
 
+@pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.SIG_IGN])
+def test_a_program_ignores_the_signals_that_it_would_without_the_command(shell, handler):
+    command = ("grep", "SigIgn", "/proc/self/status")
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, handler)}
+    assert shell.elbowroom("run", "--", *command, **options).stdout == shell.call(*command, **options).stdout
+
+
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
 def test_signals_reach_the_script(shell, sent):
     script = shell.write("import time; print('ready', flush=True); time.sleep(60)")

@@ -31,6 +31,7 @@ mod room;
 mod saved;
 mod sharing;
 mod shims;
+mod signals;
 mod sources;
 mod status;
 mod stderr;
@@ -87,6 +88,7 @@ mod _native {
 
     #[pyfunction]
     fn main(arguments: Vec<OsString>, python: PathBuf) -> i32 {
+        crate::signals::undo_pythons_handling();
         elbowroom_cli::main(arguments, &python)
     }
 
