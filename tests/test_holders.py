@@ -205,6 +205,36 @@ main()
     assert shell.run(source, "--quiet").stdout == ""
 
 
+def test_looking_leaves_asyncios_freed_iterators_alone(shell):
+    shell.run("""
+    import asyncio
+    faulthandler.dump_traceback_later(60, exit=True)
+    tensor, loop = block(1), asyncio.new_event_loop()
+    for _ in range(3):
+        [iter(loop.create_future()) for _ in range(4)]
+        elbowroom.holders()
+        gc.collect()
+    faulthandler.cancel_dump_traceback_later()
+    """)
+
+
+def test_looking_frees_no_dead_object_that_a_container_still_lists(shell):
+    """As asyncio's free list does before Python 3.12.5, but on every version."""
+    shell.run("""
+    import ctypes, weakref
+    class Dead:
+        pass
+    tensor, listed = block(1), [Dead()]
+    watch, count = weakref.ref(listed[0]), ctypes.c_int.from_address(id(listed[0]))
+    ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.c_void_p(id(listed[0])))
+    count.value = 0
+    elbowroom.holders()
+    count.value = 1
+    assert watch() is listed[0]
+    ctypes.pythonapi.PyObject_GC_Track(ctypes.c_void_p(id(listed[0])))
+    """)
+
+
 def test_what_only_native_code_holds_is_shown_as_such(shell, device):
     source = """
 capsule = torch.utils.dlpack.to_dlpack(block(3))
