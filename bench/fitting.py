@@ -32,8 +32,8 @@ from harness import (
 
 HERE = Path(__file__).parent
 FIXED_SHAPES = ("gpt_fixed", "unet3d")
-# Steps of changing shape are noisy, as cuDNN compiles for each new one, so they need more.
-STEPS = {"small_ops": 120, "unet3d": 12, "gpt_fixed": 12, "generate": 60, "lora_checkpointed": 80}
+# Steps that wait for the CPU are noisy: over a dozen, two stock processes can differ by a tenth.
+STEPS = {"small_ops": 120, "unet3d": 12, "gpt_fixed": 60, "gpt_varlen": 60, "generate": 60, "lora_checkpointed": 80}
 
 
 def _groups(name: str, free: int) -> list[tuple[str, ...]]:
@@ -191,9 +191,10 @@ def startup(_: list[str]) -> None:
         added(lambda: seconds(*python, f"{shared}; {imports}"), lambda: seconds(*python, shared), 9),
         added(lambda: once(_install_and_allocate, "elbowroom"), lambda: once(_install_and_allocate, "stock"), 2),
     ]
-    header = ["The command", "Imports", "Install and first tensor", "Total", "Target"]
+    bare = added(lambda: seconds(*python, "pass"), lambda: seconds("true"), 9)
+    header = ["A bare Python", "The command", "Imports", "Install and first tensor", "Total", "Target"]
     table(
         "Start-up, in ms added: ≤ 100",
         header,
-        [[*(f"{ms:.0f}" for ms in (*parts, sum(parts))), verdict(sum(parts) <= 100)]],
+        [[*(f"{ms:.0f}" for ms in (bare, *parts, sum(parts))), verdict(sum(parts) <= 100)]],
     )
