@@ -219,7 +219,7 @@ def test_looking_leaves_asyncios_freed_iterators_alone(shell):
 
 
 def test_looking_frees_no_dead_object_that_a_container_still_lists(shell):
-    """As asyncio's free list does before Python 3.12.5, but on every version."""
+    """As asyncio's free list does in Python 3.12.3, but on every version."""
     shell.run("""
     import ctypes, weakref
     class Dead:

@@ -43,8 +43,8 @@ impl Traversal {
                 (self.traverse)(object.as_ptr(), visit, std::ptr::from_mut(referents).cast());
             }
         }
-        // Before Python 3.12.5 asyncio reports its free list. Dropping a reference to one of those frees it again, and
-        // the next collection never ends.
+        // In early releases of Python 3.12, asyncio reports its free list. Dropping a reference to one of those frees
+        // it again, and the next collection never ends.
         // SAFETY: the collector reads the same headers.
         referents.retain(|&referent| unsafe { ffi::Py_REFCNT(referent) } != 0);
     }
