@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import pickle
 import pty
 import shutil
 import subprocess
@@ -120,6 +121,30 @@ def test_an_input_is_never_overwritten(shell):
     assert "is an input" in shell.elbowroom("report", TRACE, "--compare", name, "-o", "link.html", code=2).stderr
     assert (shell.directory / name).read_text() == contents
     assert "no/a.html: cannot write" in shell.elbowroom("report", name, "-o", "no/a.html", code=2).stderr
+
+
+def test_an_output_whose_name_was_forgotten_costs_no_trace(shell):
+    shell.elbowroom("run", "--device", "cpu", "--record", "run.elbow", shell.write("import torch; torch.ones(9)"))
+    recording = (shell.directory / "run.elbow").read_bytes()
+    files = {
+        "run.elbow": recording,
+        "cut.elbow": recording[:10],
+        "snapshot.pickle": pickle.dumps({"segments": [], "device_traces": []}),
+        "packed.csv.gz": TRACE.read_bytes(),
+        "sheet.csv": b"\xef\xbb\xbfMy run\r\nEvent;ID;Bytes\r\nalloc;0;512\r\n",
+    }
+    for name, contents in files.items():
+        (shell.directory / name).write_bytes(contents)
+        assert f"{name}: it is a trace" in shell.elbowroom("report", "-o", name, TRACE, code=2).stderr
+        assert (shell.directory / name).read_bytes() == contents
+
+
+@pytest.mark.parametrize("name", ["out.txt", "out.json", "out.html", "out.perfetto.json"])
+def test_a_report_replaces_an_earlier_one(shell, name):
+    shell.elbowroom("report", trace(shell, "first.csv"), "-o", name)
+    first = (shell.directory / name).read_text()
+    shell.elbowroom("report", trace(shell, "second.csv", work=300), "-o", name)
+    assert (shell.directory / name).read_text() != first
 
 
 def test_a_terminal_is_shown_progress(shell):

@@ -105,6 +105,21 @@ def test_bad_arguments_name_the_cause(shell, arguments, code, words):
     assert words in shell.elbowroom("run", *arguments, code=code).stderr
 
 
+@pytest.mark.parametrize(
+    ("name", "contents", "kind"),
+    [
+        ("train", "#!/usr/bin/env python\n", "script"),
+        ("launch.SH", "torchrun train.py\n", "script"),
+        ("lesson.ipynb", '{"cells": []}', "script"),
+        ("trace.csv", "event,id,bytes\nalloc,0,512\n", "trace"),
+    ],
+)
+def test_a_summary_whose_name_was_forgotten_costs_no_file(shell, name, contents, kind):
+    shell.write(contents, name)
+    assert f"would replace the {kind} {name}" in shell.elbowroom("run", "--summary", name, "config.yaml", code=2).stderr
+    assert (shell.directory / name).read_text() == contents
+
+
 def test_it_refuses_to_run_when_torch_would_not_load_it(shell):
     result = shell.elbowroom("run", "x.py", env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, code=2)
     assert "elbowroom.install()" in result.stderr

@@ -4,6 +4,7 @@
 mod answers;
 mod completions;
 mod doctor;
+mod overwriting;
 mod progress;
 mod replay;
 mod report;

@@ -12,6 +12,7 @@ use elbowroom_report::{InputError, Perfetto, with_ranks};
 
 use crate::{
     Stop,
+    overwriting::casualty,
     progress::{progress_bar, show},
     words,
 };
@@ -94,19 +95,22 @@ impl Report {
 
     /// Refuses before the long work, and not after it.
     fn check_output(&self, format: Format, inputs: &[PathBuf]) -> Result<(), Stop> {
-        let problem = match &self.output {
-            Some(output) if inputs.iter().any(|input| is_same_file(input, output)) => {
-                format!("{}: it is an input, and would be overwritten. Give -o another name", output.display())
-            }
-            Some(output) if output.parent().is_some_and(|parent| parent != Path::new("") && !parent.is_dir()) => {
-                format!("{}: cannot write it, as its directory does not exist", output.display())
-            }
-            None if matches!(format, Format::Html | Format::Perfetto) && io::stdout().is_terminal() => {
-                "this format is too long for a terminal. Name a file with -o".into()
-            }
-            _ => return Ok(()),
+        let Some(output) = &self.output else {
+            return match matches!(format, Format::Html | Format::Perfetto) && io::stdout().is_terminal() {
+                true => Err(Stop::bad_input("this format is too long for a terminal. Name a file with -o".into())),
+                false => Ok(()),
+            };
         };
-        Err(Stop::bad_input(problem))
+        let problem = if inputs.iter().any(|input| is_same_file(input, output)) {
+            "it is an input, and would be overwritten. Give -o another name".into()
+        } else if let Some(kind) = casualty(output) {
+            format!("it is a {kind}, and would be overwritten. Give -o a file of its own, as in -o report.html")
+        } else if output.parent().is_some_and(|parent| parent != Path::new("") && !parent.is_dir()) {
+            "cannot write it, as its directory does not exist".into()
+        } else {
+            return Ok(());
+        };
+        Err(Stop::bad_input(format!("{}: {problem}", output.display())))
     }
 
     fn write(&self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Stop> {

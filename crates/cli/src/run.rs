@@ -14,7 +14,7 @@ use std::{
 use clap::{Args, ValueHint};
 use elbowroom_report::{Summary, SummaryFile};
 
-use crate::{PARENT_VARIABLE, Settings, Stop};
+use crate::{PARENT_VARIABLE, Settings, Stop, overwriting::casualty};
 
 /// Run a Python script, a module or any command under elbowroom
 #[derive(Args)]
@@ -100,10 +100,11 @@ impl Run {
     /// An empty summary finds a bad path before the job starts, and replaces an earlier run's figures.
     fn start_summary(&mut self) -> Result<(), Stop> {
         let Some(named) = &mut self.settings.summary else { return Ok(()) };
-        if named.extension().is_some_and(|ending| ending == "py") {
+        let is_named_as_script = named.extension().is_some_and(|ending| ending == "py");
+        if let Some(kind) = is_named_as_script.then_some("script").or_else(|| casualty(named)) {
             let named = named.display();
             return Err(Stop::bad_input(format!(
-                "the summary would replace the script {named}. Name its file first, as in --summary memory.json {named}"
+                "the summary would replace the {kind} {named}. Give it a file of its own, as in --summary memory.json"
             )));
         }
         let started = path::absolute(&named).and_then(|absolute| {

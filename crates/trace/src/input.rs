@@ -27,6 +27,15 @@ pub fn open(path: &Path) -> Result<Box<dyn Source>, TraceError> {
     })
 }
 
+/// Whether the file starts as a recording, a pickle or a CSV trace does. It may yet be damaged, or of a later version.
+pub fn is_input(path: &Path) -> bool {
+    Stream::open(path).is_ok_and(|stream| {
+        stream.head().starts_with(&MAGIC)
+            || stream.head().first() == Some(&PICKLE_MAGIC)
+            || CsvTrace::new(stream).is_ok()
+    })
+}
+
 /// Opens the file once, so that it may be a pipe, unless it is a recording.
 pub fn recognise(path: &Path) -> Result<Input, TraceError> {
     let stream = Stream::open(path)?;

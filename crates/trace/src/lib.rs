@@ -18,7 +18,7 @@ pub use csv_trace::{Action, CsvTrace, Row};
 pub use error::TraceError;
 pub use event::{Change, Details, Event, Frame, Held, Phase, Site, SiteId, Skipped, Source};
 pub use gauges::{Gauges, Levels};
-pub use input::open;
+pub use input::{is_input, open};
 pub use recording::{Header, RecordingWriter, SMALLEST_LIMIT, is_another_file};
 pub use replay::{Failure, Replay, StepCost, replay, replay_file};
 
