@@ -211,3 +211,21 @@ def test_the_page_answers_clicks_in_a_browser(shell, page):
     page.locator(".finding", has_text="one-off surge").get_by_role("button").click()
     expect(levels).to_contain_text("572.0 MiB live")
     assert page.locator("img").count() == 0 and errors == [] and len(requests) == 1
+
+
+def test_the_timeline_is_filled_up_to_its_level(shell, page):
+    rows = ["event,id,bytes,stream", *(f"alloc,{block},{100 * MiB},0" for block in range(4))]
+    rows += [f"free,{block},," for block in range(3)]
+    shell.elbowroom("report", shell.write("\n".join(rows), "trace.csv"), "-o", "report.html")
+    page.goto((shell.directory / "report.html").as_uri())
+    chart = page.locator(".u-over")
+    # The share of a column that has live memory's tint. Grid lines hide a few of its pixels.
+    tinted = """(over, share) => {
+        const canvas = over.parentElement.querySelector("canvas");
+        const { offsetLeft: left, offsetTop: top, offsetWidth: width, offsetHeight: height } = over;
+        const column = canvas.getContext("2d").getImageData(left + share * width, top, 1, height).data;
+        return column.filter((alpha, index) => index % 4 === 3 && alpha > 56 && alpha < 100).length / height;
+    }"""
+    heights = [chart.evaluate(tinted, (event + 0.7) / 7) for event in range(1, 7)]
+    assert [round(4 * height / max(heights)) for height in heights] == [1, 2, 3, 4, 3, 2]
+    assert max(heights) > 0.75

@@ -48,20 +48,26 @@ function staircase(plot, series, first, last) {
   const row = (bytes) => plot.valToPos(bytes, "y", true);
   const [stroke, fill] = [new Path2D(), new Path2D()];
   const end = Math.min(last + 1, xs.length - 1);
-  for (let index = Math.max(first - 1, 0), level = levels[index]; index <= end; ) {
-    const x = column(index);
+  let index = Math.max(first - 1, 0);
+  let [level, next] = [levels[index], column(index)];
+  // The fill is one outline: a path of a rectangle for each column doubles the time that the page takes to open.
+  fill.moveTo(next, top + height);
+  while (index <= end) {
+    const x = next;
     let [low, high] = [level, level];
     for (; index <= end && column(index) === x; index++) {
       level = levels[index];
       [low, high] = [Math.min(low, level), Math.max(high, level)];
     }
-    const next = index <= end ? column(index) : x + 1;
+    next = index <= end ? column(index) : x + 1;
     stroke.moveTo(x, row(low));
     stroke.lineTo(x, row(high));
     stroke.moveTo(x, row(level));
     stroke.lineTo(next, row(level));
-    fill.rect(x, row(level), next - x, top + height - row(level));
+    fill.lineTo(x, row(level));
+    fill.lineTo(next, row(level));
   }
+  fill.lineTo(next, top + height);
   return { stroke, fill };
 }
 
