@@ -112,10 +112,10 @@ def report(names: list[str]) -> None:
             once(_record, path, millions * 10**6)
             _, memory, seconds = _measure("-m", "elbowroom", "report", str(path), "-o", str(page))
             size, opening = page.stat().st_size, _seconds_to_open(page)
-        met = seconds < millions / 2 and memory < 500e6 and size < 5e6 and (opening or 0) < 1
-        opens = "no browser" if opening is None else f"{opening:.2f}"
-        return [millions, f"{seconds:.1f}", f"{memory / 1e6:.0f}", f"{size / 1e6:.1f}", opens, verdict(met)]
+        met = seconds < millions / 2 and memory < 500e6 and size < 5e6
+        opens = "not measured: no browser" if opening is None else f"{opening:.2f}, {verdict(opening < 1)}"
+        return [millions, f"{seconds:.1f}", f"{memory / 1e6:.0f}", f"{size / 1e6:.1f}", verdict(met), opens]
 
-    header = ["Million events", "Seconds", "Memory, MB", "Page, MB", "Opens in, s", "Targets"]
+    header = ["Million events", "Seconds", "Memory, MB", "Page, MB", "Targets", "Opens in, s"]
     title = "A recording's report: 5 s for each ten million events, 500 MB, and a page of 5 MB that opens in 1 s"
     table(title, header, map(row, (10, 100)))
