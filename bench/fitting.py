@@ -19,6 +19,7 @@ from harness import (
     Figures,
     Job,
     card,
+    in_rotation,
     memory,
     once,
     peak_live,
@@ -86,14 +87,10 @@ def traces(names: list[str]) -> None:
 
 
 def in_turns(name: str, group: tuple[str, ...], count: int) -> list[list[Figures]]:
-    """Peers take turns step by step, so that they share whatever else slows the machine."""
+    """`count` steps of a workload under each allocator of `group`."""
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(Job(steps, WORKLOADS[name], allocator)) for allocator in group]
-        runs = [[first] for first in together(jobs)]
-        for step in range(1, count):
-            for turn in range(step, step + len(jobs)):
-                runs[turn % len(jobs)].append(jobs[turn % len(jobs)].next())
-    return runs
+        return in_rotation(jobs, count)
 
 
 def workloads(names: list[str]) -> None:

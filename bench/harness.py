@@ -76,6 +76,15 @@ def together(jobs: list[Job]) -> list[Any]:
     return [job.answer() for job in jobs]
 
 
+def in_rotation(jobs: list[Job], count: int) -> list[list[Any]]:
+    """`count` items of each job. After the first they take turns, and so share whatever else slows the machine."""
+    runs = [[first] for first in together(jobs)]
+    for step in range(1, count):
+        for turn in range(step, step + len(jobs)):
+            runs[turn % len(jobs)].append(jobs[turn % len(jobs)].next())
+    return runs
+
+
 def once(function: Callable[..., Iterator[Any]], *arguments: Any, **options: Any) -> Any:
     with Job(function, *arguments, **options) as job:
         return job.next()

@@ -10,7 +10,7 @@ from typing import Any
 import elbowroom
 import torch
 import workloads
-from harness import MIB, WORKLOADS, Figures, Job, card, once, peak_live, steps, table, take, together, verdict
+from harness import MIB, WORKLOADS, Figures, Job, card, in_rotation, once, peak_live, steps, table, take, verdict
 from torch import nn
 
 SHARES = (0.9, 0.8, 0.66)
@@ -44,7 +44,7 @@ def _quietly(items: Iterator[Any]) -> Iterator[Any]:
 
 
 def _runs(name: str, budgets: list[int | None], free: int) -> list[list[Figures]]:
-    """First steps run at the same time if the card has room, as they are not timed. The rest run alone."""
+    """The budgets take turns if the card has room for them all, and otherwise run one after another."""
     at_once = len(budgets) * peak_live(name) + 16 * GIB < free
     runs = []
     for group in [budgets] if at_once else [[budget] for budget in budgets]:
@@ -53,8 +53,7 @@ def _runs(name: str, budgets: list[int | None], free: int) -> list[list[Figures]
                 stack.enter_context(Job(_quietly, steps(WORKLOADS[name], "elbowroom", budget=budget)))
                 for budget in group
             ]
-            for job, first in zip(jobs, together(jobs), strict=True):
-                runs.append([first, *(job.next() for _ in range(1, STEPS.get(name, 20)))])
+            runs += in_rotation(jobs, STEPS.get(name, 20))
     return runs
 
 
