@@ -104,6 +104,21 @@ assert comes_home(60) and kept.data_ptr() == address and holds(kept, len(rounds)
     shell.run(WAIT + source, TIGHT)
 
 
+def test_reviews_that_outlast_the_timers_tick_leave_the_program_its_time(shell, device):
+    source = """
+    # As slow as it is with some hundred thousand live tensors.
+    end_step, reviews = elbowroom._native.end_step, []
+    elbowroom._native.end_step = lambda: reviews.append(time.sleep(0.1)) or end_step()
+    kept = block(100)
+    while len(reviews) < 2:
+        time.sleep(0.01)
+    for _ in range(20):
+        time.sleep(0.01)
+    assert len(reviews) <= 3 and figures()["spilled_bytes"] > 0, len(reviews)
+    """
+    shell.run(source, TIGHT)
+
+
 def test_spilled_tensors_go_back_to_disk_after_a_fork(shell):
     source = """
     private_file_pages = lambda: [line for line in open("/proc/self/maps") if " rw-p " in line and "/#" in line]

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use elbowroom_core::{Device, Tier};
+use elbowroom_core::{Device, Pace, Tier};
 use elbowroom_report::{Explanation, SpillWarning, SpillWarnings};
 use pyo3::{
     exceptions::PyException,
@@ -41,6 +41,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     last_event: None,
     last_pass: Duration::ZERO,
     tick: TICK,
+    pace: Pace::FRESH,
 });
 
 pub struct State {
@@ -51,6 +52,8 @@ pub struct State {
     last_event: Option<Instant>,
     last_pass: Duration,
     tick: Duration,
+    /// Of the timer's reviews. Each visits every live block, which can take longer than a tick.
+    pace: Pace,
 }
 
 /// Taken before the policy's and the allocators' locks.
@@ -104,12 +107,14 @@ fn warn(after_backward: bool, may_look: bool) {
 fn run_timer() {
     extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
         IS_TICK_QUEUED.store(false, Ordering::Release);
+        let start = Instant::now();
         // A child may inherit the call, and cannot use its parent's GPU.
-        if state().timer_process != std::process::id() {
+        if state().timer_process != std::process::id() || !state().pace.is_due(start) {
             return 0;
         }
         let reviewed =
             std::panic::catch_unwind(|| Python::attach(|py| review(py, false).map_err(|error| error.restore(py))));
+        state().pace.note(start, Instant::now());
         if matches!(reviewed, Ok(Err(()))) { -1 } else { 0 }
     }
     loop {
@@ -118,6 +123,7 @@ fn run_timer() {
         let mut state = state();
         if !devices::all().any(|managed| managed.allocator.lock().holds_spill_pages()) {
             (state.timer_process, state.last_event, state.last_pass, state.tick) = (0, None, Duration::ZERO, TICK);
+            state.pace = Pace::FRESH;
             return;
         }
         let quiet =
