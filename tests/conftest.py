@@ -73,13 +73,15 @@ def zygote():
 
 
 class Shell:
-    def __init__(self, directory, device):
+    def __init__(self, directory, device, tears_down):
         self.directory = directory
         self.device = device
         self.environment = {name: value for name, value in os.environ.items() if "ELBOWROOM" not in name}
         self.environment |= {"TEST_DEVICE": device, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"} | THREADS
         if device == "cpu":
             self.environment["CUDA_VISIBLE_DEVICES"] = ""
+        if device != "cpu" or tears_down:
+            self.environment["TEST_TEARDOWN"] = "1"
 
     def write(self, code, name="script.py"):
         (self.directory / name).write_text(textwrap.dedent(code))
@@ -127,4 +129,5 @@ class Shell:
 def shell(request, tmp_path):
     """On the `device` that the test takes; else on the GPU if the test is marked so, and otherwise with none."""
     default = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
-    return Shell(tmp_path, request.getfixturevalue("device") if "device" in request.fixturenames else default)
+    device = request.getfixturevalue("device") if "device" in request.fixturenames else default
+    return Shell(tmp_path, device, tears_down=request.path.parent.name == "faults")

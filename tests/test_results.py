@@ -25,11 +25,10 @@ CASES = [
 def test_results_equal_stocks(shell, device, group):
     source = f"sys.path.append({str(ROOT / 'tests')!r})\nimport programs\nprograms.main({group.split()})"
     stock = shell.python(source).stdout
-    assert shell.python(source).stdout == stock, "stock differs from itself"
     for budget in [None, 72, 36] if device == "cpu" else [None, 300, 200]:
         flags = [f"--budget={budget}MiB"] if budget else []
         ours = shell.run(source, "--summary=out.json", *flags).stdout
-        assert ours == stock, f"budget {budget}"
+        assert ours == stock, f"budget {budget}; stock equals itself: {shell.python(source).stdout == stock}"
         (figures,) = json.loads((shell.directory / "out.json").read_text())["devices"]
         assert (figures["peak_spilled_bytes"] > 0) == (budget is not None), f"budget {budget}: {figures}"
         assert budget is None or figures["peak_reserved_bytes"] <= budget * 2**20

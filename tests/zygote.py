@@ -1,14 +1,28 @@
 """Imports torch once, and forks a process for each script that it is sent. Importing is most of a short test's time."""
 
+import atexit
 import json
 import os
 import signal
 import sys
 import types
 
-import pytest  # noqa: F401
-import torch
-import torch._dynamo
+has_succeeded = False
+
+
+# Before the imports, so that their exit handlers run first, as do the script's.
+@atexit.register
+def skip_teardown():
+    """Taking torch apart costs over a second, and most scripts take less."""
+    if has_succeeded and "TEST_TEARDOWN" not in os.environ:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+
+import pytest  # noqa: E402, F401
+import torch  # noqa: E402
+import torch._dynamo  # noqa: E402
 
 
 def serve():
@@ -43,3 +57,4 @@ def become(job):
 
 
 exec(*become(serve()))
+has_succeeded = True
