@@ -66,12 +66,7 @@ def test_after_fork_neither_process_sees_the_others_writes(shell, flags):
         """
     torch.set_num_threads(1)
     tensors = [block(10), block(20), block(0.1)]
-    small, done = [], threading.Event()
-    def allocate():
-        while not done.is_set():
-            small.append(torch.empty(100))
-            del small[:-20_000]
-    busy = threading.Thread(target=allocate, daemon=True)
+    busy = threading.Thread(target=lambda: [torch.empty(100) for _ in range(300_000)])
     busy.start()
     for value in range(1, 9):
         to_child, to_parent = os.pipe(), os.pipe()
@@ -86,7 +81,6 @@ def test_after_fork_neither_process_sees_the_others_writes(shell, flags):
         tensors[1] = block(20, value + 1)
         os.write(to_child[1], b".")
         assert os.wait()[1] == 0 and all(holds(tensor, value + 1) for tensor in tensors)
-    done.set()
     busy.join()
     """,
         *flags,
