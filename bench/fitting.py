@@ -34,7 +34,7 @@ from harness import (
 HERE = Path(__file__).parent
 FIXED_SHAPES = ("gpt_fixed", "unet3d")
 # Steps that wait for the CPU are noisy: over a dozen, two stock processes can differ by a tenth.
-STEPS = {"small_ops": 120, "unet3d": 12, "gpt_fixed": 60, "gpt_varlen": 60, "generate": 60, "lora_checkpointed": 80}
+STEPS = {"small_ops": 120, "unet3d": 12, "gpt_fixed": 60, "gpt_varlen": 150, "generate": 60, "lora_checkpointed": 80}
 
 
 def _groups(name: str, free: int) -> list[tuple[str, ...]]:

@@ -15,8 +15,8 @@ from fitting import in_turns
 from harness import RECORDING, card, once, peak_live, table, verdict
 
 # The most that origins may add to a step, and the steps to time.
-ORIGINS = {"gpt_fixed": (0.03, 20), "small_ops": (0.15, 150)}
-RECORDINGS = {"gpt_fixed": (0.03, 20), "small_ops": (0.2, 150)}
+ORIGINS = {"gpt_fixed": (0.03, 100), "small_ops": (0.15, 150)}
+RECORDINGS = {"gpt_fixed": (0.03, 100), "small_ops": (0.2, 150)}
 
 
 class _Item:
