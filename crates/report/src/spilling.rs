@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use elbowroom_core::{Bytes, Counters, Device, GIB, Limits};
+use elbowroom_core::{Bytes, Counters, Device, GIB, Limits, MIB};
 
 use crate::Explanation;
 
@@ -21,7 +21,7 @@ pub struct SpillWarning {
     pub device: Device,
     pub is_first: bool,
     news: String,
-    remedy: Option<&'static str>,
+    remedy: Option<String>,
 }
 
 impl SpillWarning {
@@ -30,7 +30,7 @@ impl SpillWarning {
         if remedies.is_empty() {
             remedies.push("dropping what is no longer needed, such as an old model; a smaller batch".into());
         }
-        remedies.extend(self.remedy.map(String::from));
+        remedies.extend(self.remedy.clone());
         format!("{}\n{text}Try: {}. --spill off raises an error instead.\n", self.news, remedies.join("; "))
     }
 }
@@ -62,9 +62,9 @@ impl SpillWarnings {
             None if peak == 0 => return None,
             None => format!(
                 "is full, so spilling to {place} has started, with {} so far. Results do not change, but steps are \
-                 slower: by about {:.0} ms for each GiB spilled, and far more for matrix products on spilled tensors",
+                 slower{}",
                 Bytes(peak),
-                counters.bus_time(2 * GIB).as_secs_f64() * 1e3,
+                slowdown(counters),
             ),
             Some(last) => {
                 let (gap, has_grown) = (now - last.at, peak >= 2 * last.peak);
@@ -85,14 +85,32 @@ impl SpillWarnings {
         let is_first = self.last.replace(Last { at: now, peak, lost }).is_none();
         let (device, live) = (self.device, Bytes(counters.all().live.current));
         let news = format!("elbowroom: warning: {device} {news}. {live} is live.");
-        Some(SpillWarning { device, is_first, news, remedy: limits.budget.map(|_| "a larger budget") })
+        Some(SpillWarning { device, is_first, news, remedy: limits.budget.map(larger_budget) })
+    }
+}
+
+/// The bus cannot be timed during a capture, or with no page on the device.
+fn slowdown(counters: &Counters) -> String {
+    match counters.bus_time(2 * GIB) {
+        Duration::ZERO => String::new(),
+        time => format!(
+            ": by about {:.0} ms for each GiB spilled, and far more for matrix products on spilled tensors",
+            time.as_secs_f64() * 1e3
+        ),
+    }
+}
+
+/// One that holds no page was probably meant in another unit.
+fn larger_budget(budget: u64) -> String {
+    if budget < MIB {
+        format!("a larger budget than {budget} bytes, with a unit as in 8GiB")
+    } else {
+        "a larger budget".into()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use elbowroom_core::MIB;
-
     use super::*;
 
     #[test]
@@ -109,5 +127,25 @@ mod tests {
         assert_eq!(warned.iter().map(|warning| warning.0).collect::<Vec<_>>(), [0, 5, 65, 305, 1265]);
         assert!(warned[0].1.contains("has started, with 1.0 MiB") && warned[0].1.contains("--spill off"));
         assert!(warned[2].1.contains("1.00 GiB at the peak. It made the last 60.0 s slower by up to 15.0 s"));
+    }
+
+    fn first_warning(bus_bytes_per_second: u64, budget: u64) -> String {
+        let mut counters = Counters::default();
+        (counters.spilled.peak, counters.bus_bytes_per_second) = (MIB, bus_bytes_per_second);
+        let limits = Limits { budget: Some(budget), ..Limits::default() };
+        let warning = SpillWarnings::new(Device::Cpu).due(Instant::now(), &counters, limits, false);
+        warning.unwrap().text(Explanation::default())
+    }
+
+    #[test]
+    fn it_gives_a_cost_only_once_the_bus_is_timed() {
+        assert!(first_warning(50 * GIB, GIB).contains("slower: by about 40 ms for each GiB"));
+        assert!(first_warning(0, GIB).contains("steps are slower. "));
+    }
+
+    #[test]
+    fn it_points_out_a_budget_that_lacks_its_unit() {
+        assert!(first_warning(0, 8).contains("a larger budget than 8 bytes, with a unit"));
+        assert!(first_warning(0, 8 * MIB).contains("a larger budget. "));
     }
 }
