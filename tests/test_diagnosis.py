@@ -136,6 +136,12 @@ train(*with_adam(net()), 4000)
     assert re.search(r"activations of this step, from script.py:\d+ \(input 4000×1024\)", warning), warning
 
 
+@pytest.mark.parametrize("operation", ["held.clone()", "held + 1"])
+def test_the_result_that_starts_spilling_is_named_as_the_operations(shell, device, operation):
+    errors = shell.run(f"held = block(50)\nresult = {operation}", "--budget=80MiB").stderr
+    assert "50.0 MiB  what the running operation has made" in errors and "unexplained" not in errors
+
+
 def test_retrying_walks_the_heap_only_for_a_reader_and_then_only_once(shell, device):
     source = """
 import json

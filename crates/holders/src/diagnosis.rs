@@ -221,8 +221,10 @@ impl Moment {
         self.steps.iter().find(|steps| steps.0 == device).map_or(&[], |steps| &steps.1)
     }
 
+    /// Beside its result, an operation may hold small blocks, such as the 1 of `x + 1`.
     fn is_newest(&self, holder: &Holder) -> bool {
-        matches!(&holder.blocks[..], [block] if self.marks(block.device).last() == Some(&block.serial))
+        let is_nearly_all = |block: &Block| 100 * block.bytes >= 99 * holder.bytes;
+        holder.blocks.iter().any(|block| self.marks(block.device).last() == Some(&block.serial) && is_nearly_all(block))
     }
 
     fn is_new(&self, block: &Block) -> bool {
