@@ -17,7 +17,7 @@ def main() -> None:
     model = nn.Sequential(nn.Embedding(VOCABULARY, 128), encoder, nn.Linear(128, VOCABULARY)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     for step in range(1, 21):
-        tokens = torch.randint(VOCABULARY, (32, random.randint(32, 160)), device=device)
+        tokens = torch.randint(VOCABULARY, (16, random.randint(32, 160)), device=device)
         successors = (tokens + 1) % VOCABULARY
         loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), successors.flatten())
         loss.backward()

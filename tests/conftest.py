@@ -1,6 +1,7 @@
 """An allocator cannot be uninstalled, so each test drives a process of its own."""
 
 import functools
+import importlib.util
 import json
 import os
 import signal
@@ -50,6 +51,13 @@ def pytest_configure():
             import fastai.layers  # noqa: F401
         except ImportError:
             sys.modules["fastai"] = None
+
+
+def needs(*packages):
+    """Like `importorskip`, without the import: only a test's child uses them, and each takes seconds."""
+    for name in packages:
+        if importlib.util.find_spec(name) is None:
+            pytest.skip(f"needs {name}", allow_module_level=True)
 
 
 def pytest_collection_modifyitems(items):

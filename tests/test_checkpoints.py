@@ -1,10 +1,9 @@
 """`load`, `save` and `export`."""
 
-import importlib.util
 import sys
 import textwrap
 
-import pytest
+from conftest import needs
 
 HELPERS = """\
 import collections, copy, json, pathlib, pickle, resource, signal, zipfile
@@ -34,11 +33,8 @@ def is_mapped(name):
 """
 
 
-def run(shell, code, *needs):
-    # Looked for and not imported: only the child uses them, and each takes seconds.
-    for name in ("safetensors", *needs):
-        if importlib.util.find_spec(name) is None:
-            pytest.skip(f"needs {name}")
+def run(shell, code, *packages):
+    needs("safetensors", *packages)
     return shell.python(HELPERS + textwrap.dedent(code))
 
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from conftest import needs
 
 PROGRAM = """
 import traceback
@@ -207,8 +208,7 @@ def fit():
 def test_an_ignored_size_argument_shows_as_the_input_and_earlier_models_are_cleared(shell, device):
     """On the CPU a smaller card stands for the 8 GB one, which would take minutes to fill."""
     library = "torchvision" if device == "cuda" else "fastai"
-    pytest.importorskip("torchvision")
-    pytest.importorskip(library)
+    needs("torchvision", library)
     source = """
 with pytest.raises(torch.OutOfMemoryError) as caught:
     fit()

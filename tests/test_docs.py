@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, needs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -61,7 +61,7 @@ def python_examples(page):
 
 
 def test_the_python_examples_run(shell, device):
-    pytest.importorskip("fastai")
+    needs("fastai")
     pages = [examples for page in reversed(PAGES) if (examples := python_examples(page))]
     assert len(pages) >= 10
     saving = "with elbowroom.measure() as cost:\n    restored = load_pickle('data.pkl')\nassert cost.peak_bytes < 4096"

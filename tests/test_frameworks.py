@@ -1,6 +1,6 @@
 """Callbacks, `purge` and `destroy` with real fastai, Lightning and Transformers. Importing each is slow."""
 
-import pytest
+from conftest import needs
 
 COMMON = """
 import warnings
@@ -23,7 +23,7 @@ elbowroom.measure(lambda: None)()
 
 
 def test_fastai(shell, device):
-    pytest.importorskip("fastai")
+    needs("fastai")
     source = """
 from fastai.basics import Callback, DataLoaders, Learner, MSELossFlat
 from fastai.callback.all import CSVLogger

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+from conftest import needs
 from mock_driver import GiB, describe, gpu
 
 SIZES = {"8GB": 8 * 10**9, "8 GiB": 8 * GiB, "8g": 8 * GiB, "7.5G": 15 * GiB // 2, "6000 MB": 6 * 10**9}
@@ -34,7 +35,7 @@ def test_every_option_refuses_a_bad_size_with_an_example(shell, option):
 
 
 def test_every_variable_argument_and_magic_takes_a_size(shell):
-    pytest.importorskip("IPython")
+    needs("IPython")
     source = f"""
     import shutil
     from IPython.core.error import UsageError

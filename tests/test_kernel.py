@@ -2,11 +2,9 @@
 
 import sys
 
-import pytest
-from conftest import ROOT
+from conftest import ROOT, needs
 
-pytest.importorskip("nbclient")
-pytest.importorskip("fastai")
+needs("nbclient", "fastai")
 
 
 def test_the_example_notebook_runs(shell, device):

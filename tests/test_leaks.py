@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from conftest import needs
 
 CASES = Path(__file__).parent / "leaks"
 EXPECTED = json.loads((CASES / "expected.json").read_text())
@@ -12,7 +13,7 @@ EXPECTED = json.loads((CASES / "expected.json").read_text())
 @pytest.mark.parametrize("name", EXPECTED)
 def test_reported_leaks_are_named_and_their_lookalikes_pass(shell, device, name):
     if name == "ipython_out":
-        pytest.importorskip("IPython")
+        needs("IPython")
     source = f"""
 os.environ["CASE_DEVICE"] = device
 sys.path.append({str(CASES)!r})

@@ -1,8 +1,8 @@
 """`%load_ext elbowroom`, in IPython itself. tests/test_kernel.py uses a real kernel."""
 
-import pytest
+from conftest import needs
 
-pytest.importorskip("IPython")
+needs("IPython")
 
 SESSION = '''
 import contextlib, io, re

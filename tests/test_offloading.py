@@ -240,7 +240,7 @@ network = model(24)
 optimizer = torch.optim.Adam(network.parameters(), fused=True)
 for _ in range(8):
     optimizer.zero_grad()
-    network(torch.randn(512, 1024, device=device)).square().mean().backward()
+    network(torch.randn(64 if device == "cpu" else 512, 1024, device=device)).square().mean().backward()
     optimizer.step()
 optimizer.zero_grad()
 print(sum(parameter.double().sum().item() for parameter in network.parameters()).hex())

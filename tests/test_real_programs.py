@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, needs
 
 pytestmark = pytest.mark.long
 
@@ -74,7 +74,7 @@ def test_lightnings_tuner_chooses_a_batch_that_fits(shell, device):
 
 
 def test_a_vision_learner(shell, device):
-    pytest.importorskip("fastai")
+    needs("fastai")
     Program(shell, "fastai_vision.py").check()
 
 
@@ -96,5 +96,5 @@ def test_dlpack_views(shell, device):
 @pytest.mark.parametrize("name", ["cupy", "triton", "memory_pool", "raw_memory", "history"])
 def test_what_works_beside_torch(shell, name):
     if name in ("cupy", "triton"):
-        pytest.importorskip(name)
+        needs(name)
     Program(shell, "beside_torch.py", name).check()

@@ -1,6 +1,7 @@
 """Past the budget, the job goes on, within a limit, and says so."""
 
 import pytest
+from conftest import needs
 
 TIGHT = "--budget=64MiB"
 
@@ -136,7 +137,7 @@ def test_spilled_tensors_go_back_to_disk_after_a_fork(shell):
 
 
 def test_accelerates_search_sees_the_error(shell, device):
-    pytest.importorskip("accelerate")
+    needs("accelerate")
     source = """
     from accelerate.utils import find_executable_batch_size
     block(70)
@@ -147,7 +148,7 @@ def test_accelerates_search_sees_the_error(shell, device):
 
 
 def test_lightnings_tuner_sees_the_error(shell, device):
-    pytest.importorskip("lightning")
+    needs("lightning")
     source = """
     import lightning
     class Model(lightning.LightningModule):

@@ -1,6 +1,7 @@
 """Imports torch once, and forks a process for each script that it is sent. Importing is most of a short test's time."""
 
 import atexit
+import gc
 import json
 import os
 import signal
@@ -24,6 +25,9 @@ import pytest  # noqa: E402, F401
 import torch  # noqa: E402
 import torch._dynamo  # noqa: E402
 
+# Collecting among torch's own objects would also copy their pages in every child.
+gc.freeze()
+
 
 def serve():
     """Returns only in a child."""
@@ -44,6 +48,8 @@ def become(job):
     os.chdir(job["directory"])
     os.environ.clear()
     os.environ.update(job["environment"])
+    if "TEST_TEARDOWN" in os.environ:
+        gc.unfreeze()
     for descriptor, name in enumerate([os.devnull, ".stdout", ".stderr"]):
         os.dup2(os.open(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC), descriptor)
     script = os.path.abspath(job["script"])
