@@ -50,6 +50,7 @@ assert holds(block(40, 2), 2) and outcomes == [True, True]
 
 def test_it_backs_off_while_spilling_but_still_collects_before_failing(shell, device):
     source = """
+gc.unfreeze()  # The pause between collections is a multiple of what one takes.
 kept = block(64)
 for _ in range(200):
     block(1)

@@ -146,6 +146,7 @@ def test_the_result_that_starts_spilling_is_named_as_the_operations(shell, devic
 def test_retrying_walks_the_heap_only_for_a_reader_and_then_only_once(shell, device):
     source = """
 import json
+gc.unfreeze()  # The pause between collections is a multiple of what one takes.
 walks, get_objects = [], gc.get_objects
 gc.get_objects = lambda: walks.append(1) or get_objects()
 def fail():
