@@ -14,8 +14,8 @@ use std::{
     thread,
 };
 
-use elbowroom_core::{Address, Allocator, Bound, Limits, MIB, NoRelief, Refusal, Shared, Stream};
-use rigs::{CudaRig, HostRig, Rig, SimulatedRig};
+use elbowroom_core::{Address, Allocator, Bound, Exposure, Limits, MIB, NoRelief, Refusal, Shared, Stream};
+use rigs::{CudaRig, HostRig, OldCudaRig, Rig, SimulatedRig};
 use soak::nothing_drifts_in_a_soak;
 
 struct Bench<R> {
@@ -113,13 +113,35 @@ fn emptying_the_cache_keeps_live_blocks_and_the_gaps_fill_again<R: Rig>() {
     bench.finish(kept);
 }
 
-fn a_stream_takes_over_the_memory_of_an_idle_one<R: Rig>() {
-    let bench = Bench::<R>::new(None, 0);
-    for _ in 0..4 {
-        bench.free(bench.try_fill(100 * MIB, bench.rig.new_stream()).unwrap());
+fn a_stream_takes_over_the_memory_of_another_only_when_the_heap_cannot_grow<R: Rig>() {
+    for (budget, spill, peak) in [(None, 0, 400), (Some(150 * MIB), 0, 150), (Some(150 * MIB), 256 * MIB, 150)] {
+        let bench = Bench::<R>::new(budget, spill);
+        for _ in 0..4 {
+            bench.free(bench.try_fill(100 * MIB, bench.rig.new_stream()).unwrap());
+        }
+        let counters = *bench.allocator.lock().counters();
+        assert!((100 * MIB..=peak * MIB).contains(&counters.reserved.peak) && counters.spilled.peak == 0);
+        assert!(budget.is_some() || (counters.reserved.peak, counters.synchronizations) == (peak * MIB, 0));
+        bench.finish([]);
     }
-    assert_eq!(bench.allocator.lock().counters().reserved.peak, 100 * MIB);
-    bench.finish([]);
+}
+
+fn a_reader_that_announces_nothing_is_waited_for_before_another_stream_gets_the_block<R: Rig>() {
+    for spill in [0, 256 * MIB] {
+        let bench = Bench::<R>::new(Some(32 * MIB), spill);
+        let (reader, loader) = (bench.rig.new_stream(), bench.rig.new_stream());
+        for _ in 0..8 {
+            let block = bench.try_fill(32 * MIB, bench.rig.new_stream()).unwrap();
+            bench.check(&block);
+            (0..2).for_each(|_| bench.rig.expect(reader, block.range.clone(), block.pattern));
+            bench.allocator.lock().free(block.range.start).unwrap();
+            let batch = bench.allocator.allocate(32 * MIB, loader, &NoRelief).unwrap();
+            bench.rig.fill(loader, batch..batch + 32 * MIB, !block.pattern);
+            bench.allocator.lock().free(batch).unwrap();
+        }
+        bench.rig.settle();
+        bench.finish([]);
+    }
 }
 
 fn what_passes_the_budget_spills_up_to_the_limit<R: Rig>() {
@@ -138,7 +160,7 @@ fn parked_blocks_keep_their_addresses_and_contents<R: Rig>() {
     blocks.extend([21 * MIB + 100, 3000].map(|bytes| bench.fill(bytes)));
     let live = bench.allocator.lock().counters().all().live.current;
     for chosen in [Some(&[blocks[6].range.start][..]), None, None] {
-        bench.allocator.lock().park(chosen, 128 * MIB).unwrap();
+        bench.allocator.lock().park(chosen, 128 * MIB, Exposure::Captured).unwrap();
         let counters = *bench.allocator.lock().counters();
         match chosen {
             Some(_) => assert!((10 * MIB..=21 * MIB + 100).contains(&counters.spilled.current)),
@@ -149,7 +171,7 @@ fn parked_blocks_keep_their_addresses_and_contents<R: Rig>() {
             block.pattern = block.pattern.wrapping_add(1);
             bench.rig.fill(block.stream, block.range.clone(), block.pattern);
         }
-        bench.allocator.lock().resume(chosen).unwrap();
+        bench.allocator.lock().resume(chosen, Exposure::Captured).unwrap();
         assert_eq!(bench.allocator.lock().counters().spilled.current, 0);
         bench.allocator.lock().validate();
     }
@@ -197,6 +219,7 @@ macro_rules! on_every_backend {
         on_every_backend!(simulated, SimulatedRig, $($(#[test] $lock $test)*)*);
         on_every_backend!(host, HostRig, $($(#[test] $lock $test)*)*);
         on_every_backend!(cuda, CudaRig, $($(#[test] #[ignore = "needs an NVIDIA GPU"] $lock $test)*)*);
+        on_every_backend!(old_cuda, OldCudaRig, $($(#[test] #[ignore = "needs an NVIDIA GPU"] $lock $test)*)*);
     };
     ($backend:ident, $rig:ident, $($(#[$attribute:meta])+ $lock:ident $test:ident)*) => {
         mod $backend {$(
@@ -215,7 +238,8 @@ on_every_backend!(
         a_refusal_gives_the_figures_and_leaves_the_allocator_usable,
         an_absurd_request_reserves_nothing,
         emptying_the_cache_keeps_live_blocks_and_the_gaps_fill_again,
-        a_stream_takes_over_the_memory_of_an_idle_one,
+        a_stream_takes_over_the_memory_of_another_only_when_the_heap_cannot_grow,
+        a_reader_that_announces_nothing_is_waited_for_before_another_stream_gets_the_block,
         what_passes_the_budget_spills_up_to_the_limit,
         parked_blocks_keep_their_addresses_and_contents,
         blocks_keep_their_patterns_between_threads_and_streams,

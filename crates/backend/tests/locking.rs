@@ -1,8 +1,10 @@
 //! Explores thread schedules. Run with `--features shuttle`.
 #![cfg(feature = "shuttle")]
 
+use std::time::Duration;
+
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, Allocator, GIB, Limits, MIB, NoRelief, Relief, Shared, Stream};
+use elbowroom_core::{Address, Allocator, GIB, Limits, MIB, NoRelief, Relief, Settlement, Shared, Stopped, Stream};
 use shuttle::{
     Runner,
     scheduler::{PctScheduler, RandomScheduler},
@@ -11,6 +13,7 @@ use shuttle::{
 };
 
 const BUDGET: u64 = 16 * MIB;
+const GARBAGE: u64 = 12 * MIB;
 
 struct Process {
     allocator: Shared,
@@ -23,15 +26,28 @@ impl Relief for Process {
         self.allocator.lock().set_foreign(Default::default());
     }
 
-    /// Finalizers free and allocate with the GIL held.
-    fn collect(&self) -> bool {
-        for block in self.garbage.lock().unwrap().drain(..) {
+    fn may_collect(&self) -> bool {
+        true
+    }
+
+    fn garbage(&self, _: u64) -> u64 {
+        self.garbage.lock().unwrap().len() as u64 * GARBAGE
+    }
+}
+
+impl Process {
+    /// Between operators. Finalizers free and allocate with the GIL held.
+    fn collect(&self) {
+        let mut garbage = self.garbage.lock().unwrap();
+        let freed = garbage.len() as u64 * GARBAGE;
+        for block in garbage.drain(..) {
             self.allocator.lock().free(block).unwrap();
             if let Ok(scratch) = self.allocator.allocate(512, Stream::new(9), &NoRelief) {
                 self.allocator.lock().free(scratch).unwrap();
             }
         }
-        true
+        let settlement = self.allocator.lock().settle(freed, Duration::ZERO, Some(Stopped::Framework)).unwrap();
+        assert!(!matches!(settlement, Settlement::Refused(_)));
     }
 }
 
@@ -39,13 +55,17 @@ fn scenario(spill: u64) {
     let limits = Limits { budget: Some(BUDGET), cap: None, spill };
     let mut allocator = Allocator::new(Box::new(Simulated::new(GIB)), limits).unwrap();
     allocator.set_foreign(elbowroom_core::Foreign { reserved: 2 * MIB, ..Default::default() });
-    let garbage = Mutex::new(vec![allocator.allocate(12 * MIB, Stream::new(0)).unwrap()]);
+    let garbage = Mutex::new(vec![allocator.allocate(GARBAGE, Stream::new(0)).unwrap()]);
     let process = Arc::new(Process { allocator: Shared::new(allocator), garbage });
     let worker = |handle| {
         let process = process.clone();
         thread::spawn(move || {
             // The live blocks always fit, so garbage must never cause a failure.
             let first = process.allocator.allocate(4 * MIB, Stream::new(handle), &*process).unwrap();
+            let is_borrowing = process.allocator.lock().is_borrowing();
+            if is_borrowing {
+                process.collect();
+            }
             process.allocator.lock().record_stream(first, Stream::new(handle + 1));
             let _gil = process.garbage.lock().unwrap();
             process.allocator.lock().free(first).unwrap();

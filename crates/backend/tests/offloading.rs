@@ -4,10 +4,9 @@
 use std::{cell::Cell, sync::Mutex, time::Duration};
 
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, Allocator, GIB, Holder, Limits, MIB, Relief, Shared, Storages, Stream};
+use elbowroom_core::{Address, Allocator, GIB, Limits, MIB, Relief, Seal, Shared, Storages, Stream};
 
 const MAIN: Stream = Stream::new(0);
-const HOLDER: Holder = Holder { object: 1, tensor: 1 };
 const LAYERS: usize = 64;
 
 /// Each layer's saved tensor.
@@ -15,12 +14,9 @@ const LAYERS: usize = 64;
 struct Activations(Mutex<Vec<Address>>);
 
 impl Storages for Activations {
-    fn exclusive_block(&self, layer: u64, _: &[Holder]) -> Option<Address> {
-        self.0.lock().unwrap().get(layer as usize).copied()
-    }
-
-    fn repoint(&self, layer: u64, to: Address) {
+    fn repoint(&self, layer: u64, to: Address) -> bool {
         self.0.lock().unwrap()[layer as usize] = to;
+        true
     }
 }
 
@@ -28,13 +24,16 @@ impl Storages for Activations {
 struct Collector {
     has_old_garbage: Cell<bool>,
     looks: Cell<u32>,
-    collections: Cell<u32>,
+    is_scheduled: Cell<bool>,
 }
 
 impl Relief for Collector {
-    fn collect(&self) -> bool {
-        self.collections.set(self.collections.get() + 1);
+    fn may_collect(&self) -> bool {
         true
+    }
+
+    fn schedule_collection(&self) {
+        self.is_scheduled.set(true);
     }
 
     fn may_have_old_garbage(&self) -> bool {
@@ -63,7 +62,11 @@ impl Job {
     }
 
     fn allocate(&self, bytes: u64) -> Address {
-        self.allocator.allocate(bytes, MAIN, &self.collector).unwrap()
+        let block = self.allocator.allocate(bytes, MAIN, &self.collector).unwrap();
+        if self.collector.is_scheduled.take() {
+            self.allocator.lock().settle(0, Duration::from_millis(100), None).unwrap();
+        }
+        block
     }
 
     /// The sizes are of each layer's saved tensor and of a temporary at the peak.
@@ -77,21 +80,28 @@ impl Job {
     }
 
     fn run_a_pass(&self, layer_bytes: u64, surge: u64) {
+        let mut serials = Vec::new();
         for layer in 0..LAYERS as u64 {
             let block = self.allocate(layer_bytes);
             self.activations.0.lock().unwrap().push(block);
-            if self.is_armed {
-                self.allocator.lock().note_saved(self.activations, (layer, HOLDER), block, MAIN);
-            }
+            let mut allocator = self.allocator.lock();
+            let serial = self.is_armed.then(|| allocator.note_saved(block, MAIN)).flatten();
+            serials
+                .push(serial.filter(|&serial| {
+                    allocator.seal_saved(serial, Seal { storages: self.activations, ticket: layer })
+                }));
         }
         let temporary = self.allocate(surge);
         self.allocator.lock().free(temporary);
-        for layer in (0..LAYERS as u64).rev() {
+        for serial in serials.into_iter().rev() {
             let mut allocator = self.allocator.lock();
-            allocator.recall_saved(layer, MAIN).unwrap();
-            allocator.forget_saved(layer, HOLDER);
+            allocator.recall_saved(serial, true, MAIN).unwrap();
             allocator.free(self.activations.0.lock().unwrap().pop().unwrap()).unwrap();
         }
+    }
+
+    fn collections(&self) -> u64 {
+        self.allocator.lock().counters().collections
     }
 
     fn device_pages(&self) -> u64 {
@@ -149,11 +159,13 @@ fn a_pass_that_offloads_too_little_collects_only_for_old_garbage() {
         // Long enough for another collection to be due.
         job.backend.device().calls += 100_000_000;
         job.collector = Collector { has_old_garbage: has_old_garbage.into(), ..Collector::default() };
+        let before = job.collections();
         job.step(160 * MIB, surge);
-        assert_eq!((job.collector.looks.get(), job.collector.collections.get()), (1, u32::from(has_old_garbage)));
+        assert_eq!((job.collector.looks.get(), job.collections() - before), (1, u64::from(has_old_garbage)));
     }
     job.collector = Collector::default();
     job.allocator.lock().expect_garbage();
+    let before = job.collections();
     job.step(160 * MIB, 3 * GIB);
-    assert_eq!((job.collector.looks.get(), job.collector.collections.get()), (0, 1));
+    assert_eq!((job.collector.looks.get(), job.collections() - before), (0, 1));
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use elbowroom_backend::Simulated;
 use elbowroom_core::{
-    Address, Allocator, Bound, Fault, GIB, Holder, Limits, MIB, NoRelief, Refusal, Roles, Shared, Storages, Stream,
+    Address, Allocator, Bound, Exposure, Fault, GIB, Limits, MIB, NoRelief, Refusal, Roles, Shared, Stopped, Stream,
 };
 
 const MAIN: Stream = Stream::new(0);
@@ -26,20 +26,6 @@ fn spilling_gpu(budget: Option<u64>) -> (Simulated, Allocator) {
 fn fragment(allocator: &mut Allocator) -> Vec<Address> {
     let blocks: Vec<_> = (0..64).map(|_| allocator.allocate(32 * MIB, MAIN).unwrap()).collect();
     blocks.chunks(2).map(|pair| (allocator.free(pair[0]), pair[1]).1).collect()
-}
-
-#[test]
-fn a_busy_stream_is_waited_on_only_when_memory_is_out() {
-    for (budget, waits) in [(None, false), (Some(100 * MIB), true)] {
-        let (backend, mut allocator) = gpu(budget);
-        let block = allocator.allocate(100 * MIB, MAIN).unwrap();
-        let kernel = backend.device().launch(SIDE, block..block + 1);
-        allocator.record_stream(block, SIDE);
-        allocator.free(block);
-        assert_eq!(allocator.allocate(100 * MIB, MAIN).unwrap() == block, waits);
-        assert_eq!(backend.device().follows(MAIN, kernel), waits);
-        assert_eq!(allocator.counters().synchronizations, 0, "the caller was blocked");
-    }
 }
 
 #[test]
@@ -125,25 +111,6 @@ fn each_device_has_its_own_budget_and_may_lend_to_anothers_stream() {
 }
 
 #[test]
-fn an_offload_waits_for_an_external_stream_of_another_device() {
-    struct Only(Address);
-    impl Storages for Only {
-        fn exclusive_block(&self, _: u64, _: &[Holder]) -> Option<Address> {
-            Some(self.0)
-        }
-        fn repoint(&self, _: u64, _: Address) {}
-    }
-    let (backend, mut allocator) = spilling_gpu(Some(64 * MIB));
-    let (block, theirs) =
-        (allocator.allocate(64 * MIB, MAIN).unwrap(), Stream { handle: 7, device: 1, transient: true });
-    let kernel = backend.device().launch(theirs, block..block + 1);
-    allocator.record_stream(block, theirs);
-    allocator.note_saved(Box::leak(Box::new(Only(block))), (1, Holder { object: 1, tensor: 1 }), block, MAIN);
-    assert_eq!(allocator.allocate_spilled(64 * MIB, MAIN), Ok(block));
-    assert!(backend.device().follows(MAIN, kernel));
-}
-
-#[test]
 fn a_job_spills_while_another_process_has_the_card_and_comes_home_afterwards() {
     let (backend, allocator) = spilling_gpu(None);
     let allocator = Shared::new(allocator);
@@ -154,7 +121,7 @@ fn a_job_spills_while_another_process_has_the_card_and_comes_home_afterwards() {
         let mut allocator = allocator.lock();
         for _ in 0..4 {
             if allocator.end_step().unwrap() {
-                allocator.rebalance(&Roles::default()).unwrap();
+                allocator.rebalance(&Roles::default(), Stopped::Framework).unwrap();
             }
         }
         allocator.counters().spilled.current
@@ -192,17 +159,17 @@ fn a_shared_block_stays_on_its_pages_until_it_is_freed() {
     let (share, offset) = allocator.share(block).unwrap();
     let pages = allocator.shared_pages(share).unwrap();
     assert!(pages.iter().map(|page| page.bytes).sum::<u64>() >= offset + 100 * MIB && allocator.share(1).is_none());
-    allocator.park(None, 4 * GIB).unwrap();
+    allocator.park(None, 4 * GIB, Exposure::Captured).unwrap();
     assert_eq!((allocator.placement(Some(&[block])), allocator.shared_pages(share)), ([100 * MIB, 0], Ok(pages)));
 
     allocator.free(block);
     allocator.free(neighbour);
     let later = allocator.allocate(100 * MIB, MAIN).unwrap();
     assert!(allocator.shared_pages(share).is_err());
-    allocator.park(None, 4 * GIB).unwrap();
+    allocator.park(None, 4 * GIB, Exposure::Captured).unwrap();
     assert_eq!(allocator.placement(Some(&[later])), [0, 100 * MIB]);
     allocator.share(later).unwrap();
-    allocator.resume(None).unwrap();
+    allocator.resume(None, Exposure::Captured).unwrap();
     assert_eq!(allocator.placement(Some(&[later])), [0, 100 * MIB]);
 }
 
@@ -213,10 +180,13 @@ fn a_park_of_several_waves_keeps_the_contents_wherever_it_fails() {
         let blocks: Vec<_> = (0..5).map(|_| allocator.allocate(GIB, MAIN).unwrap()).collect();
         blocks.iter().for_each(|&block| backend.device().write(MAIN, block..block + GIB, block));
         // It comes back on the largest pages, so the calls to be tried are few.
-        allocator.park(None, 8 * GIB).and_then(|()| allocator.resume(None)).unwrap();
+        allocator
+            .park(None, 8 * GIB, Exposure::Captured)
+            .and_then(|()| allocator.resume(None, Exposure::Captured))
+            .unwrap();
         let failing = backend.device().calls + call;
         backend.device().failing = failing..failing + 1;
-        let is_parked = allocator.park(None, 8 * GIB).is_ok();
+        let is_parked = allocator.park(None, 8 * GIB, Exposure::Captured).is_ok();
         backend.device().failing = 0..0;
         allocator.validate();
         assert!(!is_parked || allocator.placement(None) == [0, 5 * GIB]);
@@ -229,11 +199,14 @@ fn a_park_goes_on_when_page_tables_run_out_within_a_wave() {
     let (backend, mut allocator) = gpu(None);
     let block = allocator.allocate(2 * GIB, MAIN).unwrap();
     backend.device().write(MAIN, block..block + 2 * GIB, 7);
-    allocator.park(None, 4 * GIB).and_then(|()| allocator.resume(None)).unwrap();
+    allocator
+        .park(None, 4 * GIB, Exposure::Captured)
+        .and_then(|()| allocator.resume(None, Exposure::Captured))
+        .unwrap();
     let failing = backend.device().calls + 40;
     backend.device().failing = failing..failing + 1;
     backend.device().fail_as_exhausted = true;
-    allocator.park(None, 4 * GIB).unwrap();
+    allocator.park(None, 4 * GIB, Exposure::Captured).unwrap();
     allocator.validate();
     assert!(allocator.placement(None) == [0, 2 * GIB] && backend.device().holds(MAIN, block..block + 2 * GIB, 7));
 }
@@ -245,7 +218,10 @@ fn only_a_large_move_makes_pages_of_twice_the_largest_size() {
         let block = allocator.allocate(bytes, MAIN).unwrap();
         backend.device().write(MAIN, block..block + bytes, 7);
         for _ in 0..2 {
-            allocator.park(None, 8 * GIB).and_then(|()| allocator.resume(None)).unwrap();
+            allocator
+                .park(None, 8 * GIB, Exposure::Captured)
+                .and_then(|()| allocator.resume(None, Exposure::Captured))
+                .unwrap();
             assert!(backend.device().physical(block..block + bytes).iter().all(|(page, _)| page.bytes == page_bytes));
         }
         assert!(backend.device().holds(MAIN, block..block + bytes, 7));
@@ -260,9 +236,9 @@ fn chunks_of_mixed_sizes_go_round_the_scratch_addresses() {
     let blocks: Vec<_> = sizes.iter().map(|&bytes| (allocator.allocate(bytes, MAIN).unwrap(), bytes)).collect();
     blocks.iter().for_each(|&(at, bytes)| backend.device().write(MAIN, at..at + bytes, at));
     let every_other: Vec<_> = blocks.iter().step_by(2).map(|block| block.0).collect();
-    allocator.park(Some(&every_other), 16 * GIB).unwrap();
+    allocator.park(Some(&every_other), 16 * GIB, Exposure::Captured).unwrap();
     assert_eq!(allocator.placement(Some(&every_other))[0], 0);
-    allocator.resume(None).unwrap();
+    allocator.resume(None, Exposure::Captured).unwrap();
     assert_eq!(allocator.placement(None)[1], 0);
     assert!(blocks.iter().all(|&(at, bytes)| backend.device().holds(MAIN, at..at + bytes, at)));
 }

@@ -61,6 +61,15 @@ pub enum Fault {
     Exhausted,
     #[error("{0}")]
     Failed(String),
+    /// The device's driver reported an error, with this code.
+    #[error("{1}")]
+    Driver(i32, String),
+}
+
+impl Fault {
+    pub fn driver_code(&self) -> Option<i32> {
+        if let Self::Driver(code, _) = self { Some(*code) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -128,9 +137,25 @@ pub trait Backend: Send {
         Ok(())
     }
 
+    /// Whether `is_stale` holds for any page.
+    fn has_stale_pages(&self) -> bool {
+        false
+    }
+
     /// Whether a spill page should be replaced, because writes to it no longer stay off the device.
     fn is_stale(&self, _page: Page) -> bool {
         false
+    }
+
+    /// Whether `return_unseen` works.
+    fn can_return_unseen(&self) -> bool {
+        false
+    }
+
+    /// Turns the spill page at `at` into device memory while other threads go on reading and writing it. Only the
+    /// contents of `live` are kept. The page may be destroyed once this has been done at each of its addresses.
+    fn return_unseen(&mut self, _at: Address, _page: Page, _live: &[Range<Address>]) -> Result<(), Fault> {
+        Err(Fault::Failed("this memory cannot move while it is in use".into()))
     }
 
     /// The backend's own stream for copies to `tier`. The two directions run at the same time.
@@ -162,6 +187,10 @@ pub trait Backend: Send {
     /// Marks the work submitted to `stream` so far.
     fn record(&mut self, stream: Stream) -> Result<Event, Fault>;
 
+    /// Marks the work submitted so far to every stream of the device, including streams that nobody has named. `None`
+    /// if the driver cannot. It breaks any graph capture that is under way.
+    fn record_all(&mut self) -> Result<Option<Event>, Fault>;
+
     fn is_done(&mut self, event: Event) -> Result<bool, Fault>;
 
     /// Holds later work on `stream` until `event`, without blocking the caller.
@@ -170,11 +199,13 @@ pub trait Backend: Send {
     /// Blocks the caller until `event`.
     fn finish(&mut self, event: Event) -> Result<(), Fault>;
 
+    /// Blocks the caller until `event`, or with `None` until all of the device's work is done. Returns false instead if
+    /// that work has stalled, as a collective does when its peer is waiting for this very thread. While `own`, the
+    /// caller's stream, is busy, a long wait is taken for progress.
+    fn finish_unless_stalled(&mut self, event: Option<Event>, own: Option<Stream>) -> Result<bool, Fault>;
+
     /// Ends the use of an event, done or not. Holds on it stay in force.
     fn recycle(&mut self, event: Event);
-
-    /// Whether the stream is known to have no unfinished work.
-    fn is_idle(&mut self, stream: Stream) -> bool;
 
     /// Blocks the caller until all of the device's work is done.
     fn synchronize(&mut self) -> Result<(), Fault>;

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Address, Backend, Counters, Fault, Loan, Page, Tier};
+use crate::{Address, Backend, Counters, Fault, Loan, Page, Stream, Tier};
 
 enum Debris {
     Mapping(Address, Page),
@@ -129,6 +129,15 @@ impl Driver {
     pub fn synchronize(&mut self) -> Result<(), Fault> {
         self.counters.synchronizations += 1;
         self.backend.synchronize()
+    }
+
+    /// `synchronize`, unless the device's work has stalled. Returns whether it is done.
+    pub fn drain(&mut self, own: Option<Stream>) -> Result<bool, Fault> {
+        self.counters.synchronizations += 1;
+        let event = self.backend.record_all()?;
+        let is_done = self.backend.finish_unless_stalled(event, own);
+        event.into_iter().for_each(|event| self.backend.recycle(event));
+        is_done
     }
 
     /// Finishes queued teardown, in order.

@@ -6,6 +6,8 @@
 //! Sizes fall into bins so narrow that most hold one extent or none, under two levels of bitmap. Each bin is a treap
 //! linked by extent number: unlike a `BTreeSet`, it costs one store when the bin is empty.
 
+use std::collections::BTreeMap;
+
 use crate::{
     Address,
     treaps::{Key, NONE, Treaps},
@@ -17,6 +19,8 @@ const SUBDIVISION_BITS: u32 = 7;
 const BINS: usize = 64 * 64;
 /// For sizes from 16 TiB. A search may step one past it.
 const LAST_BIN: u64 = BINS as u64 - 2;
+/// Bins take 16 KiB, so only this many pools have them. Each later pool is a single treap.
+const BINNED_POOLS: u32 = 128;
 
 struct Bins {
     roots: [u32; BINS],
@@ -75,29 +79,54 @@ fn bin_of(bytes: u64) -> usize {
     ((u64::from(shift) << SUBDIVISION_BITS) + (units >> shift)).min(LAST_BIN) as usize
 }
 
+struct Unbinned {
+    root: u32,
+    bytes: u64,
+}
+
 /// Pools and extents are named by their numbers. Extents count from 1.
 #[derive(Default)]
 pub struct FreeIndex {
-    pools: Vec<Bins>,
+    binned: Vec<Bins>,
+    /// Only those that are not empty.
+    unbinned: BTreeMap<u32, Unbinned>,
+    /// The bytes in the even ones of those, and in the odd ones.
+    unbinned_bytes: [u64; 2],
     treaps: Treaps,
 }
 
 impl FreeIndex {
     pub fn bytes(&self, pool: u32) -> u64 {
-        self.pools.get(pool as usize).map_or(0, |bins| bins.bytes)
+        let unbinned = || self.unbinned.get(&pool).map_or(0, |tree| tree.bytes);
+        self.binned.get(pool as usize).map_or_else(unbinned, |bins| bins.bytes)
+    }
+
+    /// The bytes in every second pool, from `first` on.
+    pub fn bytes_in_every_second(&self, first: u32) -> u64 {
+        let binned: u64 = self.binned.iter().skip(first as usize).step_by(2).map(|bins| bins.bytes).sum();
+        binned + self.unbinned_bytes[first as usize % 2]
+    }
+
+    /// The pools that are not empty.
+    pub fn pools(&self) -> impl Iterator<Item = u32> {
+        let binned = (0..).zip(&self.binned).filter(|(_, bins)| bins.bytes > 0).map(|(pool, _)| pool);
+        binned.chain(self.unbinned.keys().copied())
     }
 
     #[inline(always)]
     pub fn insert(&mut self, pool: u32, id: u32, start: Address, bytes: u64) {
-        if pool as usize >= self.pools.len() || !self.treaps.has_room_for(id) {
-            self.make_room(pool, id);
+        match self.binned.get_mut(pool as usize) {
+            Some(bins) if self.treaps.has_room_for(id) => bins.insert(&mut self.treaps, id, (bytes, start)),
+            _ => self.insert_slowly(pool, id, (bytes, start)),
         }
-        self.pools[pool as usize].insert(&mut self.treaps, id, (bytes, start));
     }
 
     #[inline(always)]
     pub fn remove(&mut self, pool: u32, id: u32, bytes: u64) {
-        self.pools[pool as usize].remove(&mut self.treaps, id, bin_of(bytes));
+        match self.binned.get_mut(pool as usize) {
+            Some(bins) => bins.remove(&mut self.treaps, id, bin_of(bytes)),
+            None => self.remove_unbinned(pool, id),
+        }
     }
 
     pub fn best_fit(&self, pool: u32, bytes: u64) -> Option<u32> {
@@ -106,7 +135,9 @@ impl FreeIndex {
 
     #[inline(always)]
     pub fn remove_best_fit(&mut self, pool: u32, bytes: u64) -> Option<u32> {
-        let bins = self.pools.get_mut(pool as usize)?;
+        let Some(bins) = self.binned.get_mut(pool as usize) else {
+            return self.best_fit(pool, bytes).inspect(|&id| self.remove_unbinned(pool, id));
+        };
         let (id, bin) = bins.first_from(&self.treaps, (bytes, 0))?;
         bins.remove(&mut self.treaps, id, bin);
         Some(id)
@@ -120,15 +151,35 @@ impl FreeIndex {
         })
     }
 
+    #[inline(never)]
     fn first_from(&self, pool: u32, key: Key) -> Option<u32> {
-        self.pools.get(pool as usize)?.first_from(&self.treaps, key).map(|(id, _)| id)
+        match self.binned.get(pool as usize) {
+            Some(bins) => bins.first_from(&self.treaps, key).map(|(id, _)| id),
+            None => Some(self.treaps.first_from(self.unbinned.get(&pool)?.root, key)).filter(|&id| id != NONE),
+        }
     }
 
     #[cold]
-    fn make_room(&mut self, pool: u32, id: u32) {
-        let empty = || Bins { roots: [NONE; BINS], occupied: [0; BINS / 64], occupied_words: 0, bytes: 0 };
-        self.pools.resize_with(self.pools.len().max(pool as usize + 1), empty);
+    fn insert_slowly(&mut self, pool: u32, id: u32, key: Key) {
         self.treaps.make_room_for(id);
+        if pool < BINNED_POOLS {
+            let empty = || Bins { roots: [NONE; BINS], occupied: [0; BINS / 64], occupied_words: 0, bytes: 0 };
+            self.binned.resize_with(self.binned.len().max(pool as usize + 1), empty);
+            return self.binned[pool as usize].insert(&mut self.treaps, id, key);
+        }
+        let tree = self.unbinned.entry(pool).or_insert(Unbinned { root: NONE, bytes: 0 });
+        *tree = Unbinned { root: self.treaps.insert(tree.root, id, key), bytes: tree.bytes + key.0 };
+        self.unbinned_bytes[pool as usize % 2] += key.0;
+    }
+
+    #[cold]
+    fn remove_unbinned(&mut self, pool: u32, id: u32) {
+        let (tree, bytes) = (self.unbinned.get_mut(&pool).expect("the extent is in it"), self.treaps.key(id).0);
+        *tree = Unbinned { root: self.treaps.remove(tree.root, id), bytes: tree.bytes - bytes };
+        self.unbinned_bytes[pool as usize % 2] -= bytes;
+        if tree.root == NONE {
+            self.unbinned.remove(&pool);
+        }
     }
 }
 
@@ -140,25 +191,31 @@ mod tests {
 
     #[test]
     fn it_agrees_with_a_sorted_set() {
+        [2, BINNED_POOLS + 2].into_iter().for_each(compare_with_a_sorted_set);
+    }
+
+    fn compare_with_a_sorted_set(pool: u32) {
         let mut random = fastrand::Rng::with_seed(3);
         let (mut index, mut sorted) = (FreeIndex::default(), BTreeSet::new());
         for id in 1..20_000 {
             // Half share one bin.
             let mut size = || if random.bool() { random.u64(65_536..66_000) } else { 1 << random.u32(0..62) };
             let (bytes, wanted) = (size(), size());
-            index.insert(2, id, u64::from(id), bytes);
+            index.insert(pool, id, u64::from(id), bytes);
             sorted.insert((bytes, id));
             let best = sorted.range((wanted, 0)..).next().copied();
-            assert_eq!(index.best_fit(2, wanted), best.map(|entry| entry.1));
+            assert_eq!(index.best_fit(pool, wanted), best.map(|entry| entry.1));
             if let Some(entry) = best.filter(|_| id % 3 > 0) {
-                assert_eq!(index.remove_best_fit(2, wanted), Some(entry.1));
+                assert_eq!(index.remove_best_fit(pool, wanted), Some(entry.1));
                 sorted.remove(&entry);
             }
-            while index.bytes(2) > 1 << 62 {
+            while index.bytes(pool) > 1 << 62 {
                 let (bytes, id) = sorted.pop_last().unwrap();
-                index.remove(2, id, bytes);
+                index.remove(pool, id, bytes);
             }
         }
-        assert!(index.at_least(2, 1).eq(sorted.iter().map(|entry| entry.1)));
+        assert!(index.at_least(pool, 1).eq(sorted.iter().map(|entry| entry.1)));
+        assert_eq!([2, 3].map(|first| index.bytes_in_every_second(first)), [index.bytes(pool), 0]);
+        assert!(index.pools().eq([pool]));
     }
 }

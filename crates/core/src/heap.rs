@@ -51,6 +51,21 @@ impl Heap {
         Self { layout, pages: BTreeMap::new(), spill_region, granule }
     }
 
+    /// The free bytes of all lanes together.
+    pub fn free_bytes(&self, tier: Tier) -> u64 {
+        self.layout.free_bytes_in_every_second(pool(Lane(0), tier))
+    }
+
+    pub fn lanes_with_free(&self, tier: Tier) -> impl Iterator<Item = Lane> {
+        self.layout.pools().filter_map(owner).filter(move |owner| owner.1 == tier).map(|owner| owner.0)
+    }
+
+    /// Gives `lane` the free memory of all others.
+    pub fn merge_lanes(&mut self, lane: Lane, tier: Tier) {
+        let others: Vec<_> = self.lanes_with_free(tier).filter(|&other| other != lane).collect();
+        others.into_iter().for_each(|other| self.layout.merge_pools(pool(other, tier), pool(lane, tier)));
+    }
+
     /// The pages that overlap `range`, with their addresses.
     pub fn pages(&self, range: Range<Address>) -> impl Iterator<Item = (Address, Page)> {
         let first = self.page_around(range.start).map_or(range.start, |page| page.start);

@@ -1,25 +1,25 @@
-//! The allocator behind its lock, and the rungs of the pressure ladder that must run outside that lock.
+//! The rungs of the pressure ladder that must run outside the allocator's lock.
 
 use std::time::Duration;
 
-use crate::{
-    Address, Allocator, Refusal, Shortfall, Stream,
-    lock::{Mutex, MutexGuard, lock},
-};
+use crate::{Address, Refusal, Shared, Shortfall, Stream};
 
-/// The process's other ways to free memory. They run with no lock held, and may allocate and free.
+/// The process's other ways to free memory. They run with no lock of ours held, but inside an allocation, where the
+/// framework may hold its own. So none may run a finalizer.
 pub trait Relief {
     /// Frees what other processes have finished with, empties the foreign allocator's cache, and reports what it holds.
     fn trim_foreign(&self) {}
 
-    /// Collects garbage within a deadline. Returns whether a collection ran to its end.
-    fn collect(&self) -> bool {
+    fn may_collect(&self) -> bool {
         false
     }
 
-    /// False only if less than `bytes` can be garbage. Asked after collections have freed too little.
-    fn may_have_garbage(&self, _bytes: u64) -> bool {
-        true
+    /// Has garbage collected as soon as that is safe, and `Allocator::settle` called.
+    fn schedule_collection(&self) {}
+
+    /// The bytes that a collection is known to free. Where that is less than `wanted`, 0 will do.
+    fn garbage(&self, _wanted: u64) -> u64 {
+        0
     }
 
     /// False only if little from earlier steps can be garbage. Asked while offloading, when a refusal says little.
@@ -47,7 +47,7 @@ pub(crate) struct Backoff {
     /// What the last fruitless try took.
     took: Duration,
     /// The next collection will free what no look takes for garbage.
-    is_promising: bool,
+    pub(crate) is_promising: bool,
 }
 
 impl Backoff {
@@ -59,7 +59,7 @@ impl Backoff {
         Self { is_promising: true, ..Self::default() }
     }
 
-    fn note(&mut self, took: Duration, now: Duration, helped: bool) {
+    pub(crate) fn note(&mut self, took: Duration, now: Duration, helped: bool) {
         let pause = took * (Self::PAUSE << self.fruitless.min(Self::MOST_DOUBLINGS));
         *self = if helped {
             Self::default()
@@ -69,22 +69,7 @@ impl Backoff {
     }
 }
 
-/// The lock on a device's allocator.
-pub type Locked<'a> = MutexGuard<'a, Allocator>;
-
-pub struct Shared(Mutex<Allocator>);
-
 impl Shared {
-    pub fn new(allocator: Allocator) -> Self {
-        Self(Mutex::new(allocator))
-    }
-
-    /// Nothing that can run user code may be called while this is held.
-    #[inline]
-    pub fn lock(&self) -> Locked<'_> {
-        lock(&self.0)
-    }
-
     #[inline]
     pub fn allocate(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
         let cached = self.lock().allocate_cached(bytes, stream);
@@ -101,13 +86,13 @@ impl Shared {
     }
 
     fn climb(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
-        let (has_foreign, may_collect, is_due, may_spill, looks_first) = {
+        let (has_foreign, is_capturing, is_due, may_spill, looks_first) = {
             let mut allocator = self.lock();
             allocator.counters_mut().retries += 1;
-            let is_due = allocator.backend().now() >= allocator.backoff.next;
+            let is_due = allocator.backend().now() >= allocator.backoff.next && !allocator.is_borrowing();
             (
                 allocator.foreign().reserved > 0 || allocator.has_shared(),
-                !allocator.is_capturing(),
+                allocator.is_capturing(),
                 is_due,
                 allocator.may_spill(0),
                 allocator.is_offloading() && !allocator.backoff.is_promising,
@@ -116,33 +101,62 @@ impl Shared {
         if has_foreign {
             relief.trim_foreign();
         }
-        let may_spill = may_spill && relief.may_spill();
-        let is_due = is_due && !(may_spill && may_collect && looks_first && self.rules_out_old_garbage(relief));
-        let attempt = |spill: bool| {
-            let mut allocator = self.lock();
-            // One lock for both, since spilling counts on what the refusal has just gathered.
-            match allocator.allocate(bytes, stream) {
-                Err(Refusal::Full(_)) if spill => {
-                    let result = allocator.allocate_spilled(bytes, stream);
-                    drop(allocator);
-                    result.inspect(|_| relief.spilled())
-                }
-                result => result,
-            }
-        };
-        // While backing off, spilling comes first. Failure waits for any collection that could prevent it.
-        let mut result = attempt(may_spill && !(may_collect && is_due));
-        let could_help = |shortfall: &Shortfall| is_due || relief.may_have_garbage(shortfall.missing());
-        if may_collect && matches!(&result, Err(Refusal::Full(shortfall)) if could_help(shortfall)) {
-            result = self.collect_then(relief, || attempt(false));
-            if may_spill && matches!(result, Err(Refusal::Full(_))) {
-                result = attempt(true);
-            }
+        let (may_spill, may_collect) = (may_spill && relief.may_spill(), !is_capturing && relief.may_collect());
+        let is_due = is_due && may_collect && !(may_spill && looks_first && self.rules_out_old_garbage(relief));
+        let mut allocator = self.lock();
+        // One lock for both, since spilling counts on what the refusal has just gathered.
+        let mut result = allocator.allocate(bytes, stream);
+        if !matches!(result, Err(Refusal::Full(_))) {
+            return result;
+        }
+        if is_due && allocator.backend().now() >= allocator.backoff.next {
+            allocator.start_borrowing(0);
+        }
+        if may_spill {
+            result = allocator.allocate_spilled(bytes, stream);
+            result.iter().for_each(|&address| allocator.note_borrowed(address, None));
+        }
+        let mut is_borrowing = allocator.is_borrowing();
+        drop(allocator);
+        if may_collect && let Err(Refusal::Full(shortfall)) = &result {
+            result = self.borrow_against_garbage(shortfall, stream, relief);
+            is_borrowing = self.lock().is_borrowing();
+        }
+        match &result {
+            _ if is_borrowing => relief.schedule_collection(),
+            Ok(_) => relief.spilled(),
+            Err(_) => {}
         }
         if matches!(result, Err(Refusal::Full(_))) {
             self.lock().counters_mut().failures += 1;
         }
         result
+    }
+
+    /// An error cannot be taken back, so a request that would fail goes on if garbage is all that keeps it out.
+    fn borrow_against_garbage(
+        &self,
+        shortfall: &Shortfall,
+        stream: Stream,
+        relief: &impl Relief,
+    ) -> Result<Address, Refusal> {
+        let (known, granule) = {
+            let allocator = self.lock();
+            (allocator.known_garbage(), allocator.geometry().granule)
+        };
+        let wanted = shortfall.missing().max(shortfall.requested.min(granule));
+        let garbage = if known >= wanted || shortfall.is_absurd() { known } else { relief.garbage(wanted) };
+        let mut allocator = self.lock();
+        // Another thread may have collected it meanwhile.
+        let now = match allocator.allocate(shortfall.requested, stream) {
+            Err(Refusal::Full(now)) => Shortfall { spill_limit: shortfall.spill_limit, ..*now },
+            result => return result,
+        };
+        if garbage < wanted.max(now.missing()) {
+            return Err(Refusal::Full(Box::new(now)));
+        }
+        allocator.start_borrowing(garbage);
+        allocator.borrow(&now, stream)
     }
 
     /// A look that finds none counts as another fruitless collection.
@@ -156,22 +170,5 @@ impl Shared {
         let took = allocator.backoff.took.max(now - start);
         allocator.backoff.note(took, now, false);
         true
-    }
-
-    fn collect_then(
-        &self,
-        relief: &impl Relief,
-        retry: impl Fn() -> Result<Address, Refusal>,
-    ) -> Result<Address, Refusal> {
-        let start = self.lock().backend().now();
-        let collected = relief.collect();
-        let result = retry();
-        let mut allocator = self.lock();
-        let now = allocator.backend().now();
-        allocator.backoff.note(now - start, now, result.is_ok());
-        let counters = allocator.counters_mut();
-        counters.collections += u64::from(collected);
-        counters.collection_nanos += (now - start).as_nanos() as u64;
-        result
     }
 }

@@ -74,6 +74,16 @@ impl Layout {
         self.free.bytes(pool.0)
     }
 
+    /// The free bytes of every second pool, from `first` on.
+    pub fn free_bytes_in_every_second(&self, first: Pool) -> u64 {
+        self.free.bytes_in_every_second(first.0)
+    }
+
+    /// The pools that have a free extent.
+    pub fn pools(&self) -> impl Iterator<Item = Pool> {
+        self.free.pools().map(Pool)
+    }
+
     pub fn best_fit(&self, pool: Pool, bytes: u64) -> Option<ExtentId> {
         ExtentId::new(self.free.best_fit(pool.0, bytes)?)
     }

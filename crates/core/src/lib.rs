@@ -18,6 +18,7 @@ mod limits;
 mod lock;
 mod pace;
 mod remap;
+mod shared;
 mod size;
 mod slack;
 mod stitch;
@@ -25,12 +26,16 @@ mod streams;
 mod treaps;
 mod views;
 
-pub use allocator::{Allocator, BlockState, Holder, LiveBlock, Roles, Segment, SegmentBlock, Share, Storages};
+pub use allocator::{
+    Allocator, BlockState, Exposure, LiveBlock, Roles, Seal, Segment, SegmentBlock, Settlement, Share, Stopped,
+    Storages,
+};
 pub use backend::{Address, Backend, Event, Fault, Geometry, Loan, Page, Stream, Tier};
 pub use batch_search::BatchSearch;
 pub use counters::{Class, Counters, Foreign, ForeignClass, Gauge, Peaks, Tally};
 pub use device::Device;
-pub use ladder::{Locked, NoRelief, Relief, Shared};
+pub use ladder::{NoRelief, Relief};
 pub use limits::{Bound, Limits, Refusal, Shortfall};
 pub use pace::Pace;
+pub use shared::{Locked, Poisoned, Shared};
 pub use size::{Bytes, GIB, MIB, Size, SizeError};

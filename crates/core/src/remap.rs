@@ -214,6 +214,26 @@ pub fn remap(
     result
 }
 
+/// `remap` to the device, for a backend that can do it while other threads use the addresses.
+pub fn return_unseen(
+    driver: &mut Driver,
+    chunks: Vec<Chunk>,
+    mut landed: impl FnMut(&mut Driver, Chunk, Page),
+) -> Result<(), Fault> {
+    for chunk in chunks {
+        let new = driver.create(Tier::Device, chunk.bytes())?;
+        let mut addresses = [chunk.home].into_iter().chain(chunk.aliases.iter().copied());
+        let returned = addresses.try_for_each(|at| {
+            let ranges = chunk.contents.iter().map(|(range, _)| range.clone());
+            let live: Vec<_> = ranges.filter(|range| (at..at + new.bytes).contains(&range.start)).collect();
+            driver.backend.return_unseen(at, chunk.pages[0], &live)
+        });
+        returned.inspect_err(|_| driver.destroy(new))?;
+        landed(driver, chunk, new);
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use crate::{Backend, Event, Fault, Stream};
 
 /// A stream that has allocated, as a small number.
@@ -9,23 +11,32 @@ use crate::{Backend, Event, Fault, Stream};
 pub struct Lane(pub u32);
 
 #[derive(Default)]
-pub struct Lanes(Vec<Stream>);
+pub struct Lanes {
+    streams: Vec<Stream>,
+    numbers: FxHashMap<Stream, Lane>,
+}
 
 impl Lanes {
+    #[inline]
     pub fn of(&mut self, stream: Stream) -> Lane {
-        let known = self.0.iter().position(|&known| known == stream);
-        Lane(known.unwrap_or_else(|| {
-            self.0.push(stream);
-            self.0.len() - 1
-        }) as u32)
+        if self.streams.first() == Some(&stream) { Lane(0) } else { self.look_up(stream) }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, stream: Stream) -> Lane {
+        *self.numbers.entry(stream).or_insert_with(|| {
+            self.streams.push(stream);
+            Lane(self.streams.len() as u32 - 1)
+        })
     }
 
     pub fn stream(&self, lane: Lane) -> Stream {
-        self.0[lane.0 as usize]
+        self.streams[lane.0 as usize]
     }
 
-    pub fn all(&self) -> impl Iterator<Item = Lane> + use<> {
-        (0..self.0.len() as u32).map(Lane)
+    /// The lane's stream, if it can be used outside a call that names it.
+    pub fn lasting_stream(&self, lane: Lane) -> Option<Stream> {
+        self.streams.get(lane.0 as usize).copied().filter(|stream| !stream.transient)
     }
 }
 
@@ -70,7 +81,7 @@ impl<T> Pending<T> {
 
     /// Removes the blocks whose streams are done with them.
     pub fn take_finished(&mut self, backend: &mut dyn Backend) -> Vec<T> {
-        let mut busy = Vec::new();
+        let mut busy = FxHashSet::default();
         let mut finished = Vec::new();
         for (block, mut uses) in std::mem::take(&mut self.0) {
             uses.retain_mut(|using| {
@@ -81,9 +92,9 @@ impl<T> Pending<T> {
                 }
                 let done = backend.is_done(event) == Ok(true);
                 if done {
-                    backend.recycle(event)
+                    backend.recycle(event);
                 } else {
-                    busy.push(using.stream)
+                    busy.insert(using.stream);
                 }
                 !done
             });
@@ -92,16 +103,18 @@ impl<T> Pending<T> {
         finished
     }
 
-    /// Removes the oldest block, once `wait` has succeeded on each of its events.
+    /// Removes the oldest block, once `wait` has returned true for each of its events.
     pub fn take_oldest(
         &mut self,
         backend: &mut dyn Backend,
-        wait: impl Fn(&mut dyn Backend, Event) -> Result<(), Fault>,
+        wait: impl Fn(&mut dyn Backend, Event) -> Result<bool, Fault>,
     ) -> Result<Option<T>, Fault> {
         let Some((_, uses)) = self.0.front_mut() else { return Ok(None) };
         for using in uses.iter_mut() {
             let event = using.event(backend)?;
-            wait(backend, event)?;
+            if !wait(backend, event)? {
+                return Ok(None);
+            }
         }
         uses.iter().filter_map(|using| using.event).for_each(|event| backend.recycle(event));
         Ok(self.0.pop_front().map(|(block, _)| block))

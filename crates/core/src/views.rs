@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, ops::Range};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Address, Event, Fault, Loan, Page, Stream, Tier,
+    Address, Event, Fault, Loan, Page, Tier,
     driver::Driver,
     heap::Heap,
     layout::{ExtentId, Layout, Pool},
@@ -17,6 +17,8 @@ use crate::{
 const UNUSED: Pool = Pool(0);
 /// Idle views may map this many times the bytes that the heap holds.
 const IDLE_MULTIPLE: u64 = 4;
+/// With a driver that cannot mark all work, the device is drained after this many evictions.
+const MOST_UNMARKED: usize = 16;
 
 /// The runs of whole pages that a view maps, by their home addresses.
 type Runs = Vec<Range<Address>>;
@@ -45,21 +47,15 @@ fn loans_for(heap: &Heap, pieces: &[Range<Address>]) -> impl Iterator<Item = Loa
     })
 }
 
-struct Idle {
-    view: View,
-    /// All work that used the view comes before this stream's next.
-    last_stream: Stream,
-}
-
 pub struct Views {
     layout: Layout,
     /// By age, oldest first.
-    idle: BTreeMap<u64, Idle>,
+    idle: BTreeMap<u64, View>,
     ages: FxHashMap<Runs, u64>,
     clock: u64,
     idle_bytes: u64,
-    /// Evicted views, to be closed after their event. One with no event waits for `close_idle`.
-    evicted: Vec<(View, Option<Event>)>,
+    /// Evicted views, to be closed after their event. Those with no event wait for the device to be drained.
+    evicted: Vec<(Vec<View>, Option<Event>)>,
 }
 
 impl Views {
@@ -89,7 +85,7 @@ impl Views {
     pub fn open(&mut self, driver: &mut Driver, heap: &Heap, pieces: &[Range<Address>]) -> Result<View, Fault> {
         let runs: Runs = pieces.iter().map(|piece| heap.floor(piece.start)..heap.ceiling(piece.end)).collect();
         if let Some(&age) = self.ages.get(&runs) {
-            return Ok(self.wake(age).view);
+            return Ok(self.wake(age));
         }
         let bytes = runs.iter().map(|run| run.end - run.start).sum();
         let addresses = self.layout.take(UNUSED, bytes).ok_or(Fault::Exhausted)?;
@@ -112,53 +108,58 @@ impl Views {
     }
 
     /// Keeps a view whose block was freed, if the backend allows.
-    pub fn retire(&mut self, driver: &mut Driver, view: View, last_stream: Stream) {
+    pub fn retire(&mut self, driver: &mut Driver, view: View) {
         if !driver.backend.geometry().aliases {
             return self.close(driver, view);
         }
         self.clock += 1;
         self.idle_bytes += self.layout[view.addresses].bytes;
         self.ages.insert(view.runs.clone(), self.clock);
-        self.idle.insert(self.clock, Idle { view, last_stream });
+        self.idle.insert(self.clock, view);
     }
 
-    /// Bounds the idle views, without waiting for the device.
+    /// Bounds the idle views. Any stream may still be reading one, so it is closed only after all work queued by now.
     pub fn evict(&mut self, driver: &mut Driver) {
-        let allowed = IDLE_MULTIPLE * (driver.held(Tier::Device) + driver.held(Tier::Spill));
+        let (allowed, mut views) = (IDLE_MULTIPLE * (driver.held(Tier::Device) + driver.held(Tier::Spill)), Vec::new());
         while let Some(&oldest) = self.idle.keys().next().filter(|_| self.idle_bytes > allowed) {
-            let Idle { view, last_stream } = self.wake(oldest);
-            let event = if last_stream.transient { None } else { driver.backend.record(last_stream).ok() };
-            self.evicted.push((view, event));
+            views.push(self.wake(oldest));
         }
-        for (view, event) in std::mem::take(&mut self.evicted) {
-            match event {
-                Some(event) if driver.backend.is_done(event) == Ok(true) => {
-                    driver.backend.recycle(event);
-                    self.close(driver, view);
-                }
-                _ => self.evicted.push((view, event)),
+        if !views.is_empty() {
+            self.evicted.push((views, driver.backend.record_all().ok().flatten()));
+        }
+        let unmarked = self.evicted.iter().filter(|(_, event)| event.is_none()).count();
+        let is_drained = unmarked >= MOST_UNMARKED && driver.drain(None) == Ok(true);
+        for (views, event) in std::mem::take(&mut self.evicted) {
+            if is_drained || event.is_some_and(|event| driver.backend.is_done(event) == Ok(true)) {
+                self.close_evicted(driver, views, event);
+            } else {
+                self.evicted.push((views, event));
             }
         }
     }
 
     /// Closes the views that have no block, or those of them that map `tier`. The device must have finished its work.
     pub fn close_idle(&mut self, driver: &mut Driver, tier: Option<Tier>) {
-        let is_due = |idle: &Idle| tier.is_none_or(|tier| idle.view.loans.iter().any(|loan| loan.page.tier == tier));
-        for age in self.idle.iter().filter(|(_, idle)| is_due(idle)).map(|(&age, _)| age).collect::<Vec<_>>() {
-            let view = self.wake(age).view;
+        let is_due = |view: &View| tier.is_none_or(|tier| view.loans.iter().any(|loan| loan.page.tier == tier));
+        for age in self.idle.iter().filter(|(_, view)| is_due(view)).map(|(&age, _)| age).collect::<Vec<_>>() {
+            let view = self.wake(age);
             self.close(driver, view);
         }
-        for (view, event) in std::mem::take(&mut self.evicted) {
-            event.into_iter().for_each(|event| driver.backend.recycle(event));
-            self.close(driver, view);
+        for (views, event) in std::mem::take(&mut self.evicted) {
+            self.close_evicted(driver, views, event);
         }
     }
 
-    fn wake(&mut self, age: u64) -> Idle {
-        let idle = self.idle.remove(&age).expect("every age names an idle view");
-        self.ages.remove(&idle.view.runs);
-        self.idle_bytes -= self.layout[idle.view.addresses].bytes;
-        idle
+    fn close_evicted(&mut self, driver: &mut Driver, views: Vec<View>, event: Option<Event>) {
+        event.into_iter().for_each(|event| driver.backend.recycle(event));
+        views.into_iter().for_each(|view| self.close(driver, view));
+    }
+
+    fn wake(&mut self, age: u64) -> View {
+        let view = self.idle.remove(&age).expect("every age names an idle view");
+        self.ages.remove(&view.runs);
+        self.idle_bytes -= self.layout[view.addresses].bytes;
+        view
     }
 
     fn borrow_pages(

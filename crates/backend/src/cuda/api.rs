@@ -15,7 +15,9 @@ pub type Status = c_int;
 
 pub const SUCCESS: Status = 0;
 pub const OUT_OF_MEMORY: Status = 2;
+pub const NEEDS_NEWER_DRIVER: Status = 36;
 pub const NOT_READY: Status = 600;
+pub const NOT_SUPPORTED: Status = 801;
 
 pub const ATTRIBUTE_VIRTUAL_MEMORY: c_int = 102;
 pub const ATTRIBUTE_DESCRIPTORS: c_int = 103;
@@ -61,6 +63,8 @@ macro_rules! driver_table {
         #[allow(non_snake_case)]
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            /// From CUDA 12.5 on.
+            pub cuCtxRecordEvent: Option<unsafe extern "C" fn(Handle, Handle) -> Status>,
             _library: Library,
         }
 
@@ -69,6 +73,8 @@ macro_rules! driver_table {
                 Ok(Self {
                     // SAFETY: the signature is the one in cuda.h, and the table keeps the library loaded.
                     $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,)*
+                    // SAFETY: as above.
+                    cuCtxRecordEvent: unsafe { library.get("cuCtxRecordEvent") }.ok().map(|function| *function),
                     _library: library,
                 })
             }
@@ -141,7 +147,7 @@ impl Api {
                     }
                 });
                 // A kernel's failure shows in whatever call comes next, so this has the words that torch would use.
-                Err(Fault::Failed(format!("{call} failed with {name} ({status}; CUDA error: {meaning})")))
+                Err(Fault::Driver(status, format!("{call} failed with {name} ({status}; CUDA error: {meaning})")))
             }
         }
     }

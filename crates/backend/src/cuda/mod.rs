@@ -31,8 +31,10 @@ macro_rules! call {
 // Below `call!`, which they use.
 mod census;
 mod import;
+mod stalls;
 pub use census::{CudaDevice, cuda_devices, start_cuda};
 pub use import::Import;
+use stalls::Stalls;
 
 /// The address by which NVML knows a device, whatever `CUDA_VISIBLE_DEVICES` says.
 pub(crate) fn bus_id(ordinal: i32) -> Option<String> {
@@ -77,6 +79,8 @@ pub struct Cuda {
     /// The device of each event. Events are pooled for good, as the process may end before they could be destroyed.
     event_devices: HashMap<Event, i32>,
     spare_events: HashMap<i32, Vec<Event>>,
+    can_record_all: bool,
+    stalls: Stalls,
 }
 
 impl Cuda {
@@ -110,6 +114,8 @@ impl Cuda {
             contexts: HashMap::new(),
             event_devices: HashMap::new(),
             spare_events: HashMap::new(),
+            can_record_all: true,
+            stalls: Stalls::default(),
         };
         let _entered = cuda.enter(ordinal)?;
         let properties = cuda.properties(Tier::Device);
@@ -160,6 +166,21 @@ impl Cuda {
         }
     }
 
+    /// Behaves from now on as with a driver that cannot mark all work.
+    pub fn do_without_record_all(&mut self) {
+        self.can_record_all = false;
+    }
+
+    /// The device's context must be current.
+    fn spare_event(&mut self, device: i32) -> Result<Event, Fault> {
+        let mut event = self.spare_events.entry(device).or_default().pop().unwrap_or(Event(0));
+        if event == Event(0) {
+            call!(self.api, cuEventCreate(&mut event.0, api::EVENT_DISABLE_TIMING))?;
+            self.event_devices.insert(event, device);
+        }
+        Ok(event)
+    }
+
     fn is_capturing(&self, stream: Stream) -> bool {
         let mut status = 0;
         call!(self.api, cuStreamIsCapturing(stream.handle, &mut status)).is_err() || status != 0
@@ -208,7 +229,7 @@ impl Backend for Cuda {
         let (mut handle, properties) = (0, self.properties(tier));
         match call!(self.api, cuMemCreate(&mut handle, bytes, &properties, 0)) {
             // Some drivers offer descriptors, and then refuse them for one kind of memory.
-            Err(Fault::Failed(_)) if self.exportable[tier as usize] => {
+            Err(Fault::Driver(..)) if self.exportable[tier as usize] => {
                 self.exportable[tier as usize] = false;
                 self.create(tier, bytes).inspect_err(|_| self.exportable[tier as usize] = true)
             }
@@ -289,13 +310,23 @@ impl Backend for Cuda {
         if self.is_capturing(stream) {
             return Err(Fault::Failed("memory is needed from a stream that is capturing a graph".into()));
         }
-        let mut event = self.spare_events.entry(stream.device).or_default().pop().unwrap_or(Event(0));
-        if event == Event(0) {
-            call!(self.api, cuEventCreate(&mut event.0, api::EVENT_DISABLE_TIMING))?;
-            self.event_devices.insert(event, stream.device);
-        }
+        let event = self.spare_event(stream.device)?;
         call!(self.api, cuEventRecord(event.0, stream.handle)).inspect_err(|_| self.recycle(event))?;
         Ok(event)
+    }
+
+    fn record_all(&mut self) -> Result<Option<Event>, Fault> {
+        let Some(record) = self.api.cuCtxRecordEvent.filter(|_| self.can_record_all) else { return Ok(None) };
+        let _entered = self.enter(self.ordinal)?;
+        let event = self.spare_event(self.ordinal)?;
+        // SAFETY: both handles came from the driver, and are never destroyed.
+        let status = unsafe { record(self.contexts[&self.ordinal], event.0) };
+        if status == api::SUCCESS {
+            return Ok(Some(event));
+        }
+        self.recycle(event);
+        self.can_record_all = ![api::NOT_SUPPORTED, api::NEEDS_NEWER_DRIVER].contains(&status);
+        if self.can_record_all { self.api.check("cuCtxRecordEvent", status).map(|()| None) } else { Ok(None) }
     }
 
     fn is_done(&mut self, event: Event) -> Result<bool, Fault> {
@@ -317,14 +348,16 @@ impl Backend for Cuda {
         call!(self.api, cuEventSynchronize(event.0))
     }
 
-    fn recycle(&mut self, event: Event) {
-        self.spare_events.entry(self.event_devices[&event]).or_default().push(event);
+    fn finish_unless_stalled(&mut self, event: Option<Event>, own: Option<Stream>) -> Result<bool, Fault> {
+        let _entered = self.enter(self.ordinal)?;
+        match event {
+            Some(event) => self.await_event(event, own),
+            None => self.await_context(own),
+        }
     }
 
-    fn is_idle(&mut self, stream: Stream) -> bool {
-        let Ok(_entered) = self.enter(stream.device) else { return false };
-        // SAFETY: only streams that last are asked about.
-        !self.is_capturing(stream) && unsafe { (self.api.cuStreamQuery)(stream.handle) } == api::SUCCESS
+    fn recycle(&mut self, event: Event) {
+        self.spare_events.entry(self.event_devices[&event]).or_default().push(event);
     }
 
     fn synchronize(&mut self) -> Result<(), Fault> {

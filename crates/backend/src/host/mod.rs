@@ -142,8 +142,29 @@ impl Backend for Host {
         self.spill.freeze()
     }
 
+    fn has_stale_pages(&self) -> bool {
+        self.spill.has_frozen()
+    }
+
     fn is_stale(&self, page: Page) -> bool {
         page.tier == Tier::Spill && self.spill.is_frozen(page.handle)
+    }
+
+    fn can_return_unseen(&self) -> bool {
+        true
+    }
+
+    /// A private mapping replaces the shared one in one step and shows the same bytes. A write then gives a frame a
+    /// copy in memory, which the kernel does atomically for every thread and system call.
+    fn return_unseen(&mut self, at: Address, page: Page, live: &[Range<Address>]) -> Result<(), Fault> {
+        self.assert_owns(at, page.bytes);
+        assert!(live.iter().all(|range| at <= range.start && range.end <= at + page.bytes), "outside the page");
+        // SAFETY: checked above, and the page is mapped there.
+        unsafe {
+            self.spill.make_private(at)?;
+            live.iter().for_each(|range| system::rewrite_frames(range.clone()));
+        }
+        Ok(())
     }
 
     fn copy_stream(&mut self, _: Tier) -> Result<Stream, Fault> {
@@ -164,6 +185,10 @@ impl Backend for Host {
         Ok(Event(0))
     }
 
+    fn record_all(&mut self) -> Result<Option<Event>, Fault> {
+        Ok(Some(Event(0)))
+    }
+
     fn is_done(&mut self, _: Event) -> Result<bool, Fault> {
         Ok(true)
     }
@@ -176,11 +201,11 @@ impl Backend for Host {
         Ok(())
     }
 
-    fn recycle(&mut self, _: Event) {}
-
-    fn is_idle(&mut self, _: Stream) -> bool {
-        true
+    fn finish_unless_stalled(&mut self, _: Option<Event>, _: Option<Stream>) -> Result<bool, Fault> {
+        Ok(true)
     }
+
+    fn recycle(&mut self, _: Event) {}
 
     fn synchronize(&mut self) -> Result<(), Fault> {
         Ok(())

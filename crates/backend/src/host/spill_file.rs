@@ -51,6 +51,7 @@ pub struct SpillFile {
     current: Option<Current>,
     /// By handle. A slot in an earlier file is frozen.
     slots: HashMap<u64, Slot>,
+    frozen: usize,
     last_handle: u64,
     /// The mappings through which writes reach a file, with their handles.
     shared: BTreeMap<Address, u64>,
@@ -87,10 +88,12 @@ impl SpillFile {
     pub fn destroy(&mut self, handle: u64) {
         let Some(slot) = self.slots.remove(&handle) else { return };
         if let Some(current) = self.current.as_mut().filter(|current| Arc::ptr_eq(&current.file, &slot.file)) {
-            // A filesystem that cannot punch holes keeps the blocks for the next page.
+            // A filesystem that cannot punch holes keeps the blocks for the next page. Private copies outlive the hole.
             let _ =
                 fallocate(&slot.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, slot.offset, slot.bytes);
             current.gaps.entry(slot.bytes).or_default().push(slot.offset);
+        } else {
+            self.frozen -= 1;
         }
     }
 
@@ -114,17 +117,31 @@ impl SpillFile {
     /// keep their own writes. A private mapping in the child alone would still show the parent's.
     pub fn freeze(&mut self) -> Result<(), Fault> {
         self.current = None;
-        // Private pages count against limits on memory. What is refused stays listed, for the next fork to try again.
-        while let Some((&at, &handle)) = self.shared.first_key_value() {
-            // SAFETY: this address already maps the same contents.
-            if let Err(fault) = unsafe { self.map(at, handle) } {
-                let slot = &self.slots[&handle];
-                // SAFETY: as above. Before Linux 6.12, the refusal may have left the address unmapped.
-                return unsafe { system::map_file(at, slot.bytes, &slot.file, slot.offset, true) }.and(Err(fault));
-            }
-            self.shared.remove(&at);
+        self.frozen = self.slots.len();
+        // What is refused stays listed, for the next fork to try again.
+        while let Some(&at) = self.shared.keys().next() {
+            // SAFETY: it is one of this file's mappings.
+            unsafe { self.make_private(at) }?;
         }
         Ok(())
+    }
+
+    /// Keeps later writes at `at` from reaching the file. The contents do not change.
+    ///
+    /// # Safety
+    /// As for the functions in `system`.
+    pub unsafe fn make_private(&mut self, at: Address) -> Result<(), Fault> {
+        let Some(slot) = self.shared.get(&at).map(|handle| &self.slots[handle]) else { return Ok(()) };
+        // SAFETY: this address already maps the same contents.
+        let map = |is_shared| unsafe { system::map_file(at, slot.bytes, &slot.file, slot.offset, is_shared) };
+        // Private pages count against limits on memory. Before Linux 6.12, a refusal may leave the address unmapped.
+        map(false).or_else(|fault| map(true).and(Err(fault)))?;
+        self.shared.remove(&at);
+        Ok(())
+    }
+
+    pub fn has_frozen(&self) -> bool {
+        self.frozen > 0
     }
 
     pub fn is_frozen(&self, handle: u64) -> bool {

@@ -7,7 +7,9 @@ use std::{
     ffi::{c_int, c_void},
     fs::File,
     io,
+    ops::Range,
     os::fd::AsRawFd,
+    sync::atomic::{AtomicU8, Ordering::Relaxed},
 };
 
 use elbowroom_core::{Address, Fault};
@@ -82,10 +84,25 @@ pub unsafe fn prefer_huge_pages(at: Address, bytes: u64) {
     unsafe { libc::madvise(at as *mut c_void, bytes as usize, libc::MADV_HUGEPAGE) };
 }
 
+fn frame_bytes() -> u64 {
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// Writes to each frame that the range overlaps, and changes nothing, even while other threads write there too.
+pub unsafe fn rewrite_frames(range: Range<Address>) {
+    let frame = frame_bytes();
+    for at in (range.start / frame * frame..range.end).step_by(frame as usize) {
+        // SAFETY: the module's requirement, and the frame is mapped for writing.
+        let byte = unsafe { AtomicU8::from_ptr(at as *mut u8) };
+        // The compiler would turn a plain `fetch_or(0)` into a load.
+        byte.fetch_or(std::hint::black_box(0), Relaxed);
+    }
+}
+
 /// Gives the kernel back the frames that lie wholly in the range, which then reads as zeros.
 pub unsafe fn discard(at: Address, bytes: u64) {
-    // SAFETY: sysconf has no preconditions.
-    let frame = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+    let frame = frame_bytes();
     let (start, end) = (at.next_multiple_of(frame), (at + bytes) / frame * frame);
     if start < end {
         // SAFETY: the module's requirement.

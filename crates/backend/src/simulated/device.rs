@@ -1,7 +1,7 @@
 //! The state of a simulated GPU: pages, mappings, contents, and the order of work on its streams.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     ops::Range,
     time::Duration,
 };
@@ -14,7 +14,7 @@ pub type Moment = (u64, u64);
 /// For each stream, how many of its kernels are known to come first.
 pub(super) type Clock = HashMap<u64, u64>;
 
-pub(super) fn advance(clock: &mut Clock, to: &Clock) {
+fn advance(clock: &mut Clock, to: &Clock) {
     for (&stream, &count) in to {
         let known = clock.entry(stream).or_default();
         *known = count.max(*known);
@@ -56,13 +56,17 @@ pub struct SimulatedDevice {
     pub call_time: Duration,
     /// Asking about streams or waiting on them is a breach while this is set.
     pub capturing: bool,
+    /// The driver has no call that marks all of the device's work.
+    pub lacks_record_all: bool,
+    /// A kernel that will not end, like a collective whose peer is not ready. Blocking on it is a breach.
+    pub stalled: Option<Moment>,
     pub(super) reservation: Range<Address>,
     /// How many addresses each page is mapped at.
     pub(super) pages: HashMap<u64, u32>,
     pub(super) mappings: BTreeMap<Address, Mapping>,
     pub(super) streams: HashMap<u64, Clock>,
-    /// The streams of other devices, which `synchronize` does not wait for.
-    pub(super) visitors: HashSet<u64>,
+    /// All the work of this device's own streams, and what they wait for.
+    pub(super) queued: Clock,
     pub(super) peers: Vec<i32>,
     pub(super) finished: Clock,
     pub(super) events: HashMap<Event, Clock>,
@@ -74,10 +78,12 @@ pub struct SimulatedDevice {
 impl SimulatedDevice {
     /// Queues a kernel that uses `range`.
     pub fn launch(&mut self, stream: Stream, range: Range<Address>) -> Moment {
-        self.visitors.extend((stream.device != 0).then_some(stream.handle));
         let count = self.streams.entry(stream.handle).or_default().entry(stream.handle).or_default();
         *count += 1;
         let moment = (stream.handle, *count);
+        if stream.device == 0 {
+            self.queued.insert(moment.0, moment.1);
+        }
         for at in self.mapped_over(range) {
             self.mappings.get_mut(&at).expect("just listed").users.insert(moment.0, moment.1);
         }
@@ -131,7 +137,24 @@ impl SimulatedDevice {
     /// Holds `stream` until the work now queued on `earlier` is done.
     pub fn order_after(&mut self, stream: Stream, earlier: Stream) {
         let work = self.streams.get(&earlier.handle).cloned().unwrap_or_default();
-        advance(self.streams.entry(stream.handle).or_default(), &work);
+        self.hold(stream, &work);
+    }
+
+    pub(super) fn hold(&mut self, stream: Stream, work: &Clock) {
+        advance(self.streams.entry(stream.handle).or_default(), work);
+        if stream.device == 0 {
+            advance(&mut self.queued, work);
+        }
+    }
+
+    /// Blocks the caller until `work` is done.
+    pub(super) fn finish(&mut self, work: &Clock) {
+        assert!(!self.has_stalled(work), "blocked behind a kernel that will not end");
+        advance(&mut self.finished, work);
+    }
+
+    pub(super) fn has_stalled(&self, work: &Clock) -> bool {
+        self.stalled.is_some_and(|(stream, kernel)| work.get(&stream).is_some_and(|&count| count >= kernel))
     }
 
     /// Lets a stream's queued work, and all that it waits for, finish.

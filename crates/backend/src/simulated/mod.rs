@@ -9,7 +9,7 @@ use std::{
 };
 
 pub use device::SimulatedDevice;
-use device::{Clock, Mapping, advance};
+use device::{Clock, Mapping};
 use elbowroom_core::{Address, Backend, Event, Fault, Geometry, MIB, Page, Stream, Tier};
 
 /// PCIe 5 with 16 lanes.
@@ -154,37 +154,49 @@ impl Backend for Simulated {
         Ok(event)
     }
 
+    fn record_all(&mut self) -> Result<Option<Event>, Fault> {
+        let mut device = self.stream_call()?;
+        if device.lacks_record_all {
+            return Ok(None);
+        }
+        let (event, work) = (Event(device.fresh_id()), device.queued.clone());
+        device.events.insert(event, work);
+        Ok(Some(event))
+    }
+
     fn is_done(&mut self, event: Event) -> Result<bool, Fault> {
         let device = self.stream_call()?;
         Ok(device.has_finished(&device.events[&event]))
     }
 
     fn hold(&mut self, stream: Stream, event: Event) -> Result<(), Fault> {
-        let device = &mut *self.stream_call()?;
-        advance(device.streams.entry(stream.handle).or_default(), &device.events[&event]);
+        let mut device = self.stream_call()?;
+        let work = device.events[&event].clone();
+        device.hold(stream, &work);
         Ok(())
     }
 
     fn finish(&mut self, event: Event) -> Result<(), Fault> {
-        let device = &mut *self.stream_call()?;
-        advance(&mut device.finished, &device.events[&event]);
+        let mut device = self.stream_call()?;
+        let work = device.events[&event].clone();
+        device.finish(&work);
         Ok(())
+    }
+
+    fn finish_unless_stalled(&mut self, event: Option<Event>, _: Option<Stream>) -> Result<bool, Fault> {
+        let mut device = self.stream_call()?;
+        let work = event.map_or(&device.queued, |event| &device.events[&event]).clone();
+        Ok((!device.has_stalled(&work)).then(|| device.finish(&work)).is_some())
     }
 
     fn recycle(&mut self, event: Event) {
         self.device().events.remove(&event).expect("recycled twice");
     }
 
-    fn is_idle(&mut self, stream: Stream) -> bool {
-        assert!(!stream.transient, "asked about a stream that may be gone");
-        self.stream_call()
-            .is_ok_and(|device| device.streams.get(&stream.handle).is_none_or(|work| device.has_finished(work)))
-    }
-
     fn synchronize(&mut self) -> Result<(), Fault> {
-        let device = &mut *self.stream_call()?;
-        let own = device.streams.iter().filter(|(handle, _)| !device.visitors.contains(handle));
-        own.for_each(|(_, work)| advance(&mut device.finished, work));
+        let mut device = self.stream_call()?;
+        let work = device.queued.clone();
+        device.finish(&work);
         Ok(())
     }
 }

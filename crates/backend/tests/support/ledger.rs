@@ -140,6 +140,18 @@ impl Backend for Audited {
         self.noted(recorded, |ledger| ledger.open(EVENTS))
     }
 
+    fn record_all(&mut self) -> Result<Option<Event>, Fault> {
+        self.0.record_all().inspect(|event| event.iter().for_each(|_| self.1.lock().unwrap().open(EVENTS)))
+    }
+
+    fn can_return_unseen(&self) -> bool {
+        self.0.can_return_unseen()
+    }
+
+    fn has_stale_pages(&self) -> bool {
+        self.0.has_stale_pages()
+    }
+
     fn recycle(&mut self, event: Event) {
         self.0.recycle(event);
         self.1.lock().unwrap().held[EVENTS] -= 1;
@@ -162,7 +174,8 @@ impl Backend for Audited {
         fn is_done(event: Event) -> Result<bool, Fault>;
         fn hold(stream: Stream, event: Event) -> Result<(), Fault>;
         fn finish(event: Event) -> Result<(), Fault>;
-        fn is_idle(stream: Stream) -> bool;
+        fn finish_unless_stalled(event: Option<Event>, own: Option<Stream>) -> Result<bool, Fault>;
+        fn return_unseen(at: Address, page: Page, live: &[Range<Address>]) -> Result<(), Fault>;
         fn synchronize() -> Result<(), Fault>;
     }
 }

@@ -2,16 +2,19 @@
 //!
 //! Each block is filled with its own number. The simulated device panics if memory is written or read out of order, so
 //! finding that number again shows that the block was neither shared, reused too soon nor lost in a move.
+//!
+//! The program that it plays is one that is correct on the stock allocator, and no more careful than that: it reads
+//! blocks on other streams and tells nobody, and has only the block's own stream wait for such a read.
 
 use std::{collections::HashMap, ops::Range, sync::Mutex};
 
 use elbowroom_backend::Simulated;
 use elbowroom_core::{
-    Address, Allocator, BlockState, Fault, Foreign, Holder, Limits, MIB, Refusal, Roles, Storages, Stream, Tier,
+    Address, Allocator, BlockState, Exposure, Fault, Foreign, Limits, MIB, Page, Refusal, Roles, Seal, Stopped,
+    Storages, Stream, Tier,
 };
 
 pub const CAPACITY: u64 = 256 * MIB;
-const HOLDER: Holder = Holder { object: 1, tensor: 1 };
 
 /// The last is one that its owner may destroy.
 pub const STREAMS: [Stream; 4] =
@@ -20,6 +23,11 @@ pub const STREAMS: [Stream; 4] =
 /// Another device's, which use blocks and make none.
 pub const PEER_STREAMS: [Stream; 2] =
     [Stream { handle: 4, device: 1, transient: false }, Stream { handle: 5, device: 1, transient: true }];
+
+/// The allocator never hears of it.
+const UNKNOWN_STREAM: Stream = Stream::new(6);
+
+const EXPOSURES: [Exposure; 4] = [Exposure::Address, Exposure::Exported, Exposure::Captured, Exposure::Registered];
 
 /// A `usize` names a block by an index that wraps around the live ones, and a `u64` picks some by its bits.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +45,21 @@ pub enum Operation {
         block: usize,
         stream: usize,
     },
+    /// On one of `STREAMS` or, with `None`, on one that never allocates.
+    ReadUnannounced {
+        block: usize,
+        stream: Option<usize>,
+    },
+    Expose {
+        block: usize,
+        degree: usize,
+    },
+    /// Uses a saved block with no backward pass.
+    Touch {
+        block: usize,
+        stream: usize,
+    },
+    ToggleOldDriver,
     Drain(usize),
     EmptyCache,
     ToggleCapture,
@@ -60,14 +83,9 @@ pub enum Operation {
 struct Pointers(Mutex<HashMap<u64, Address>>);
 
 impl Storages for Pointers {
-    fn exclusive_block(&self, storage: u64, _: &[Holder]) -> Option<Address> {
-        // Some saved tensors are held by the program too.
-        Some(self.0.lock().unwrap()[&storage]).filter(|_| !storage.is_multiple_of(7))
-    }
-
-    fn repoint(&self, storage: u64, to: Address) {
-        assert!(!storage.is_multiple_of(7));
-        self.0.lock().unwrap().insert(storage, to);
+    fn repoint(&self, number: u64, to: Address) -> bool {
+        // The program reaches some saved tensors again after they were sealed.
+        !number.is_multiple_of(7) && self.0.lock().unwrap().insert(number, to).is_some()
     }
 }
 
@@ -76,7 +94,14 @@ struct Block {
     number: u64,
     bytes: u64,
     stream: Stream,
-    is_saved: bool,
+    /// Its serial number, once it has been saved.
+    saved: Option<u64>,
+    is_sealed: bool,
+    exposure: Exposure,
+}
+
+fn stopped(bits: u64) -> Stopped {
+    [Stopped::Nobody, Stopped::Framework, Stopped::Everybody, Stopped::Everybody][(bits >> 62) as usize]
 }
 
 pub struct Model {
@@ -84,6 +109,8 @@ pub struct Model {
     pub allocator: Allocator,
     live: Vec<Block>,
     pointers: &'static Pointers,
+    /// Unannounced reads: the block's number, its own stream, and the reader.
+    reads: Vec<(u64, Stream, Stream)>,
     foreign: u64,
     others: u64,
     has_peer: bool,
@@ -98,6 +125,7 @@ impl Model {
             allocator,
             live: Vec::new(),
             pointers: Box::leak(Box::default()),
+            reads: Vec::new(),
             foreign: 0,
             others: 0,
             has_peer: false,
@@ -105,13 +133,44 @@ impl Model {
     }
 
     pub fn apply(&mut self, operation: Operation) {
+        let fixed = (!self.is_broken()).then(|| self.fixed_blocks(operation));
         let result = self.perform(operation);
         let is_refused_move =
             matches!(operation, Operation::Park(_) | Operation::Resume(_)) && self.allocator.is_capturing();
         assert!(result.is_ok() || self.may_fail() || is_refused_move, "{result:?}");
         if !self.is_broken() {
             self.check();
+            for (block, address, pages) in fixed.into_iter().flatten() {
+                assert_eq!(self.range(block).start, address, "a block that the program holds changed its address");
+                assert!(
+                    pages.is_none_or(|pages| pages == self.backend.device().physical(self.range(block))),
+                    "it moved"
+                );
+            }
         }
+    }
+
+    /// The blocks that must keep their address, with their pages if they must keep those too.
+    #[expect(clippy::type_complexity)]
+    fn fixed_blocks(&self, operation: Operation) -> Vec<(Block, Address, Option<Vec<(Page, Range<u64>)>>)> {
+        let may_move = |exposure| match operation {
+            Operation::Park(_) | Operation::Resume(_) => exposure <= Exposure::Exported,
+            Operation::EndStep(bits) => match stopped(bits) {
+                Stopped::Nobody => false,
+                Stopped::Framework => exposure == Exposure::Private,
+                Stopped::Everybody => exposure <= Exposure::Address,
+            },
+            _ => false,
+        };
+        let fixed = |&block: &Block| {
+            let pages = (!may_move(block.exposure)).then(|| self.backend.device().physical(self.range(block)));
+            (block, self.range(block).start, pages)
+        };
+        self.live
+            .iter()
+            .filter(|block| !block.is_sealed && !matches!(operation, Operation::Free(_)))
+            .map(fixed)
+            .collect()
     }
 
     /// Frees everything on a healthy device, which must then hold nothing.
@@ -139,13 +198,15 @@ impl Model {
             Operation::Free(_)
             | Operation::Lend { .. }
             | Operation::LendToPeer { .. }
+            | Operation::ReadUnannounced { .. }
+            | Operation::Expose { .. }
+            | Operation::Touch { .. }
             | Operation::Save(_)
             | Operation::Recall { .. }
                 if count == 0 => {}
             Operation::Free(index) => {
                 let block = self.live.remove(index % count);
                 self.read(block, block.stream);
-                self.allocator.forget_saved(block.number, HOLDER);
                 assert_eq!(self.allocator.free(self.range(block).start), Some(block.bytes.next_multiple_of(512)));
                 assert_eq!(self.allocator.free(self.range(block).start), None, "freed twice");
             }
@@ -163,22 +224,40 @@ impl Model {
                 self.others = wanted.min(unowned);
                 *available = unowned - self.others;
             }
-            Operation::Save(index) => {
-                let block = self.live[index % count];
-                if !block.is_saved {
-                    let saved = (block.number, HOLDER);
-                    self.live[index % count].is_saved =
-                        self.allocator.note_saved(self.pointers, saved, self.range(block).start, block.stream);
+            Operation::ReadUnannounced { block, stream } => {
+                let (block, reader) =
+                    (self.live[block % count], stream.map_or(UNKNOWN_STREAM, |stream| STREAMS[stream]));
+                if !block.is_sealed {
+                    self.backend.device().order_after(reader, block.stream);
+                    self.read(block, reader);
+                    self.reads.push((block.number, block.stream, reader));
                 }
             }
-            Operation::Recall { block, stream } => {
-                let (block, stream) = (self.live[block % count], STREAMS[stream]);
-                self.backend.device().order_after(stream, block.stream);
-                self.allocator.recall_saved(block.number, stream)?;
-                if block.is_saved {
-                    self.read(block, stream);
-                    self.allocator.record_stream(self.range(block).start, stream);
+            Operation::Expose { block, degree } => {
+                let (address, block) = (self.range(self.live[block % count]).start, &mut self.live[block % count]);
+                (block.exposure, block.is_sealed) = (block.exposure.max(EXPOSURES[degree]), false);
+                self.allocator.expose(address, EXPOSURES[degree]);
+            }
+            Operation::ToggleOldDriver => self.backend.device().lacks_record_all ^= true,
+            Operation::Save(index) => {
+                let (address, block) = (self.range(self.live[index % count]).start, &mut self.live[index % count]);
+                let seal = Seal { storages: self.pointers, ticket: block.number };
+                if !block.is_sealed
+                    && let Some(serial) = self.allocator.note_saved(address, block.stream)
+                {
+                    (block.saved, block.is_sealed) = (Some(serial), self.allocator.seal_saved(serial, seal));
                 }
+            }
+            Operation::Recall { block: index, stream } | Operation::Touch { block: index, stream } => {
+                let (block, stream) = (self.live[index % count], STREAMS[stream]);
+                self.backend.device().order_after(stream, block.stream);
+                self.live[index % count].is_sealed = false;
+                match operation {
+                    Operation::Recall { .. } => self.allocator.recall_saved(block.saved, true, stream)?,
+                    _ => self.allocator.touch(self.range(block).start, || stream)?,
+                }
+                self.read(block, stream);
+                self.reads.push((block.number, block.stream, stream));
             }
             Operation::Drain(stream) => self.backend.device().drain(STREAMS[stream]),
             Operation::EmptyCache => self.allocator.empty_cache()?,
@@ -191,15 +270,18 @@ impl Model {
             }
             Operation::EndPass => _ = self.allocator.end_pass()?,
             Operation::EndStep(bits) if self.allocator.end_step()? => {
-                self.allocator.rebalance(&Roles {
+                let roles = Roles {
                     hot: self.picked(!bits & bits >> 1),
                     cold: self.picked(bits),
                     idle: self.picked(bits & bits >> 1 & bits >> 2),
-                })?;
+                };
+                self.allocator.rebalance(&roles, stopped(bits))?;
             }
             Operation::EndStep(_) => {}
-            Operation::Park(bits) => self.allocator.park(Some(&self.picked(bits)), self.allocator.limits().spill)?,
-            Operation::Resume(bits) => self.allocator.resume(Some(&self.picked(bits)))?,
+            Operation::Park(bits) => {
+                self.allocator.park(Some(&self.picked(bits)), self.allocator.limits().spill, Exposure::Exported)?;
+            }
+            Operation::Resume(bits) => self.allocator.resume(Some(&self.picked(bits)), Exposure::Exported)?,
         }
         Ok(())
     }
@@ -235,7 +317,7 @@ impl Model {
     }
 
     fn lend(&mut self, block: Block, stream: Stream) {
-        if !block.is_saved {
+        if !block.is_sealed {
             self.backend.device().order_after(stream, block.stream);
             self.read(block, stream);
             assert!(self.allocator.record_stream(self.range(block).start, stream));
@@ -252,6 +334,12 @@ impl Model {
     }
 
     fn allocate(&mut self, bytes: u64, stream: Stream) -> Result<(), Fault> {
+        // The stock allocator may give this stream any block that it has freed.
+        let is_due =
+            |read: &mut (u64, Stream, Stream)| read.1 == stream && self.live.iter().all(|block| block.number != read.0);
+        for (.., reader) in self.reads.extract_if(.., is_due) {
+            self.backend.device().order_after(stream, reader);
+        }
         let result = match self.allocator.allocate(bytes, stream) {
             Err(Refusal::Full(shortfall)) => {
                 // Each live block can strand the rest of a page at each of its few ends.
@@ -279,7 +367,7 @@ impl Model {
         pointers.insert(number, address);
         if !self.is_broken() {
             self.backend.device().write(stream, address..address + bytes, number);
-            self.live.push(Block { number, bytes, stream, is_saved: false });
+            self.live.push(Block { number, bytes, stream, saved: None, is_sealed: false, exposure: Exposure::Private });
         } else {
             self.allocator.free(address);
         }

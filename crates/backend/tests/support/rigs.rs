@@ -131,7 +131,11 @@ macro_rules! cuda {
 }
 
 #[derive(Default)]
-pub struct CudaRig(Mutex<Inbox>);
+pub struct CudaRigOf<const HAS_RECORD_ALL: bool>(Mutex<Inbox>);
+
+pub type CudaRig = CudaRigOf<true>;
+/// As with a driver from before CUDA 12.5.
+pub type OldCudaRig = CudaRigOf<false>;
 
 /// Pinned memory that blocks are copied to, so that reading one does not wait for its stream.
 #[derive(Default)]
@@ -162,9 +166,13 @@ impl Drop for Inbox {
     }
 }
 
-impl Rig for CudaRig {
+impl<const HAS_RECORD_ALL: bool> Rig for CudaRigOf<HAS_RECORD_ALL> {
     fn backend(&self) -> Box<dyn Backend> {
-        Box::new(Cuda::open(0).unwrap())
+        let mut cuda = Cuda::open(0).unwrap();
+        if !HAS_RECORD_ALL {
+            cuda.do_without_record_all();
+        }
+        Box::new(cuda)
     }
 
     fn new_stream(&self) -> Stream {

@@ -11,7 +11,8 @@ use std::{
 };
 
 use elbowroom_core::{
-    Address, Allocator, Backend, Bytes, Holder, Limits, MIB, NoRelief, Refusal, Roles, Shared, Storages, Stream,
+    Address, Allocator, Backend, Bytes, Exposure, Limits, MIB, NoRelief, Refusal, Roles, Seal, Shared, Stopped,
+    Storages, Stream,
 };
 use fastrand::Rng;
 
@@ -35,8 +36,6 @@ const KEPT: [usize; 2] = [96, 8];
 const MOST_SAVED: usize = 4;
 const MOST_EXCHANGED: usize = 16;
 
-const HOLDER: Holder = Holder { object: 1, tensor: 1 };
-
 #[derive(Clone, Copy)]
 struct Block {
     address: Address,
@@ -58,12 +57,9 @@ struct Saved(Mutex<BTreeMap<u64, Address>>);
 static SAVED: Saved = Saved(Mutex::new(BTreeMap::new()));
 
 impl Storages for Saved {
-    fn exclusive_block(&self, storage: u64, _: &[Holder]) -> Option<Address> {
-        self.0.lock().unwrap().get(&storage).copied()
-    }
-
-    fn repoint(&self, storage: u64, to: Address) {
-        self.0.lock().unwrap().insert(storage, to);
+    fn repoint(&self, number: u64, to: Address) -> bool {
+        self.0.lock().unwrap().insert(number, to);
+        true
     }
 }
 
@@ -85,7 +81,8 @@ struct Worker<'a, R> {
     streams: [Stream; 3],
     /// Small, then large.
     kept: [Vec<Block>; 2],
-    saved: Vec<Block>,
+    /// With their serial numbers, if they may move.
+    saved: Vec<(Block, Option<u64>)>,
     last_number: u64,
 }
 
@@ -139,15 +136,23 @@ impl<'a, R: Rig> Worker<'a, R> {
         self.kept[class].push(block);
     }
 
-    /// The read is still queued when this returns, so reuse that came too soon would spoil it.
-    fn check(&self, block: Block, stream: Stream) {
-        if stream != block.stream {
+    fn order(&self, stream: Stream, earlier: Stream) {
+        if stream != earlier {
             let mut events = self.soak.events.lock().unwrap();
-            let filled = events.record(block.stream).unwrap();
-            events.hold(stream, filled).unwrap();
-            events.recycle(filled);
+            let event = events.record(earlier).unwrap();
+            events.hold(stream, event).unwrap();
+            events.recycle(event);
         }
+    }
+
+    /// The read is still queued when this returns, so reuse that came too soon would spoil it.
+    fn read(&self, block: Block, stream: Stream) {
+        self.order(stream, block.stream);
         self.soak.rig.expect(stream, block.address..block.address + block.bytes, block.pattern());
+    }
+
+    fn check(&self, block: Block, stream: Stream) {
+        self.read(block, stream);
         assert!(self.soak.allocator.lock().record_stream(block.address, stream));
     }
 
@@ -178,15 +183,24 @@ impl<'a, R: Rig> Worker<'a, R> {
     fn save(&mut self) {
         let Some(block) = (self.saved.len() < MOST_SAVED).then(|| self.take(1)).flatten() else { return };
         SAVED.repoint(block.number, block.address);
-        self.soak.allocator.lock().note_saved(&SAVED, (block.number, HOLDER), block.address, block.stream);
-        self.saved.push(block);
+        // A read that nobody announces, which the move must wait for all the same.
+        self.read(block, self.streams[1]);
+        let mut allocator = self.soak.allocator.lock();
+        let serial = allocator.note_saved(block.address, block.stream);
+        serial
+            .into_iter()
+            .for_each(|serial| _ = allocator.seal_saved(serial, Seal { storages: &SAVED, ticket: block.number }));
+        self.saved.push((block, serial));
     }
 
     fn recall(&mut self) {
-        let Some(block) = self.saved.pop() else { return };
+        let Some((block, serial)) = self.saved.pop() else { return };
+        // As a program must, before the block can be freed.
+        self.order(block.stream, self.streams[1]);
         let mut allocator = self.soak.allocator.lock();
-        allocator.recall_saved(block.number, block.stream).unwrap();
-        allocator.forget_saved(block.number, HOLDER);
+        allocator.recall_saved(serial, true, block.stream).unwrap();
+        serial.into_iter().for_each(|serial| allocator.forget_saved(serial));
+        allocator.take_changed_saved();
         drop(allocator);
         let address = SAVED.0.lock().unwrap().remove(&block.number).unwrap();
         self.kept[1].push(Block { address, ..block });
@@ -211,13 +225,13 @@ impl<'a, R: Rig> Worker<'a, R> {
             7..9 => allocator.empty_cache(),
             9..11 => allocator.end_step().and_then(|_| {
                 let roles = Roles { hot: self.some_blocks(), cold: self.some_blocks(), idle: self.some_blocks() };
-                allocator.rebalance(&roles).map(drop)
+                allocator.rebalance(&roles, Stopped::Everybody).map(drop)
             }),
             11 => allocator.backend().prepare_for_fork(),
-            12 => allocator.park(None, SPILL_LIMIT),
-            13 => allocator.park(Some(&self.some_blocks()), SPILL_LIMIT),
-            14 => allocator.resume(Some(&self.some_blocks())),
-            _ => allocator.resume(None),
+            12 => allocator.park(None, SPILL_LIMIT, Exposure::Captured),
+            13 => allocator.park(Some(&self.some_blocks()), SPILL_LIMIT, Exposure::Captured),
+            14 => allocator.resume(Some(&self.some_blocks()), Exposure::Captured),
+            _ => allocator.resume(None, Exposure::Captured),
         }
         .unwrap();
     }

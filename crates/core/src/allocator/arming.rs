@@ -50,7 +50,7 @@ impl Allocator {
         if was_armed != self.arming.is_armed {
             self.forget_earlier_steps();
         }
-        if self.arming.is_armed != self.arming.sized_for.is_some() && self.geometry.aliases && self.captures == 0 {
+        if self.arming.is_armed != self.arming.sized_for.is_some() && self.geometry.aliases && self.drain()? {
             self.refit()?;
         } else if has_shrunk && self.arming.sized_for.is_some() && self.captures == 0 {
             self.enlarge_pages()?;
@@ -90,6 +90,9 @@ impl Allocator {
         let (start, lane) = (self.driver.backend.now(), self.busiest_lane());
         let (free, page_bytes) = (pool(lane, Tier::Device), self.page_bytes(Tier::Device, 0));
         if self.heap.runs_of_small_pages(free, page_bytes).iter().map(|run| run.1).sum::<usize>() < WORTH_ENLARGING {
+            return Ok(());
+        }
+        if !self.drain()? {
             return Ok(());
         }
         self.quiesce(Tier::Device)?;

@@ -18,7 +18,9 @@ impl Allocator {
     /// requests a view.
     pub(super) fn grow_freely(&mut self, lane: Lane, bytes: u64) -> Result<bool, Fault> {
         let peak = self.own_peak.max(self.recent_peak).max(self.own_live + bytes);
-        let slack = self.slack.target(peak).saturating_sub(self.driver.held(Tier::Device));
+        // Other streams' free memory is of no use to this one, so it does not count against the slack.
+        let others = self.cached() - self.heap.layout.free_bytes(pool(lane, Tier::Device));
+        let slack = self.slack.target(peak).saturating_sub(self.driver.held(Tier::Device) - others);
         let Some(site) = self.heap.site_for(lane, Tier::Device, bytes).filter(|site| site.bytes <= slack) else {
             return Ok(false);
         };
@@ -85,7 +87,8 @@ impl Allocator {
 
     /// The lane with the most free memory, which is the one that trains.
     pub(super) fn busiest_lane(&self) -> Lane {
-        self.lanes.all().max_by_key(|&lane| self.heap.layout.free_bytes(pool(lane, Tier::Device))).unwrap_or(Lane(0))
+        let free = |&lane: &Lane| self.heap.layout.free_bytes(pool(lane, Tier::Device));
+        self.heap.lanes_with_free(Tier::Device).max_by_key(free).unwrap_or(Lane(0))
     }
 
     /// The bytes that could still be reserved.
@@ -95,8 +98,7 @@ impl Allocator {
 
     /// Trying to place such a block would only fill both tiers.
     pub(super) fn is_beyond_both_tiers(&mut self, bytes: u64) -> Result<bool, Fault> {
-        let free = |lane| self.heap.layout.free_bytes(pool(lane, Tier::Spill));
-        let held = self.cached() + self.lanes.all().map(free).sum::<u64>() + self.driver.counters.all().pending.bytes;
+        let held = self.cached() + self.heap.free_bytes(Tier::Spill) + self.driver.counters.all().pending.bytes;
         let held = held + self.transfers.values().map(|transfer| transfer.copy.requested).sum::<u64>();
         let held = held + self.room_to_grow()?;
         // Asking the system what is left is slow.
@@ -113,7 +115,7 @@ impl Allocator {
     pub(super) fn shortfall(&mut self, requested: u64, spill_limit: Option<u64>) -> Refusal {
         let available = match self.driver.backend.available(Tier::Device) {
             // A broken device must not pass for a full one, or the program would retry with less.
-            Err(fault @ Fault::Failed(_)) => return fault.into(),
+            Err(fault @ (Fault::Failed(_) | Fault::Driver(..))) => return fault.into(),
             available => available.unwrap_or(0),
         };
         let counters = &self.driver.counters;

@@ -3,10 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Block, Body};
-use crate::{
-    Address, Stream, Tier,
-    heap::{owner, pool},
-};
+use crate::{Address, Stream, Tier, heap::owner};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -91,7 +88,7 @@ impl Allocator {
 
     /// Free bytes on the device's pages.
     pub fn cached(&self) -> u64 {
-        self.lanes.all().map(|lane| self.heap.layout.free_bytes(pool(lane, Tier::Device))).sum()
+        self.heap.free_bytes(Tier::Device)
     }
 
     /// Panics unless the layout, the pages, the blocks and the counters all agree.
@@ -117,7 +114,8 @@ impl Allocator {
                 "a leaked page"
             );
         }
-        assert!(self.residence.blocks().all(|address| self.live.contains(*address)), "a freed block is remembered");
+        self.validate_residence();
+        assert!(self.saved.blocks().all(|address| self.live.contains(address)), "a freed block is remembered");
         let counters = &self.driver.counters;
         assert_eq!(counters.reserved.current, self.driver.held(Tier::Device) + self.foreign.reserved);
         assert_eq!(self.own_live, self.live.values().map(|block| block.requested).sum());

@@ -2,16 +2,20 @@
 
 mod arming;
 mod balance;
+mod borrowing;
+mod exposure;
 mod growth;
 mod inspect;
 mod offload;
 mod place;
 mod relocate;
 mod residence;
+mod saved;
 mod sharing;
 mod shrink;
 mod spill;
 mod transfer;
+mod waiting;
 
 use std::ops::Range;
 
@@ -20,10 +24,13 @@ use rustc_hash::FxHashMap;
 use arming::Arming;
 use balance::Balance;
 pub use balance::Roles;
+use borrowing::Borrowing;
+pub use borrowing::Settlement;
+pub use exposure::{Exposure, Stopped};
 pub use inspect::{BlockState, LiveBlock, Segment, SegmentBlock};
-use offload::Saved;
-pub use offload::{Holder, Storages};
 use residence::Residence;
+use saved::Saved;
+pub use saved::{Seal, Storages};
 pub use sharing::Share;
 use transfer::Transfer;
 
@@ -96,8 +103,10 @@ pub struct Allocator {
     transfers: FxHashMap<Address, Transfer>,
     /// Spill pages that back the foreign allocator's pools.
     lent: FxHashMap<Address, Block>,
-    /// The serial numbers of blocks that other processes may map. Some have been freed since.
-    shared: FxHashMap<Address, u64>,
+    /// The blocks that are reached from outside the framework, with their serial numbers. Some have been freed since.
+    exposed: FxHashMap<Address, (u64, Exposure)>,
+    has_shared: bool,
+    borrowing: Option<Borrowing>,
     saved: Saved,
     arming: Arming,
     balance: Balance,
@@ -145,7 +154,9 @@ impl Allocator {
             recent_peak: 0,
             transfers: FxHashMap::default(),
             lent: FxHashMap::default(),
-            shared: FxHashMap::default(),
+            exposed: FxHashMap::default(),
+            has_shared: false,
+            borrowing: None,
             saved: Saved::default(),
             arming: Arming::default(),
             balance: Balance::default(),
@@ -211,9 +222,13 @@ impl Allocator {
         }
     }
 
-    /// Has the next request that does not fit wait for a collection, however little earlier ones freed.
+    /// Has the next request that does not fit ask for a collection, however little earlier ones freed.
     pub fn expect_garbage(&mut self) {
         self.backoff = Backoff::promising();
+    }
+
+    pub fn is_expecting_garbage(&self) -> bool {
+        self.backoff.is_promising
     }
 
     pub fn begin_capture(&mut self) {
@@ -334,13 +349,14 @@ impl Allocator {
             self.heap.release_by_tier(id, block.lane);
         }
         if let Body::Stitched(stitched) = block.body {
-            self.views.retire(&mut self.driver, stitched.view, self.lanes.stream(block.lane));
+            self.views.retire(&mut self.driver, stitched.view);
         }
     }
 
     #[cold]
     fn forget_spilling(&mut self, address: Address) {
         self.cancel_transfer(address);
+        self.live.get(address).into_iter().for_each(|block| self.saved.forget(block.serial));
         self.residence.forget(address);
         let spilled = self.spilled_at(address);
         self.driver.counters.spilled.remove(spilled);

@@ -2,18 +2,14 @@
 //!
 //! Copies start as soon as the forecast says that the pass will not fit, but a block gives up its device memory only
 //! when a request needs it. So a forecast that is too high wastes bus time, and one that is too low costs a stall.
+//!
+//! A move changes the block's address, so only a sealed block moves. Saved blocks go by their serial numbers.
 
-use std::collections::BTreeSet;
-
-use rustc_hash::FxHashMap;
-
-use super::{Allocator, Body};
-use crate::{
-    Address, Fault, MIB, Stream, Tier,
-    forecast::{Forecast, is_the_same_peak},
-    heap::pool,
-    streams::Lane,
+use super::{
+    Allocator, Body, Exposure, Seal,
+    saved::{Entry, Place},
 };
+use crate::{Address, Fault, MIB, Stream, Tier, heap::pool, streams::Lane};
 
 /// Smaller tensors cost more in driver calls than they free.
 const SMALLEST: u64 = 128 << 10;
@@ -23,128 +19,14 @@ const MOST_MARGIN_STEPS: u64 = 8;
 /// How many of the least urgent tensors are considered when one is chosen by size.
 const CANDIDATES: usize = 64;
 
-/// One saved reference to a tensor. Its fields mean something only to [`Storages`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holder {
-    pub object: u64,
-    pub tensor: u64,
-}
-
-/// The framework's side of a move. Called under the allocator's lock, so it must not block or run user code.
-pub trait Storages: Send + Sync {
-    /// The storage's block, if nothing but `holders` can reach it.
-    fn exclusive_block(&self, storage: u64, holders: &[Holder]) -> Option<Address>;
-
-    /// Only for a storage that is exclusive.
-    fn repoint(&self, storage: u64, to: Address);
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Place {
-    Device,
-    Leaving,
-    Away,
-    Returning,
-    /// Long-lived, or used on other streams or by a captured graph, so it stays where it is.
-    Pinned,
-}
-
-struct Entry {
-    holders: Vec<Holder>,
-    place: Place,
-    /// The lower, the later it is needed.
-    urgency: i64,
-    address: Address,
-    bytes: u64,
-}
-
-#[derive(Default)]
-pub(super) struct Saved {
-    storages: Option<&'static dyn Storages>,
-    entries: FxHashMap<u64, Entry>,
-    /// For each place, its storages by urgency, and their bytes.
-    queues: [BTreeSet<(i64, u64)>; 5],
-    bytes: [u64; 5],
-    clock: i64,
-    forecast: Forecast,
-    /// The device's size for this pass, plus what was already off it at the start.
-    room: u64,
-    expected: u64,
-    step: u64,
-    margin_steps: u64,
-    was_caught_short: bool,
-    most_away: u64,
-}
-
-impl Saved {
-    pub(super) fn away(&self) -> u64 {
-        self.bytes[Place::Away as usize] + self.bytes[Place::Returning as usize]
-    }
-
-    fn sent(&self) -> u64 {
-        self.away() + self.bytes[Place::Leaving as usize]
-    }
-
-    pub(super) fn blocks(&self) -> impl Iterator<Item = Address> {
-        self.entries.values().filter(|entry| entry.place != Place::Pinned).map(|entry| entry.address)
-    }
-
-    /// Then its large blocks will need new views.
-    pub(super) fn has_a_new_shape(&self) -> bool {
-        !is_the_same_peak(self.expected, self.forecast.last_peak())
-    }
-
-    fn remove(&mut self, storage: u64) -> Option<Entry> {
-        let entry = self.entries.remove(&storage)?;
-        self.queues[entry.place as usize].remove(&(entry.urgency, storage));
-        self.bytes[entry.place as usize] -= entry.bytes;
-        Some(entry)
-    }
-
-    fn insert(&mut self, storage: u64, entry: Entry) {
-        self.queues[entry.place as usize].insert((entry.urgency, storage));
-        self.bytes[entry.place as usize] += entry.bytes;
-        self.entries.insert(storage, entry);
-        self.most_away = self.most_away.max(self.away());
-    }
-
-    fn update(&mut self, storage: u64, change: impl FnOnce(&mut Entry)) {
-        if let Some(mut entry) = self.remove(storage) {
-            change(&mut entry);
-            self.insert(storage, entry);
-        }
-    }
-
-    fn queue(&self, place: Place) -> impl DoubleEndedIterator<Item = u64> {
-        self.queues[place as usize].iter().map(|&(_, storage)| storage)
-    }
-
-    fn can_move(&self, storage: u64) -> bool {
-        let entry = &self.entries[&storage];
-        self.storages.and_then(|storages| storages.exclusive_block(storage, &entry.holders)) == Some(entry.address)
-    }
-
-    /// How much must be off the device when `live` bytes are live.
-    fn excess(&self, live: u64) -> u64 {
-        (live + self.step + (self.margin_steps * self.step).min(self.room / 64)).saturating_sub(self.room)
-    }
-}
-
 impl Allocator {
-    /// Notes that autograd keeps the block at `address` for work on `stream`. Returns whether it may be moved.
-    /// `forget_saved` must be called before the holder goes.
-    pub fn note_saved(
-        &mut self,
-        storages: &'static dyn Storages,
-        (storage, holder): (u64, Holder),
-        address: Address,
-        stream: Stream,
-    ) -> bool {
+    /// Notes that autograd keeps the block at `address` for work on `stream`. Returns its serial number if it may be
+    /// moved once it is sealed. It is remembered until it is freed, or until `forget_saved`.
+    pub fn note_saved(&mut self, address: Address, stream: Stream) -> Option<u64> {
         if self.captures > 0 || !self.may_spill(0) {
-            return false;
+            return None;
         }
-        self.saved.storages = Some(storages);
-        let is_tracked = self.track(storage, holder, address, stream);
+        let serial = self.track(address, stream);
         if self.saved.forecast.is_at_start() {
             let already_off = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
             self.saved.room = self.device_size() + already_off;
@@ -152,16 +34,39 @@ impl Allocator {
         }
         let peak = self.take_recent_peak();
         self.saved.expected = self.saved.forecast.save(self.own_live, peak);
-        // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
-        let may_wait = self.saved.expected.saturating_sub(self.own_live) > self.saved.excess(self.saved.expected);
-        loop {
-            let missing = self.saved.excess(self.saved.expected).saturating_sub(self.saved.sent());
-            // After a failure the pass still runs, on spill pages.
-            if missing == 0 || self.send_one(missing, may_wait) != Ok(true) {
-                break;
-            }
+        self.send_ahead();
+        serial
+    }
+
+    /// Where a saved block is now, unless it can never move.
+    pub fn saved_address(&self, serial: u64) -> Option<Address> {
+        self.saved.get(serial).filter(|entry| entry.place != Place::Pinned).map(|entry| entry.address)
+    }
+
+    /// Lets a saved block move. Returns whether it took the seal, which it does only if it has none.
+    pub fn seal_saved(&mut self, serial: u64, seal: Seal) -> bool {
+        let may_take = self.saved.get(serial).is_some_and(|entry| entry.seal.is_none() && entry.place != Place::Pinned);
+        if may_take {
+            self.saved.seals += 1;
+            let sealed_at = self.saved.seals;
+            self.saved.update(serial, |entry| (entry.seal, entry.sealed_at) = (Some(seal), sealed_at));
         }
-        is_tracked
+        may_take
+    }
+
+    pub fn is_sealed(&self, serial: u64) -> bool {
+        self.saved.get(serial).is_some_and(|entry| entry.seal.is_some())
+    }
+
+    /// The saved blocks that have lost their seal or been freed since the last call.
+    pub fn take_changed_saved(&mut self) -> Vec<u64> {
+        std::mem::take(&mut self.saved.changed)
+    }
+
+    /// Readies the block at `address`, if it is a saved one, for work on `stream`. It stays where it is from now on.
+    pub fn touch(&mut self, address: Address, stream: impl FnOnce() -> Stream) -> Result<(), Fault> {
+        let Some(serial) = self.live.get(address).map(|block| block.serial) else { return Ok(()) };
+        if self.saved.get(serial).is_some() { self.hand_over(serial, stream()) } else { Ok(()) }
     }
 
     /// Whether this pass has sent saved tensors away.
@@ -173,37 +78,39 @@ impl Allocator {
         self.saved.forecast.is_at_start()
     }
 
-    /// Readies a saved tensor for work on `stream`, and starts bringing back those that are needed next.
-    pub fn recall_saved(&mut self, storage: u64, stream: Stream) -> Result<(), Fault> {
-        if self.saved.entries.contains_key(&storage) {
-            self.recall(storage, stream)?;
+    /// Brings a saved block back for work on `stream`, and starts on those that are needed next. `is_last` says that no
+    /// later part of this backward pass needs it.
+    pub fn recall_saved(&mut self, serial: Option<u64>, is_last: bool, stream: Stream) -> Result<(), Fault> {
+        if let Some(serial) = serial.filter(|&serial| self.saved.get(serial).is_some()) {
+            let fetched = self.fetch_now(serial);
+            self.hand_over(serial, stream).and(fetched)?;
+            if is_last {
+                self.saved.update(serial, |entry| entry.urgency = -entry.urgency.abs());
+            }
         }
         let peak = self.take_recent_peak();
         let expected = self.saved.forecast.read(self.own_live, peak);
         if self.captures == 0 {
+            self.land_arrivals()?;
             self.prefetch(self.saved.excess(expected));
         }
         Ok(())
     }
 
-    pub fn forget_saved(&mut self, storage: u64, holder: Holder) {
-        let Some(entry) = self.saved.entries.get_mut(&storage) else { return };
-        if let Some(index) = entry.holders.iter().position(|&known| known == holder) {
-            entry.holders.swap_remove(index);
-        }
-        if entry.holders.is_empty() {
-            self.stop_moving(storage);
-            self.saved.remove(storage);
-        }
+    /// For a block that autograd has let go of.
+    pub fn forget_saved(&mut self, serial: u64) {
+        self.stop_moving(serial);
+        self.saved.remove(serial);
     }
 
     /// Learns from the pass that has ended. Returns the most that was away.
     pub(super) fn end_offload_pass(&mut self, recent_peak: u64, pass_peak: u64) -> u64 {
         let saved = &mut self.saved;
         // What outlives its backward may be read by another, in the same order.
-        let read: Vec<_> =
-            saved.entries.iter().filter(|(_, entry)| entry.urgency < 0).map(|(&storage, _)| storage).collect();
-        read.into_iter().for_each(|storage| saved.update(storage, |entry| entry.urgency = -entry.urgency));
+        saved
+            .serials()
+            .into_iter()
+            .for_each(|serial| saved.update(serial, |entry| entry.urgency = entry.urgency.abs()));
         // Evictions that a right forecast did not foresee show that more is stranded than was allowed for.
         if std::mem::take(&mut saved.was_caught_short) && saved.expected + saved.step / 2 >= pass_peak {
             saved.margin_steps = (saved.margin_steps + 1).min(MOST_MARGIN_STEPS);
@@ -215,7 +122,16 @@ impl Allocator {
     /// Takes the memory of blocks that are leaving anyway, while that is cheaper than stitching.
     pub(super) fn take_from_leaving(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
         let enough = self.saved.away() + 2 * bytes + 64 * MIB;
-        while self.captures == 0 && self.may_spill(0) && self.saved.away() < enough && self.release_one()? {
+        let is_own = |allocator: &Self| {
+            let next = allocator.saved.queue(Place::Leaving).next();
+            next.is_some_and(|serial| allocator.lane_of_saved(serial) == lane)
+        };
+        while self.captures == 0
+            && self.may_spill(0)
+            && self.saved.away() < enough
+            && is_own(self)
+            && self.release_one()?
+        {
             if let Some(body) = self.take_whole(&[pool(lane, Tier::Device)], bytes) {
                 return Ok(Some(body));
             }
@@ -229,14 +145,14 @@ impl Allocator {
             return Ok(false);
         }
         let missing = wanted.saturating_sub(self.cached()).max(self.saved.step);
-        let is_later = |saved: &Saved, storage| saved.entries[&storage].urgency < urgency;
-        let returning = self.saved.queue(Place::Returning).next().filter(|&storage| is_later(&self.saved, storage));
-        if let Some(storage) = returning {
-            self.stop_moving(storage);
+        let is_later = |&serial: &u64| self.saved.entry(serial).urgency < urgency;
+        let returning = self.saved.queue(Place::Returning).next().filter(is_later);
+        if let Some(serial) = returning {
+            self.stop_moving(serial);
             return Ok(true);
         }
-        if self.release_one()? {
-            return Ok(true);
+        if self.saved.bytes(Place::Leaving) > 0 {
+            return self.release_one();
         }
         self.saved.was_caught_short = true;
         Ok(self.send_one(missing, false)? && self.release_one()?)
@@ -245,117 +161,172 @@ impl Allocator {
     /// Cancels every transfer, so that pages may change.
     pub(super) fn stop_offloading(&mut self) {
         let moving: Vec<_> = self.saved.queue(Place::Leaving).chain(self.saved.queue(Place::Returning)).collect();
-        moving.into_iter().for_each(|storage| self.stop_moving(storage));
+        moving.into_iter().for_each(|serial| self.stop_moving(serial));
     }
 
-    fn track(&mut self, storage: u64, holder: Holder, address: Address, stream: Stream) -> bool {
-        let Some(block) = self.live.get(address).filter(|block| block.requested >= SMALLEST) else { return false };
-        let must_stay =
-            stream.transient || self.lanes.stream(block.lane) != stream || self.residence.is_long_lived(address);
-        let (bytes, is_away) =
-            (block.requested, self.driver.held(Tier::Spill) > 0 && self.spilled_in(block) > block.requested / 2);
-        self.stop_moving(storage);
-        let (mut holders, was) =
-            self.saved.remove(storage).map_or((Vec::new(), None), |entry| (entry.holders, Some(entry.place)));
-        holders.push(holder);
-        let place = match was {
-            Some(Place::Pinned) => Place::Pinned,
+    /// Keeps a block at its address for good.
+    pub(super) fn pin_saved(&mut self, serial: u64) {
+        self.unseal(serial);
+        self.saved.update(serial, |entry| entry.place = Place::Pinned);
+    }
+
+    /// Waits for all work that may use the blocks sealed so far. Returns false if it has stalled.
+    pub(super) fn settle_saved(&mut self, lane: Lane) -> Result<bool, Fault> {
+        let is_done = self.driver.drain(self.lanes.lasting_stream(lane))?;
+        if is_done {
+            self.saved.settled_seals = self.saved.seals;
+        }
+        Ok(is_done)
+    }
+
+    fn track(&mut self, address: Address, stream: Stream) -> Option<u64> {
+        let block = self.live.get(address).filter(|block| block.requested >= SMALLEST)?;
+        let must_stay = stream.transient
+            || self.lanes.stream(block.lane) != stream
+            || self.residence.is_long_lived(address)
+            || self.exposure(address) > Exposure::Private;
+        let (serial, bytes) = (block.serial, block.requested);
+        let is_away = self.holds_spill_pages() && self.spilled_in(block) > bytes / 2;
+        self.unseal(serial);
+        let known = self.saved.remove(serial);
+        let place = match known {
             _ if must_stay => Place::Pinned,
+            Some(Entry { place: Place::Pinned, .. }) => Place::Pinned,
             _ if is_away => Place::Away,
             _ => Place::Device,
         };
         self.saved.clock += 1;
-        self.saved.insert(storage, Entry { holders, place, urgency: self.saved.clock, address, bytes });
-        true
+        let (urgency, has_moved) = (self.saved.clock, known.is_some_and(|entry| entry.has_moved));
+        let entry = Entry { place, urgency, address, bytes, seal: None, sealed_at: 0, sent_at: 0, has_moved };
+        self.saved.insert(serial, entry);
+        self.driver.has_spilled = true;
+        Some(serial)
     }
 
-    fn recall(&mut self, storage: u64, stream: Stream) -> Result<(), Fault> {
-        let Entry { place, urgency, address, bytes, .. } = self.saved.entries[&storage];
-        let home_stream = self.live.get(address).map(|block| self.lanes.stream(block.lane));
-        if self.captures > 0 || place == Place::Leaving {
-            self.stop_moving(storage);
-        } else if place == Place::Away && self.saved.can_move(storage) {
-            while !self.fetch(storage)? && self.evict_one(bytes, urgency)? {}
+    fn lane_of_saved(&self, serial: u64) -> Lane {
+        self.live.get(self.saved.entry(serial).address).expect("freeing a block forgets it").lane
+    }
+
+    fn unseal(&mut self, serial: u64) {
+        if self.is_sealed(serial) {
+            self.stop_moving(serial);
+            self.saved.update(serial, |entry| entry.seal = None);
+            self.saved.changed.push(serial);
         }
-        if self.saved.entries[&storage].place == Place::Returning {
-            self.finish_moving(storage, Place::Device)?;
+    }
+
+    /// Leaves a block to whoever is about to use it on `stream`.
+    fn hand_over(&mut self, serial: u64, stream: Stream) -> Result<(), Fault> {
+        if self.captures > 0 {
+            self.pin_saved(serial);
+            return Ok(());
         }
-        let is_elsewhere = home_stream.filter(|&home| home != stream && place != Place::Pinned && self.captures == 0);
-        if let Some(home) = is_elsewhere {
-            self.order_after(stream, home)?;
+        self.unseal(serial);
+        if self.saved.entry(serial).has_moved {
+            self.order_after(stream, self.lanes.stream(self.lane_of_saved(serial)))?;
         }
-        let is_pinned = self.captures > 0 || is_elsewhere.is_some();
-        self.saved.update(storage, |entry| {
-            entry.place = if is_pinned { Place::Pinned } else { entry.place };
-            // The last holder has its turn now, so only another backward can need it again.
-            entry.urgency = if entry.holders.len() == 1 { -entry.urgency.abs() } else { entry.urgency };
-        });
         Ok(())
+    }
+
+    fn fetch_now(&mut self, serial: u64) -> Result<(), Fault> {
+        let Entry { place, urgency, bytes, seal, .. } = self.saved.entry(serial);
+        if self.captures > 0 || seal.is_none() {
+            return Ok(());
+        }
+        while place == Place::Away
+            && !self.fetch(serial)?
+            && !self.could_fit(2 * bytes)?
+            && self.evict_one(bytes, urgency)?
+        {}
+        if self.saved.entry(serial).place == Place::Returning {
+            self.finish_moving(serial, Place::Device)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the blocks whose fetch has ended their new address now, since some are next used with no warning.
+    fn land_arrivals(&mut self) -> Result<(), Fault> {
+        loop {
+            let Some(serial) = self.saved.queue(Place::Returning).next_back() else { return Ok(()) };
+            if !self.has_arrived(self.saved.entry(serial).address) || !self.finish_moving(serial, Place::Device)? {
+                return Ok(());
+            }
+        }
+    }
+
+    fn send_ahead(&mut self) {
+        let excess = self.saved.excess(self.saved.expected);
+        // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
+        let may_wait = self.saved.expected.saturating_sub(self.own_live) > excess;
+        // After a failure the pass still runs, on spill pages.
+        while excess > self.saved.sent() && self.send_one(excess - self.saved.sent(), may_wait) == Ok(true) {}
     }
 
     fn prefetch(&mut self, must_stay_away: u64) {
         loop {
-            let saved = &self.saved;
-            let next = saved.queue(Place::Away).rev().take(8).find(|&storage| saved.can_move(storage));
-            let Some(storage) = next.filter(|storage| saved.entries[storage].urgency > 0) else { return };
-            let fits = saved.bytes[Place::Away as usize] - saved.entries[&storage].bytes >= must_stay_away;
-            if !fits || self.fetch(storage) != Ok(true) {
+            let Some(serial) = self.saved.queue(Place::Away).next_back() else { return };
+            let Entry { urgency, bytes, .. } = self.saved.entry(serial);
+            if urgency < 0 || self.saved.bytes(Place::Away) - bytes < must_stay_away || self.fetch(serial) != Ok(true) {
                 return;
             }
         }
     }
 
-    fn fetch(&mut self, storage: u64) -> Result<bool, Fault> {
-        let started = self.start_transfer(self.saved.entries[&storage].address, Tier::Device)?;
-        if started {
-            self.saved.update(storage, |entry| entry.place = Place::Returning);
-        }
-        Ok(started)
+    fn fetch(&mut self, serial: u64) -> Result<bool, Fault> {
+        self.start_moving(serial, Tier::Device, Place::Returning)
     }
 
     /// Starts the least urgent tensor that is not much larger than `missing`, or failing that the smallest.
     fn send_one(&mut self, missing: u64, may_wait: bool) -> Result<bool, Fault> {
         let saved = &self.saved;
-        let candidates = || saved.queue(Place::Device).filter(|&storage| saved.can_move(storage)).take(CANDIDATES);
-        let bytes = |storage: &u64| saved.entries[storage].bytes;
-        let fitting = candidates().find(|storage| bytes(storage) <= missing + saved.step / 2);
-        let Some(storage) = fitting.or_else(|| candidates().min_by_key(bytes).filter(|_| !may_wait)) else {
-            return Ok(false);
-        };
-        let started = self.start_transfer(self.saved.entries[&storage].address, Tier::Spill)?;
+        let candidates = || saved.queue(Place::Device).take(CANDIDATES);
+        let bytes = |&serial: &u64| saved.entry(serial).bytes;
+        let fitting = candidates().find(|serial| bytes(serial) <= missing + saved.step / 2);
+        match fitting.or_else(|| candidates().min_by_key(bytes).filter(|_| !may_wait)) {
+            Some(serial) => self.start_moving(serial, Tier::Spill, Place::Leaving),
+            None => Ok(false),
+        }
+    }
+
+    fn start_moving(&mut self, serial: u64, to: Tier, place: Place) -> Result<bool, Fault> {
+        let (Entry { address, sealed_at, .. }, seals) = (self.saved.entry(serial), self.saved.seals);
+        let started = self.start_transfer(address, to, sealed_at <= self.saved.settled_seals)?;
         if started {
-            self.saved.update(storage, |entry| entry.place = Place::Leaving);
+            self.saved.update(serial, |entry| (entry.place, entry.sent_at) = (place, seals));
         }
         Ok(started)
     }
 
     fn release_one(&mut self) -> Result<bool, Fault> {
-        let Some(storage) = self.saved.queue(Place::Leaving).next() else { return Ok(false) };
-        self.finish_moving(storage, Place::Away).map(|()| true)
+        let Some(serial) = self.saved.queue(Place::Leaving).next() else { return Ok(false) };
+        self.finish_moving(serial, Place::Away)
     }
 
-    /// Falls back on cancelling if the tensor has been reached meanwhile, as a weak reference can do.
-    fn finish_moving(&mut self, storage: u64, place: Place) -> Result<(), Fault> {
-        let from = self.saved.entries[&storage].address;
-        let moved = if self.saved.can_move(storage) { self.finish_transfer(from)? } else { None };
-        match moved.zip(self.saved.storages) {
-            Some((address, storages)) => {
-                storages.repoint(storage, address);
-                self.saved.update(storage, |entry| (entry.place, entry.address) = (place, address));
-            }
-            None => self.stop_moving(storage),
+    /// Cancels the move instead if the tensor has been reached meanwhile. Returns false if the copy has stalled.
+    fn finish_moving(&mut self, serial: u64, place: Place) -> Result<bool, Fault> {
+        let Entry { address: from, seal, sent_at, sealed_at, .. } = self.saved.entry(serial);
+        let Some(to) = self.await_transfer(from)? else { return Ok(false) };
+        // A copy off the device began behind a fence or a drain, unless the block was settled already.
+        if place == Place::Away && sealed_at > self.saved.settled_seals {
+            self.saved.settled_seals = sent_at;
         }
-        Ok(())
+        if seal.is_some_and(|seal| seal.storages.repoint(seal.ticket, to)) {
+            self.finish_transfer(from);
+            self.saved.update(serial, |entry| (entry.place, entry.address, entry.has_moved) = (place, to, true));
+        } else {
+            self.unseal(serial);
+        }
+        Ok(true)
     }
 
-    fn stop_moving(&mut self, storage: u64) {
-        let Some(&Entry { place, address, .. }) = self.saved.entries.get(&storage) else { return };
+    fn stop_moving(&mut self, serial: u64) {
+        let Some(Entry { place, address, .. }) = self.saved.get(serial) else { return };
         let stays = match place {
             Place::Leaving => Place::Device,
             Place::Returning => Place::Away,
             _ => return,
         };
         self.cancel_transfer(address);
-        self.saved.update(storage, |entry| entry.place = stays);
+        self.saved.update(serial, |entry| entry.place = stays);
     }
 }

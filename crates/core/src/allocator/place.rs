@@ -1,7 +1,7 @@
 //! Finds memory for a request that no free extent of its stream fits, by the cheapest means first.
 
-use super::{Allocator, Block, Body, Stitched};
-use crate::{Fault, Stream, Tier, heap::pool, layout::Pool, stitch::Plan, streams::Lane};
+use super::{Allocator, Body, Stitched};
+use crate::{Fault, Tier, heap::pool, layout::Pool, stitch::Plan, streams::Lane};
 
 impl Allocator {
     /// For the program's own requests, which may also have the memory of saved tensors that are on their way out.
@@ -32,34 +32,14 @@ impl Allocator {
     }
 
     fn place_in_pieces(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
-        let own = pool(lane, Tier::Device);
-        let pools = self.pools_open_to(lane);
-        if let Some(body) = self.assemble(Plan::new(bytes), &pools, (lane, Tier::Device))? {
-            return Ok(Some(body));
+        match self.assemble(Plan::new(bytes), &[pool(lane, Tier::Device)], (lane, Tier::Device))? {
+            None => self.place_after_waiting(lane, bytes),
+            body => Ok(body),
         }
-        // Waiting on another stream costs overlap, and can deadlock collectives, so only a full device does it.
-        while self.captures == 0 && (self.adopt_oldest_pending(lane)? || self.adopt_other_lanes(lane)?) {
-            if let Some(body) = self.assemble(Plan::new(bytes), &[own], (lane, Tier::Device))? {
-                return Ok(Some(body));
-            }
-        }
-        Ok(None)
     }
 
     pub(super) fn take_whole(&mut self, pools: &[Pool], bytes: u64) -> Option<Body> {
         pools.iter().find_map(|&pool| self.heap.layout.take(pool, bytes)).map(Body::Plain)
-    }
-
-    /// The lane's own free memory, then that of streams with no unfinished work.
-    fn pools_open_to(&mut self, lane: Lane) -> Vec<Pool> {
-        let mut pools = vec![pool(lane, Tier::Device)];
-        for other in self.lanes.all().filter(|&other| other != lane && self.captures == 0) {
-            let (theirs, stream) = (pool(other, Tier::Device), self.lanes.stream(other));
-            if self.heap.layout.free_bytes(theirs) > 0 && !stream.transient && self.driver.backend.is_idle(stream) {
-                pools.push(theirs);
-            }
-        }
-        pools
     }
 
     /// Completes `start` from `pools`, adding as few pages to `grown` as it can.
@@ -104,45 +84,5 @@ impl Allocator {
         };
         let pieces = plan.pieces.into_iter().map(|piece| self.heap.layout.carve(piece.hole, piece.range)).collect();
         Ok(Some(Body::Stitched(Box::new(Stitched { pieces, view }))))
-    }
-
-    /// Holds `lane` until the oldest pending block is out of use, and gives it that block's memory.
-    fn adopt_oldest_pending(&mut self, lane: Lane) -> Result<bool, Fault> {
-        let Some(owner) = self.pending.blocks().next().map(|block| block.lane) else { return Ok(false) };
-        self.order_after(self.lanes.stream(lane), self.lanes.stream(owner))?;
-        let stream = self.lanes.stream(lane);
-        let block =
-            self.pending.take_oldest(&mut *self.driver.backend, |backend, event| backend.hold(stream, event))?;
-        block.into_iter().for_each(|block| self.recycle_pending(Block { lane, ..block }));
-        Ok(true)
-    }
-
-    /// Holds `lane` behind every stream that has free memory, and gives it that memory.
-    fn adopt_other_lanes(&mut self, lane: Lane) -> Result<bool, Fault> {
-        let mut adopted = false;
-        for other in self.lanes.all().filter(|&other| other != lane) {
-            let tiers = [Tier::Device, Tier::Spill];
-            if tiers.iter().any(|&tier| self.heap.layout.free_bytes(pool(other, tier)) > 0) {
-                self.order_after(self.lanes.stream(lane), self.lanes.stream(other))?;
-                tiers.iter().for_each(|&tier| self.heap.layout.merge_pools(pool(other, tier), pool(lane, tier)));
-                adopted = true;
-            }
-        }
-        Ok(adopted)
-    }
-
-    /// Holds `stream` until the work now queued on `earlier` is done.
-    pub(super) fn order_after(&mut self, stream: Stream, earlier: Stream) -> Result<(), Fault> {
-        if stream == earlier {
-            return Ok(());
-        }
-        // Another device's can only be a live block's guest, which must last until that block is freed.
-        if earlier.transient && earlier.device == stream.device {
-            return self.driver.synchronize();
-        }
-        let event = self.driver.backend.record(earlier)?;
-        let held = self.driver.backend.hold(stream, event);
-        self.driver.backend.recycle(event);
-        held
     }
 }

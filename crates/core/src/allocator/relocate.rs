@@ -1,16 +1,17 @@
 //! Moves live blocks between tiers under the same addresses, page by page.
 //!
-//! Callers must know that no other thread uses the device until the call returns.
+//! A page stays if any block on it is more exposed than the caller can answer for.
 
 use std::{collections::BTreeMap, ops::Range};
 
 use rustc_hash::FxHashSet;
 
-use super::{Allocator, Block, Body};
+use super::{Allocator, Block, Body, Exposure};
 use crate::{
     Address, Fault, Page, Tier,
+    driver::Driver,
     layout::ExtentId,
-    remap::{Chunk, WAVES, remap, scratch_bytes},
+    remap::{Chunk, WAVES, remap, return_unseen, scratch_bytes},
 };
 
 /// A move of this many of the largest pages joins them in pairs, so that the driver's calls keep up with the copy.
@@ -24,45 +25,68 @@ struct Tenants {
     /// The piece of a stitched block that each alias is for.
     pieces: Vec<ExtentId>,
     contents: Vec<(Range<Address>, u64)>,
-    /// Another process would go on using the old page.
-    is_shared: bool,
+    /// That of the most exposed block.
+    exposure: Exposure,
+}
+
+/// How pages may move.
+#[derive(Clone, Copy)]
+pub(super) struct Permit {
+    /// The highest exposure whose users are all stopped, or cannot see the move.
+    pub(super) up_to: Exposure,
+    /// Other threads are running, so only `Backend::return_unseen` will do.
+    pub(super) is_unseen: bool,
+}
+
+impl Permit {
+    pub(super) fn stopped(up_to: Exposure) -> Self {
+        Self { up_to, is_unseen: false }
+    }
 }
 
 impl Allocator {
     /// Moves the pages that hold nothing but `blocks`, in their order, until `enough` bytes have left the device or
     /// `limit` bytes of spill pages are held.
-    pub(super) fn move_out(&mut self, blocks: &[Address], enough: u64, limit: u64) -> Result<(), Fault> {
+    pub(super) fn move_out(
+        &mut self,
+        blocks: &[Address],
+        enough: u64,
+        limit: u64,
+        permit: Permit,
+    ) -> Result<(), Fault> {
         let (tenants, chosen) = (self.prepare_to_relocate(Tier::Device)?, FxHashSet::from_iter(blocks));
         let mut pages = self.pages_under(blocks, Tier::Device);
-        pages.retain(|(at, _)| !tenants[at].is_shared && tenants[at].blocks.iter().all(|block| chosen.contains(block)));
+        pages.retain(|(at, _)| {
+            tenants[at].exposure <= permit.up_to && tenants[at].blocks.iter().all(|block| chosen.contains(block))
+        });
         let wanted = total(&pages).min(enough);
         if self.spill_room(limit)? < wanted {
             self.shrink(Tier::Spill, u64::MAX)?;
         }
         let room = self.spill_room(limit)?;
-        self.relocate(first_bytes(pages, enough, room), tenants, Tier::Spill)
+        self.relocate(first_bytes(pages, enough, room), tenants, Tier::Spill, permit)
     }
 
     /// Moves the spill pages under `blocks` to the device, in their order, up to `most` bytes.
-    pub(super) fn move_home(&mut self, blocks: &[Address], most: u64) -> Result<(), Fault> {
+    pub(super) fn move_home(&mut self, blocks: &[Address], most: u64, permit: Permit) -> Result<(), Fault> {
         let tenants = self.prepare_to_relocate(Tier::Spill)?;
         let lent = self.pages_of(self.lent.values()).map(|(at, _)| at).collect::<FxHashSet<_>>();
         let mut pages = self.pages_under(blocks, Tier::Spill);
-        pages.retain(|(at, _)| !tenants[at].is_shared && !lent.contains(at));
+        pages.retain(|(at, _)| tenants[at].exposure <= permit.up_to && !lent.contains(at));
         let pages = first_bytes(pages, u64::MAX, most);
         let missing = total(&pages).saturating_sub(self.room_to_grow()?);
         self.shrink(Tier::Device, missing)?;
         let pages = first_bytes(pages, u64::MAX, self.room_to_grow()?);
-        self.relocate(pages, tenants, Tier::Device)
+        self.relocate(pages, tenants, Tier::Device, permit)
     }
 
     /// Replaces the spill pages that the backend can no longer keep off the device, as after `fork`.
-    pub(super) fn renew_stale_pages(&mut self) -> Result<(), Fault> {
+    pub(super) fn renew_stale_pages(&mut self, permit: Permit) -> Result<(), Fault> {
         self.shrink(Tier::Spill, u64::MAX)?;
         let tenants = self.prepare_to_relocate(Tier::Spill)?;
-        let pages =
-            self.heap.all_pages().filter(|&(at, page)| self.driver.backend.is_stale(page) && tenants.contains_key(&at));
-        self.relocate(pages.collect(), tenants, Tier::Spill)
+        let may_move = |at| tenants.get(&at).is_some_and(|tenants| tenants.exposure <= permit.up_to);
+        let pages = self.heap.all_pages().filter(|&(at, page)| self.driver.backend.is_stale(page) && may_move(at));
+        self.relocate(pages.collect(), tenants, Tier::Spill, permit)
     }
 
     fn prepare_to_relocate(&mut self, from: Tier) -> Result<BTreeMap<Address, Tenants>, Fault> {
@@ -73,14 +97,14 @@ impl Allocator {
         self.quiesce(from)?;
         let mut tenants = BTreeMap::<_, Tenants>::new();
         for (address, block) in self.live.iter() {
-            let mut seen_at = address;
+            let (mut seen_at, exposure) = (address, self.exposure(address));
             for (id, piece) in block.body.extents().iter().map(|&id| (id, self.heap.layout[id].range())) {
                 for (home, page) in self.heap.pages(piece.clone()) {
                     let start = piece.start.max(home);
                     let bytes = piece.end.min(home + page.bytes) - start;
                     let on_page = tenants.entry(home).or_default();
                     on_page.blocks.push(address);
-                    on_page.is_shared |= self.shared.get(&address) == Some(&block.serial);
+                    on_page.exposure = on_page.exposure.max(exposure);
                     on_page.contents.push((seen_at..seen_at + bytes, start - home));
                     if let Body::Stitched(_) = block.body {
                         on_page.aliases.push(seen_at - (start - home));
@@ -112,7 +136,11 @@ impl Allocator {
         pages: Vec<(Address, Page)>,
         tenants: BTreeMap<Address, Tenants>,
         to: Tier,
+        permit: Permit,
     ) -> Result<(), Fault> {
+        if pages.is_empty() {
+            return Ok(());
+        }
         let chunks = self.chunks(pages, tenants);
         let take = |wave| {
             let bytes = scratch_bytes(&chunks, wave).max(self.geometry.granule);
@@ -121,11 +149,15 @@ impl Allocator {
         let Some(((scratch, addresses), wave)) = WAVES.into_iter().find_map(take) else { return Ok(()) };
         let (start, before) = (self.driver.backend.now(), self.spilled_by_blocks());
         let mut changed = Vec::new();
-        let result = remap(&mut self.driver, chunks, (to, addresses, wave), |driver, chunk, new| {
+        let landed = |driver: &mut Driver, chunk: Chunk, new: Page| {
             chunk.pages.iter().for_each(|&old| driver.set_aside(old));
             driver.counters.spill_moved_bytes += new.bytes;
             changed.push((chunk.home, new));
-        });
+        };
+        let result = match permit.is_unseen {
+            true => return_unseen(&mut self.driver, chunks, landed),
+            false => remap(&mut self.driver, chunks, (to, addresses, wave), landed),
+        };
         self.views.return_scratch(scratch);
         self.heap.replace_pages(changed);
         for block in self.live.values_mut() {
@@ -134,6 +166,7 @@ impl Allocator {
                 stitched.view.follow(&self.heap, &pieces);
             }
         }
+        self.recount_residence();
         let after = self.spilled_by_blocks();
         self.driver.counters.spilled.shift(before, after);
         self.driver.counters.spill_nanos += (self.driver.backend.now() - start).as_nanos() as u64;

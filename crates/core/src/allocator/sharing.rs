@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use super::Allocator;
+use super::{Allocator, Exposure};
 use crate::{Address, Fault, Page};
 
 /// Names one block for good, though its address may be used again.
@@ -15,18 +15,15 @@ pub struct Share {
 impl Allocator {
     /// Also returns where the block starts in its first page. `None` if no block starts at `address`.
     pub fn share(&mut self, address: Address) -> Option<(Share, u64)> {
+        self.expose(address, Exposure::Registered);
         let block = self.live.get(address)?;
-        if self.shared.len() == self.shared.capacity() {
-            self.shared.retain(|address, serial| self.live.get(*address).is_some_and(|block| block.serial == *serial));
-            self.shared.reserve(self.shared.len());
-        }
-        self.shared.insert(address, block.serial);
+        self.has_shared = true;
         let first = self.heap.layout[block.body.extents()[0]].start;
         Some((Share { address, serial: block.serial }, first - self.heap.floor(first)))
     }
 
     pub fn has_shared(&self) -> bool {
-        !self.shared.is_empty()
+        self.has_shared
     }
 
     /// The pages that hold the block when mapped side by side.
@@ -42,7 +39,7 @@ impl Allocator {
     }
 
     fn check_share(&self, share: Share) -> Result<(), Fault> {
-        let is_shared = self.shared.get(&share.address) == Some(&share.serial);
+        let is_shared = self.exposure(share.address) == Exposure::Registered;
         let block = self.live.get(share.address).filter(|block| is_shared && block.serial == share.serial);
         block.map(drop).ok_or_else(|| Fault::Failed("the tensor has been freed. Send it again".into()))
     }

@@ -1,7 +1,7 @@
 //! Gives idle pages back.
 
 use super::Allocator;
-use crate::{Bound, Fault, Limits, Tier, heap::pool, slack::Slack};
+use crate::{Backend, Bound, Fault, Limits, Tier, heap::pool, slack::Slack, streams::Lane};
 
 impl Allocator {
     /// Waits for the device, then gives back every page with no live block on it. Does nothing during capture.
@@ -29,20 +29,25 @@ impl Allocator {
             self.driver.destroy_spare(enough);
         }
         // Nothing is in flight, so one lane can own it all, and pages split between lanes become whole.
-        let mut lanes = self.lanes.all();
-        let Some(first) = lanes.next() else { return Ok(0) };
-        lanes.for_each(|other| self.heap.layout.merge_pools(pool(other, tier), pool(first, tier)));
-        let released = self.heap.shrink(&mut self.driver, pool(first, tier), enough);
+        self.heap.merge_lanes(Lane(0), tier);
+        let released = self.heap.shrink(&mut self.driver, pool(Lane(0), tier), enough);
         self.forget_spilling_if_over();
         self.driver.sweep().map(|()| released)
+    }
+
+    /// Gives back the idle spill pages, unless the device's work has stalled.
+    pub fn release_spill_pages(&mut self) -> Result<(), Fault> {
+        if self.holds_spill_pages() && self.drain()? {
+            self.shrink(Tier::Spill, u64::MAX)?;
+        }
+        Ok(())
     }
 
     /// Waits until no work uses any freed block, and closes the idle views that map pages of `tier`.
     pub(super) fn quiesce(&mut self, tier: Tier) -> Result<(), Fault> {
         // One by one, since a guest stream may belong to another device.
-        while let Some(block) =
-            self.pending.take_oldest(&mut *self.driver.backend, |backend, event| backend.finish(event))?
-        {
+        let finish = |backend: &mut dyn Backend, event| backend.finish(event).map(|()| true);
+        while let Some(block) = self.pending.take_oldest(&mut *self.driver.backend, finish)? {
             self.recycle_pending(block);
         }
         self.driver.synchronize()?;

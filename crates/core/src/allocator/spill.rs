@@ -22,11 +22,21 @@ impl Allocator {
                 return Ok(self.admit(Block::new(body, requested, lane)));
             }
         }
-        let body = self.overflow(lane, bytes)?.ok_or_else(|| self.shortfall(requested, Some(self.limits.spill)))?;
-        let block = Block::new(body, requested, lane);
+        self.overflow(lane, requested)?.ok_or_else(|| self.shortfall(requested, Some(self.limits.spill)))
+    }
+
+    /// Allocates on what is left of the device, and on spill pages for the rest.
+    pub(super) fn overflow(&mut self, lane: Lane, requested: u64) -> Result<Option<Address>, Fault> {
+        let mut body = self.place_on_both_tiers(lane, self.rounded(requested))?;
+        if body.is_none() && self.adopt_other_lanes(lane)? {
+            body = self.place_on_both_tiers(lane, self.rounded(requested))?;
+        }
+        let Some(block) = body.map(|body| Block::new(body, requested, lane)) else { return Ok(None) };
         let spilled = self.spilled_in(&block);
         self.note_overflow(spilled);
-        Ok(self.admit(block))
+        let address = self.admit(block);
+        self.residence.note_arrival(address, spilled);
+        Ok(Some(address))
     }
 
     /// Spill pages that the foreign allocator will divide into blocks of its own, which it counts itself.
@@ -55,11 +65,7 @@ impl Allocator {
         Ok(Some(bytes))
     }
 
-    fn could_fit(&mut self, bytes: u64) -> Result<bool, Fault> {
-        Ok(self.cached() + self.driver.counters.all().pending.bytes + self.room_to_grow()? >= bytes)
-    }
-
-    fn overflow(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
+    fn place_on_both_tiers(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
         if let Some(body) = self.place(lane, bytes)? {
             return Ok(Some(body));
         }

@@ -9,12 +9,15 @@ pub(super) struct Transfer {
     /// Holds the copy's memory, and counts in no figure.
     pub(super) copy: Block,
     stream: Stream,
+    /// All the work that the device had when the copy was queued, which the copy waits for.
+    fence: Option<Event>,
     done: Event,
 }
 
 impl Allocator {
-    /// Starts copying the block, which nothing may write to from now on. Returns whether there was room.
-    pub(super) fn start_transfer(&mut self, address: Address, to: Tier) -> Result<bool, Fault> {
+    /// Starts copying the block, which nothing may use from now on. `is_settled` says that all work that ever used it
+    /// is known to be done. Returns whether it could.
+    pub(super) fn start_transfer(&mut self, address: Address, to: Tier, is_settled: bool) -> Result<bool, Fault> {
         let Some(&Block { requested, lane, .. }) = self.live.get(address) else { return Ok(false) };
         let stream = match self.driver.backend.copy_stream(to) {
             // Another process may have left no memory for a stream. Spill pages need none.
@@ -27,26 +30,57 @@ impl Allocator {
         };
         let Some(body) = body else { return Ok(false) };
         let copy = Block::new(body, requested, lane);
-        match self.enqueue_copy(address, &copy, stream, to == Tier::Spill && self.saved.has_a_new_shape()) {
+        // Only copies off the device wait behind a fence, so a fetch is never stuck behind a stalled one.
+        let fence = if to == Tier::Spill { self.driver.backend.record_all() } else { Ok(None) };
+        let is_ordered = match &fence {
+            Ok(Some(fence)) => self.driver.backend.hold(stream, *fence).map(|()| true),
+            Ok(None) if is_settled => Ok(true),
+            Ok(None) => self.settle_saved(lane),
+            Err(fault) => Err(fault.clone()),
+        };
+        let (fence, gives_way) = (fence.ok().flatten(), to == Tier::Spill && self.saved.has_a_new_shape());
+        let done = match is_ordered {
+            Ok(true) => self.enqueue_copy(address, &copy, stream, gives_way),
+            unordered => {
+                fence.into_iter().for_each(|fence| self.driver.backend.recycle(fence));
+                self.recycle(copy);
+                return unordered;
+            }
+        };
+        match done {
             Ok(done) => {
                 self.driver.counters.spill_moved_bytes += requested;
                 self.driver.counters.streamed_bytes += requested;
-                self.transfers.insert(address, Transfer { copy, stream, done });
+                self.transfers.insert(address, Transfer { copy, stream, fence, done });
                 Ok(true)
             }
             Err(fault) => {
+                fence.into_iter().for_each(|fence| self.driver.backend.recycle(fence));
                 self.abandon(address, copy, stream);
                 Err(fault)
             }
         }
     }
 
-    /// Holds the block's stream until the copy is done, frees the original, and returns the block's new address.
-    pub(super) fn finish_transfer(&mut self, address: Address) -> Result<Option<Address>, Fault> {
-        let Some(transfer) = self.transfers.get(&address) else { return Ok(None) };
-        self.driver.backend.hold(self.lanes.stream(transfer.copy.lane), transfer.done)?;
-        let Transfer { copy, done, .. } = self.transfers.remove(&address).expect("just seen");
-        self.driver.backend.recycle(done);
+    /// Holds the block's stream until the copy is done, and returns the copy's address. `None` if the copy waits for
+    /// stalled work, behind which the stream might never run again.
+    pub(super) fn await_transfer(&mut self, address: Address) -> Result<Option<Address>, Fault> {
+        let transfer = &self.transfers[&address];
+        let own = self.lanes.stream(transfer.copy.lane);
+        if transfer.fence.is_some() && !self.driver.backend.finish_unless_stalled(transfer.fence, Some(own))? {
+            return Ok(None);
+        }
+        self.driver.backend.hold(own, transfer.done)?;
+        Ok(Some(self.address_of(&transfer.copy.body)))
+    }
+
+    pub(super) fn has_arrived(&mut self, address: Address) -> bool {
+        self.driver.backend.is_done(self.transfers[&address].done) == Ok(true)
+    }
+
+    /// Follows `await_transfer`: frees the original, and gives the block the copy's address.
+    pub(super) fn finish_transfer(&mut self, address: Address) {
+        let (copy, _) = self.take_transfer(address).expect("it was awaited");
         let original = self.live.remove(address).expect("freeing a block cancels its transfer");
         let (before, after) = (self.spilled_in(&original), self.spilled_in(&copy));
         self.driver.counters.spilled.shift(before, after);
@@ -57,14 +91,19 @@ impl Allocator {
         self.recycle(original);
         let moved_to = self.address_of(&copy.body);
         self.live.insert(moved_to, copy);
-        Ok(Some(moved_to))
+        self.residence.note_arrival(moved_to, after);
     }
 
     pub(super) fn cancel_transfer(&mut self, address: Address) {
-        if let Some(Transfer { copy, stream, done }) = self.transfers.remove(&address) {
-            self.driver.backend.recycle(done);
+        if let Some((copy, stream)) = self.take_transfer(address) {
             self.abandon(address, copy, stream);
         }
+    }
+
+    fn take_transfer(&mut self, address: Address) -> Option<(Block, Stream)> {
+        let Transfer { copy, stream, fence, done } = self.transfers.remove(&address)?;
+        fence.into_iter().chain([done]).for_each(|event| self.driver.backend.recycle(event));
+        Some((copy, stream))
     }
 
     /// Spill pages cost as much to map as to fill, so a block there is stitched only at the limit.
@@ -86,8 +125,11 @@ impl Allocator {
         stream: Stream,
         gives_way: bool,
     ) -> Result<Event, Fault> {
+        // The lane comes after the last use of the copy's memory. No fence covers another device's streams.
         let guests = self.guests.get(&address).cloned().unwrap_or_default();
-        for user in guests.into_iter().chain([self.lanes.stream(copy.lane)]) {
+        for user in
+            guests.into_iter().filter(|guest| guest.device != stream.device).chain([self.lanes.stream(copy.lane)])
+        {
             self.order_after(stream, user)?;
         }
         let to = self.address_of(&copy.body);

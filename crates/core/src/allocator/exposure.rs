@@ -1,0 +1,82 @@
+//! Who can reach a block besides the framework's own operators, and so when its pages may move.
+//!
+//! A block moves only if the move cannot be seen, or if all who can reach it are known to be stopped.
+
+use super::{Allocator, relocate::Permit};
+use crate::{Address, Tier};
+
+/// It only rises, until the block is freed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exposure {
+    #[default]
+    Private,
+    /// The program has read its address, and may have given that to any thread.
+    Address,
+    /// Another library has an array on it.
+    Exported,
+    /// Its address was taken during a graph capture, perhaps for a collective.
+    Captured,
+    /// A peer, another process or a device holds its pages themselves.
+    Registered,
+}
+
+/// Who is known not to touch memory until the call that is given this returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stopped {
+    Nobody,
+    /// Whoever works through the framework.
+    Framework,
+    /// Those too that may have a bare address.
+    Everybody,
+}
+
+impl Allocator {
+    /// Does nothing if no block starts at `address`.
+    pub fn expose(&mut self, address: Address, exposure: Exposure) {
+        let Some(&super::Block { serial, .. }) = self.live.get(address) else { return };
+        let exposure = exposure.max(self.exposure(address));
+        if self.exposed.len() == self.exposed.capacity() {
+            self.exposed.retain(|&at, entry| self.live.get(at).is_some_and(|block| block.serial == entry.0));
+            self.exposed.reserve(self.exposed.len());
+        }
+        self.exposed.insert(address, (serial, exposure));
+        self.pin_saved(serial);
+    }
+
+    /// `expose`, for every block that overlaps `bytes` from `start`.
+    pub fn expose_range(&mut self, start: Address, bytes: u64, exposure: Exposure) {
+        if self.live.get(start).is_some_and(|block| bytes <= block.requested) {
+            return self.expose(start, exposure);
+        }
+        let end = start.saturating_add(bytes);
+        let blocks = self.live.iter().filter(|(at, block)| *at < end && start < at + block.requested);
+        blocks.map(|(at, _)| at).collect::<Vec<_>>().into_iter().for_each(|at| self.expose(at, exposure));
+    }
+
+    pub fn exposure(&self, address: Address) -> Exposure {
+        let is_current = |entry: &&(u64, Exposure)| self.live.get(address).is_some_and(|block| block.serial == entry.0);
+        self.exposed.get(&address).filter(is_current).map_or(Exposure::Private, |entry| entry.1)
+    }
+
+    /// Says that the process can register memory with a network card. Any block that it has exposed may then be.
+    pub fn note_network_card(&mut self) {
+        self.exposed.values_mut().for_each(|entry| entry.1 = Exposure::Registered);
+    }
+
+    /// Whether blocks can come home while other threads run.
+    pub fn can_return_unseen(&self) -> bool {
+        self.driver.backend.can_return_unseen()
+    }
+
+    /// For a move that the program did not ask for. `None` if nothing may move.
+    pub(super) fn permit(&self, to: Tier, stopped: Stopped) -> Option<Permit> {
+        match stopped {
+            _ if to == Tier::Device && self.can_return_unseen() => {
+                Some(Permit { up_to: Exposure::Exported, is_unseen: true })
+            }
+            Stopped::Nobody => None,
+            Stopped::Framework => Some(Permit::stopped(Exposure::Private)),
+            Stopped::Everybody => Some(Permit::stopped(Exposure::Address)),
+        }
+    }
+}
