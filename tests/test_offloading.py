@@ -16,7 +16,7 @@ def step(mib=4):
     before = figures()["spill_moved_bytes"] if elbowroom.stats()["devices"] else 0
     forward(mib).sum().backward()
     return (figures()["spill_moved_bytes"] - before) / MiB
-is_armed = lambda: torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+is_armed = elbowroom._native.is_offloading
 """
 
 

@@ -9,7 +9,7 @@ def on_torch_import() -> None:
         settings = _native.Settings.from_environment()
         if settings is None:
             return
-        install_with(settings, settings.origins or None, for_origins=settings.record is not None)
+        install_with(settings, settings.origins or None)
 
         from elbowroom._reporter import Reporter
         from elbowroom._steps import warn_of_growth

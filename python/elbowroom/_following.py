@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def follow_torch() -> None:
     import torch
 
+    from elbowroom._exports import follow_exports
     from elbowroom._pressure import review
     from elbowroom._sharing import follow_sent_tensors
     from elbowroom._steps import follow_optimizers
@@ -24,6 +25,7 @@ def follow_torch() -> None:
     autograd: Any = torch.autograd
     run, current_task = autograd._engine_run_backward, torch._C._current_graph_task_id
     autograd._engine_run_backward = _native.ReviewedBackward(run, review, current_task)
+    follow_exports()
     follow_optimizers()
     follow_sent_tensors()
     torch.OutOfMemoryError.__str__ = _with_whole_diagnosis  # type: ignore[method-assign, assignment]

@@ -57,27 +57,21 @@ def install(
     install_with(_native.Settings(_as_text(budget), _as_text(spill), _as_text(device)), origins)
 
 
-def install_for_origins() -> None:
-    """`install()` for a caller that goes on to `noting_origins`, whose shim is built meanwhile."""
-    install_with(_native.Settings(None, None, None), None, for_origins=True)
-
-
-def install_with(settings: _native.Settings, origins: bool | None, for_origins: bool = False) -> None:
+def install_with(settings: _native.Settings, origins: bool | None) -> None:
     global _keeps_origins
-    _native.install(settings, TorchBuild(), for_origins or bool(origins))
+    _native.install(settings, TorchBuild())
     follow_torch()
     if _native.manages("cuda"):
         narrow_mem_get_info()
     if origins is not None and origins != _keeps_origins:
-        _load_autograd_shim()
         _native.set_origins(origins)
         _keeps_origins = origins
 
 
 @functools.cache
-def install_to_watch(for_origins: bool = False) -> None:
+def install_to_watch() -> None:
     """Goes under both CPU and GPU tensors. A device that the user has not asked for gets no budget and never spills."""
-    _native.install_to_watch(TorchBuild(), for_origins)
+    _native.install_to_watch(TorchBuild())
     follow_torch()
     adopt_cpu_tensors()
 
@@ -90,7 +84,6 @@ def adopt_cpu_tensors() -> None:
 
 @contextlib.contextmanager
 def noting_origins() -> Iterator[None]:
-    _load_autograd_shim()
     _native.set_origins(True)
     try:
         yield
@@ -100,8 +93,3 @@ def noting_origins() -> Iterator[None]:
 
 def _as_text(setting: object) -> str | None:
     return None if setting is None else str(setting)
-
-
-@functools.cache
-def _load_autograd_shim() -> None:
-    _native.load_autograd_shim(TorchBuild())

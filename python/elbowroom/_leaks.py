@@ -45,7 +45,7 @@ class Search:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[range]:
-        install_to_watch(for_origins=True)
+        install_to_watch()
         # Whether garbage piles up must not depend on when the collector happens to run.
         with noting_origins(), _native.NoCollection():
             yield range(self._steps)

@@ -30,8 +30,8 @@ def park(*objects: object) -> Moved:
     blocks, foreign = _blocks(objects)
     moved, left = _native.park(blocks)
     reasons = {
-        "it shares pages with tensors that were not named or were sent to another process, or the spill limit is "
-        "reached": left,
+        "it shares pages with tensors that were not named, another process or a network card may be using it, or the "
+        "spill limit is reached": left,
         "the stock allocator holds it: it is older than elbowroom.install(), or in a graph's pool": foreign,
     }
     return Moved(moved, left + foreign, tuple(reason for reason, size in reasons.items() if size))
@@ -43,7 +43,8 @@ def resume(*objects: object) -> Moved:
     No other thread may use the device during the call.
     """
     moved, left = _native.resume(_blocks(objects)[0])
-    return Moved(moved, left, ("the device has no room for it, or it was sent to another process",) if left else ())
+    reason = "the device has no room for it, or another process or a network card may be using it"
+    return Moved(moved, left, (reason,) if left else ())
 
 
 def _blocks(objects: tuple[object, ...]) -> tuple[list[int] | None, int]:

@@ -1,10 +1,12 @@
 """The review of spilling between steps: it tells the allocator what only the framework knows."""
 
+import functools
+from typing import Any
+
 import torch
 
 from elbowroom import _native
 from elbowroom._census import Census, Optimizers
-from elbowroom._hooks import use_hooks
 from elbowroom._tensors import blocks_of
 
 _optimizers = Optimizers()
@@ -16,18 +18,28 @@ def review(after_backward: bool) -> None:
         return  # Inside another backward, whose threads are still at work.
     idle: list[int] = []
     if after_backward:
-        use_hooks(_native.end_pass())
+        _native.end_pass()
+        if _native.is_offloading():
+            _follow_checkpoints()
         idle = _census.advance(_native.is_strained())
-    if (_native.end_step() or idle) and not _unseen_threads_may_be_working() and _native.others_are_waiting():
+    if _native.end_step() or idle:
         optimizers = _optimizers.find()
         parameters = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
         _native.rebalance(blocks_of(parameters), blocks_of([optimizer.state for optimizer in optimizers]), idle)
 
 
-def _unseen_threads_may_be_working() -> bool:
-    """Unlike NCCL, Gloo and MPI read and write tensors on threads that Python cannot see."""
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return False
-    backends = (entry.partition(":") for entry in distributed.get_backend_config().split(","))
-    return any(_native.manages(device) and backend != "nccl" for device, _, backend in backends)
+@functools.cache
+def _follow_checkpoints() -> None:
+    """In newer torches `checkpoint` saves its inputs with no node, where the seam would not find them."""
+    import torch.utils.checkpoint
+
+    module: Any = torch.utils.checkpoint
+    if (save := getattr(module, "_make_saved_tensor", None)) is None:
+        return
+
+    def save_and_note(*args: Any, **kwargs: Any) -> Any:
+        saved = save(*args, **kwargs)
+        _native.note_saved_tensor(saved)
+        return saved
+
+    module._make_saved_tensor = save_and_note

@@ -74,7 +74,7 @@ class _Check:
     def _checking(self) -> Iterator[range]:
         self._problems: list[str] = []
         with contextlib.ExitStack() as stack:
-            install_to_watch(for_origins=True)
+            install_to_watch()
             _native.suspend_relief(True)
             stack.callback(_native.suspend_relief, False)
             if self._limit is not None:

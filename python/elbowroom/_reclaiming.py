@@ -62,11 +62,9 @@ def _empty_library_caches() -> list[str]:
     if gpus and (_is_capturing() or _has_cuda_graphs()):
         return ["Library workspaces and plans were kept, since a CUDA graph may use them."]
     torch.clear_autocast_cache()
-    if gpus and not _native.others_are_waiting():
+    if gpus and not _native.call_with_threads_stopped(torch._C._cuda_clearCublasWorkspaces):
         return ["Library workspaces and plans were kept, since another thread may be using them."]
     for index in gpus:
         torch.cuda.synchronize(index)
         torch.backends.cuda.cufft_plan_cache[index].clear()
-    if gpus:
-        torch._C._cuda_clearCublasWorkspaces()
     return []

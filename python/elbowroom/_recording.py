@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elbowroom import _native
-from elbowroom._install import install_for_origins, noting_origins
+from elbowroom._install import install, noting_origins
 from elbowroom._results import Result
 from elbowroom._role import current_rank
 from elbowroom._stats import follow_stock_allocator
@@ -42,7 +42,7 @@ def record(path: _Path, limit: float | str | None = None) -> Iterator[Path]:
             Default: 1 GiB.
     """
     named = _expanded(path)
-    install_for_origins()
+    install()
     with recording(named, limit, current_rank(), is_lazy=False) as recorder:
         yield recorder.path
 

@@ -18,6 +18,7 @@ def stats() -> dict[str, Any]:
     """
     import json
 
+    _native.finish_collecting()
     follow_stock_allocator()
     figures: dict[str, Any] = json.loads(_native.summary_json())
     return figures

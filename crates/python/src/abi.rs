@@ -4,15 +4,20 @@ use std::{
     cell::RefCell,
     ffi::{CStr, CString, c_char, c_void},
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::atomic::{AtomicBool, Ordering},
 };
 
 use elbowroom_core::{
-    Address, Bound, Class, Device, Fault, Foreign, Gauge, Limits, Locked, Peaks, Refusal, SegmentBlock, Shortfall,
-    Stream, Tier,
+    Address, Bound, Class, Device, Fault, Foreign, Gauge, Limits, Locked, Peaks, Poisoned, Refusal, SegmentBlock,
+    Shortfall, Stream, Tier,
 };
 
-use crate::{devices, failure, meters, pressure, recorder, relief::ProcessRelief, sharing, watch};
+use crate::{
+    devices,
+    failure::{self, Place},
+    meters, pressure, recorder,
+    relief::ProcessRelief,
+    seam, sharing, watch,
+};
 
 const NO_LIMIT: u64 = u64::MAX;
 
@@ -63,7 +68,7 @@ pub struct Api {
     free: extern "C" fn(Address, &mut i32) -> u64,
     size_of: extern "C" fn(Address) -> u64,
     record_stream: extern "C" fn(Address, Stream) -> bool,
-    last_error: extern "C" fn(&mut bool) -> *const c_char,
+    last_error: extern "C" fn(&mut i32, &mut bool) -> *const c_char,
     is_open: extern "C" fn(i32) -> bool,
     act: extern "C" fn(i32, Action) -> bool,
     stats: extern "C" fn(i32, &mut Stats) -> bool,
@@ -100,27 +105,31 @@ pub static API: Api = Api {
     close_shared,
 };
 
-/// Set by a panic. The bookkeeping can no longer be trusted, so nothing more is handed out.
-static BROKEN: AtomicBool = AtomicBool::new(false);
-
-/// The message, and whether memory ran out.
-type LastError = (CString, bool);
+#[derive(Default)]
+struct LastError {
+    message: CString,
+    driver_code: i32,
+    is_out_of_memory: bool,
+}
 
 thread_local!(static LAST_ERROR: RefCell<LastError> = RefCell::default());
 
+/// A panic under an allocator's lock has poisoned it, so later calls fail too.
 #[inline]
-fn unless_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(call)).inspect_err(|_| BROKEN.store(true, Ordering::Relaxed)).ok()
+pub fn unless_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(call)).ok()
 }
 
 /// Runs a call that can fail, and keeps the reason for `last_error`.
 #[inline]
 fn fallible<T>(device: Device, relief: Option<&ProcessRelief>, call: impl FnOnce() -> Result<T, Refusal>) -> Option<T> {
-    match if BROKEN.load(Ordering::Relaxed) { None } else { unless_panic(call) } {
+    match unless_panic(call) {
         Some(Ok(value)) => return Some(value),
         Some(Err(Refusal::Full(shortfall))) => set_out_of_memory(device, &shortfall, relief),
-        Some(Err(Refusal::Fault(fault))) => set_error(format!("elbowroom: on {device}, {fault}"), false),
-        None => set_error("elbowroom has a bug, printed above. Report it, and run without elbowroom".into(), false),
+        Some(Err(Refusal::Fault(fault))) => {
+            set_error(format!("elbowroom: on {device}, {fault}"), fault.driver_code().unwrap_or(0), false)
+        }
+        None => set_error(Poisoned.to_string(), 0, false),
     }
     None
 }
@@ -130,12 +139,13 @@ fn fallible<T>(device: Device, relief: Option<&ProcessRelief>, call: impl FnOnce
 fn set_out_of_memory(device: Device, shortfall: &Shortfall, relief: Option<&ProcessRelief>) {
     let diagnosed =
         catch_unwind(AssertUnwindSafe(|| failure::message(device, shortfall, relief.and_then(ProcessRelief::moment))));
-    set_error(diagnosed.unwrap_or_else(|_| elbowroom_report::out_of_memory(device, shortfall, None, None)), true);
+    set_error(diagnosed.unwrap_or_else(|_| elbowroom_report::out_of_memory(device, shortfall, None, None)), 0, true);
 }
 
 #[cold]
-fn set_error(message: String, out_of_memory: bool) {
-    let _ = LAST_ERROR.try_with(|error| error.replace((CString::new(message).unwrap_or_default(), out_of_memory)));
+fn set_error(message: String, driver_code: i32, is_out_of_memory: bool) {
+    let error = LastError { message: CString::new(message).unwrap_or_default(), driver_code, is_out_of_memory };
+    let _ = LAST_ERROR.try_with(|last| last.replace(error));
 }
 
 fn with_allocator(index: i32, call: impl FnOnce(Locked) -> Result<(), Fault>) -> bool {
@@ -145,12 +155,12 @@ fn with_allocator(index: i32, call: impl FnOnce(Locked) -> Result<(), Fault>) ->
 
 extern "C" fn allocate(index: i32, bytes: u64, stream: Stream) -> Address {
     let device = Device::at(index);
-    let relief = ProcessRelief::new(device, bytes);
+    let relief = ProcessRelief::new(device);
     let allocate = || {
         let managed = devices::open(device)?;
         let address = managed.allocator.allocate(bytes, stream, &relief)?;
         if watch::is_watching() {
-            watch::allocated(managed, address, bytes);
+            watch::allocated(managed, address);
         }
         Ok(address)
     };
@@ -182,12 +192,13 @@ extern "C" fn record_stream(address: Address, stream: Stream) -> bool {
     unless_panic(|| managed.allocator.lock().record_stream(address, stream)).unwrap_or(true)
 }
 
-extern "C" fn last_error(out_of_memory: &mut bool) -> *const c_char {
-    let read = |error: &RefCell<LastError>| (error.borrow().0.as_ptr(), error.borrow().1);
-    let message;
-    (message, *out_of_memory) =
-        LAST_ERROR.try_with(read).unwrap_or((c"elbowroom failed as a thread ended".as_ptr(), false));
-    message
+extern "C" fn last_error(driver_code: &mut i32, out_of_memory: &mut bool) -> *const c_char {
+    let read = |error: &RefCell<LastError>| {
+        let error = error.borrow();
+        (*driver_code, *out_of_memory) = (error.driver_code, error.is_out_of_memory);
+        error.message.as_ptr()
+    };
+    LAST_ERROR.try_with(read).unwrap_or(c"elbowroom failed as a thread ended".as_ptr())
 }
 
 extern "C" fn is_open(index: i32) -> bool {
@@ -212,6 +223,10 @@ extern "C" fn act(index: i32, action: Action) -> bool {
             Action::ResetTotals => allocator.counters_mut().reset_totals(),
             Action::BeginCapture => allocator.begin_capture(),
             Action::EndCapture => allocator.end_capture(),
+        }
+        drop(allocator);
+        if matches!(action, Action::BeginCapture | Action::EndCapture) {
+            seam::follow_captures();
         }
         Ok(())
     })
@@ -287,7 +302,7 @@ extern "C" fn lend_spill_pages(index: i32, bytes: u64, stream: Stream) -> Addres
     let lend = || {
         let address = devices::open(device)?.allocator.lock().lend_spill_pages(bytes, stream)?;
         // The stock allocator's lock is held, and a look at the holders would need it.
-        Ok(address.inspect(|_| pressure::note_spill(device, false)))
+        Ok(address.inspect(|_| pressure::note_spill(device, Place::Blind)))
     };
     fallible(device, None, lend).flatten().unwrap_or(0)
 }

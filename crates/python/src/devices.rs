@@ -11,7 +11,7 @@ use std::{
 use elbowroom_backend::{Cuda, Host, fair_share};
 use elbowroom_cli::Spill;
 use elbowroom_core::{Address, Allocator, Backend, Device, Fault, Limits, Shared, Size, Tier};
-use pyo3::{PyErr, exceptions::PyRuntimeError};
+use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
 /// The CPU, then as many GPUs as torch can number.
 const SLOTS: usize = 1 + 128;
@@ -58,8 +58,16 @@ impl Managed {
     }
 }
 
+/// The exception that torch would raise.
 pub fn python_error(managed: &Managed, fault: &Fault) -> PyErr {
-    PyRuntimeError::new_err(format!("elbowroom: on {}, {fault}", managed.device))
+    let message = format!("elbowroom: on {}, {fault}", managed.device);
+    let from_the_driver = |code| {
+        Python::attach(|py| {
+            let error = py.import("torch")?.getattr("AcceleratorError")?.call1((&message,))?;
+            error.setattr("error_code", code).map(|()| PyErr::from_value(error))
+        })
+    };
+    fault.driver_code().and_then(|code| from_the_driver(code).ok()).unwrap_or_else(|| PyRuntimeError::new_err(message))
 }
 
 impl Policy {
@@ -86,7 +94,7 @@ impl Policy {
     }
 
     pub fn start_in_child(&mut self) {
-        if let Some(managed) = get(Device::Cpu) {
+        if let Some(managed) = get(Device::Cpu).filter(|managed| !managed.allocator.is_poisoned()) {
             self.inherited = managed.allocator.lock().counters().reserved.current;
             // The limit only rises, so nothing is given back and nothing can fail.
             let _ = self.apply_to(managed);
@@ -94,8 +102,8 @@ impl Policy {
     }
 
     /// Brings the open devices into line.
-    pub fn apply(&self) -> Result<(), Fault> {
-        all().try_for_each(|managed| self.apply_to(managed))
+    pub fn apply(&self) -> Result<(), (&'static Managed, Fault)> {
+        all().try_for_each(|managed| self.apply_to(managed).map_err(|fault| (managed, fault)))
     }
 }
 

@@ -10,8 +10,8 @@ use std::{
 };
 
 use elbowroom_core::{Bound as Limit, Bytes, Device, GIB, Shortfall, Tier};
-use elbowroom_holders::{Block, Holder, Moment};
-use elbowroom_report::{Crowd, Explanation, SpillWarning, out_of_memory};
+use elbowroom_holders::{Block, Cause, Holder, Moment};
+use elbowroom_report::{Crowd, Explanation, out_of_memory};
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
@@ -22,6 +22,16 @@ const MOST_FAILURES: usize = 8;
 const PAUSE: u32 = 20;
 /// More than a CUDA context and its libraries take.
 const OWN_OVERHEAD: u64 = 2 * GIB;
+
+/// Where the calling thread is, which decides how it can look at the holders.
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    Allocation,
+    /// After a collection, with the glance that the request took before it, and the request's serial number.
+    Later(Python<'a>, &'a Moment, u64),
+    /// Under another allocator's lock, or between steps, when a look would mislead.
+    Blind,
+}
 
 struct Failure {
     message: String,
@@ -123,22 +133,52 @@ pub fn complete_diagnosis(error: &Bound<'_, PyAny>, text: &str) -> Option<String
 
 /// Why a device is spilling. A warning is always read, so the walk is not put off. It costs as much as several steps,
 /// so later warnings spend it only on what has outlived a step.
-pub fn explain_spilling(&SpillWarning { device, is_first, .. }: &SpillWarning) -> Explanation {
+pub fn explain_spilling(device: Device, is_first: bool, place: Place) -> Explanation {
     let asker = Asker::this_thread();
+    let complete = move |py: Python<'_>, moment: &mut Moment| {
+        if moment.has_old_gaps() || (is_first && moment.has_gaps()) {
+            looking::fill_gaps(py, asker, Vec::new(), moment).ok();
+        }
+    };
     let look = move |py: Python<'_>| {
         let mut moment = looking::glance(py, asker, |block| block.device == device).ok()?;
-        if moment.has_old_gaps() || (is_first && moment.has_gaps()) {
-            looking::fill_gaps(py, asker, Vec::new(), &mut moment).ok();
-        }
-        Some(moment.diagnosis(0))
+        complete(py, &mut moment);
+        Some(moment)
     };
+    let moment = match place {
+        Place::Allocation => helper::ask(look).flatten(),
+        Place::Later(py, earlier, serial) => {
+            // Garbage has gone since, and the request's own tensor is on its way to a variable.
+            let is_live = |block: &Block| {
+                let live = devices::get(device).and_then(|managed| managed.allocator.lock().live_block(block.address));
+                live.is_some_and(|live| live.serial == block.serial) || block.serial == 0
+            };
+            let mut moment = with_unexplained(earlier.clone(), |block| block.serial < serial && is_live(block));
+            complete(py, &mut moment);
+            let own = with_unexplained(earlier.clone(), |block| block.serial >= serial).holders;
+            moment.holders.extend(own.into_iter().filter(|holder| holder.cause == Cause::Unexplained));
+            Some(moment)
+        }
+        Place::Blind => return Explanation::default(),
+    };
+    let diagnosis = moment.map(|moment| moment.diagnosis(0));
     let is_the_card = devices::get(device).is_some_and(|managed| {
         let mut allocator = managed.allocator.lock();
         let (reserved, available) =
             (allocator.counters().reserved.current, allocator.backend().available(Tier::Device));
         allocator.limits().bound().is_none_or(|bound| bound.bytes().saturating_sub(reserved) > available.unwrap_or(0))
     });
-    Explanation::new(helper::ask(look).flatten().as_ref(), is_the_card.then(|| crowd(device)).flatten().as_ref(), false)
+    Explanation::new(diagnosis.as_ref(), is_the_card.then(|| crowd(device)).flatten().as_ref(), false)
+}
+
+/// Keeps only some of the blocks that a look did not reach.
+fn with_unexplained(mut moment: Moment, keeps: impl Fn(&Block) -> bool) -> Moment {
+    for holder in moment.holders.iter_mut().filter(|holder| holder.cause == Cause::Unexplained) {
+        holder.blocks.retain(&keeps);
+        holder.bytes = holder.blocks.iter().map(|block| block.bytes).sum();
+    }
+    moment.holders.retain(|holder| !holder.blocks.is_empty());
+    moment
 }
 
 /// `None` unless others have a tenth of the card.

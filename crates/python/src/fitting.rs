@@ -1,10 +1,7 @@
 //! The native side of `fit_batch` and `no_spill`.
 
 use elbowroom_core::Device;
-use pyo3::{
-    exceptions::{PyRuntimeError, PyValueError},
-    prelude::*,
-};
+use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::devices;
 
@@ -15,7 +12,9 @@ use crate::devices;
 pub fn suspend_spilling(suspend: bool, _error: &Bound<'_, pyo3::types::PyTuple>) -> PyResult<()> {
     let mut policy = devices::policy();
     policy.suspensions = policy.suspensions.saturating_add_signed(if suspend { 1 } else { -1 });
-    policy.apply().map_err(|fault| PyRuntimeError::new_err(fault.to_string()))
+    let applied = policy.apply();
+    drop(policy);
+    applied.map_err(|(managed, fault)| devices::python_error(managed, &fault))
 }
 
 /// The same for both spilling and collecting, so that a test sees what the program itself does.
@@ -23,7 +22,9 @@ pub fn suspend_spilling(suspend: bool, _error: &Bound<'_, pyo3::types::PyTuple>)
 pub fn suspend_relief(suspend: bool) -> PyResult<()> {
     let mut policy = devices::policy();
     policy.tests = policy.tests.saturating_add_signed(if suspend { 1 } else { -1 });
-    policy.apply().map_err(|fault| PyRuntimeError::new_err(fault.to_string()))
+    let applied = policy.apply();
+    drop(policy);
+    applied.map_err(|(managed, fault)| devices::python_error(managed, &fault))
 }
 
 #[pyclass]

@@ -8,22 +8,24 @@ use std::{
 use elbowroom_core::Locked;
 
 use crate::{
-    collector,
+    collecting, collector,
     devices::{self, Policy},
     failure,
     helper::{self, Helper},
-    install, meters, origins, pressure, recorder, stderr, steps,
+    install, meters, origins, pressure, recorder, seam, stderr, steps,
 };
 
 struct Held {
     _allocators: Vec<Locked<'static>>,
     _policy: MutexGuard<'static, Policy>,
     _pressure: MutexGuard<'static, pressure::State>,
+    _seam: MutexGuard<'static, seam::Switch>,
     _helper: MutexGuard<'static, Option<Arc<Helper>>>,
     _meters: MutexGuard<'static, meters::Meters>,
     _marks: MutexGuard<'static, steps::Marks>,
     _origins: MutexGuard<'static, origins::Table>,
     _failures: MutexGuard<'static, failure::Failures>,
+    _collecting: MutexGuard<'static, collecting::State>,
     _queues: MutexGuard<'static, recorder::Queues>,
     _installing: MutexGuard<'static, ()>,
     is_isolated: bool,
@@ -48,21 +50,24 @@ extern "C" fn before() {
 /// In the order in which everyone else takes them.
 fn take_all() -> Held {
     let _installing = install::installing();
-    let (_helper, _pressure, _policy) = (helper::slot(), pressure::state(), devices::policy());
+    let (_helper, _pressure, _seam, _policy) = (helper::slot(), pressure::state(), seam::switch(), devices::policy());
     let (_meters, _marks, _origins, _failures) =
         (meters::meters(), steps::state(), origins::table(), failure::failures());
-    let mut allocators: Vec<_> = devices::all().map(|managed| managed.allocator.lock()).collect();
+    let _collecting = collecting::state();
+    let mut allocators: Vec<_> = devices::all().flat_map(|managed| managed.allocator.lock_unless_poisoned()).collect();
     let is_isolated = allocators.iter_mut().all(|allocator| allocator.backend().prepare_for_fork().is_ok());
     let _queues = recorder::queues();
     Held {
         _allocators: allocators,
         _policy,
         _pressure,
+        _seam,
         _helper,
         _meters,
         _marks,
         _origins,
         _failures,
+        _collecting,
         _queues,
         _installing,
         is_isolated,
@@ -85,5 +90,7 @@ extern "C" fn in_child() {
     }
     devices::policy().start_in_child();
     recorder::queues().forget_in_child();
+    seam::gate::reset_in_child();
+    collecting::reset_in_child();
     collector::resume();
 }

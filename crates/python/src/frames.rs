@@ -11,23 +11,6 @@ type Site = (&'static str, &'static str);
 const SEARCHES: &[Site] =
     &[("accelerate/utils/memory.py", "decorator"), ("tuner/batch_size_scaling.py", "_scale_batch_size")];
 
-/// A thread whose innermost frame is one of these is not inside torch, and cannot get there without the GIL.
-const WAITS: &[Site] = &[
-    ("/threading.py", "wait"),
-    ("/threading.py", "join"),
-    ("/threading.py", "_wait_for_tstate_lock"),
-    ("/selectors.py", "select"),
-    ("/socket.py", "accept"),
-    ("/socket.py", "readinto"),
-    ("/concurrent/futures/thread.py", "_worker"),
-    ("/multiprocessing/connection.py", "_recv"),
-    ("/multiprocessing/connection.py", "_send"),
-    ("/ipykernel/heartbeat.py", "run"),
-    ("/ipykernel/iostream.py", "_watch_pipe_fd"),
-    ("/ipykernel/parentpoller.py", "run"),
-    ("/execnet/gateway_base.py", "read"),
-];
-
 fn is_at(frame: &Bound<'_, PyAny>, sites: &[Site]) -> PyResult<bool> {
     let py = frame.py();
     let code = frame.getattr(intern!(py, "f_code"))?;
@@ -90,14 +73,4 @@ pub fn is_running(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 
 pub fn is_searching_for_a_batch_size(py: Python<'_>) -> bool {
     all_frames(py).is_ok_and(|mut frames| frames.any(|frame| is_at(&frame, SEARCHES).unwrap_or(false)))
-}
-
-/// Whether no other Python thread can touch a tensor for as long as the caller keeps the GIL.
-pub fn others_are_waiting(py: Python<'_>) -> bool {
-    // SAFETY: pthread_self has no preconditions.
-    let own = unsafe { libc::pthread_self() };
-    let is_harmless = |(thread, frame): (Bound<'_, PyAny>, Bound<'_, PyAny>)| {
-        thread.extract::<u64>().is_ok_and(|thread| thread == own) || is_at(&frame, WAITS).unwrap_or(false)
-    };
-    current_frames(py).is_ok_and(|frames| frames.iter().all(is_harmless))
 }

@@ -1,7 +1,7 @@
-//! A thread that runs Python on behalf of an allocation.
+//! Looks at the Python heap on behalf of an allocation.
 //!
-//! Torch may hold its own locks while it allocates, and a finalizer or the GIL's holder may want them. So the
-//! allocating thread never runs Python or takes the GIL itself, and stops waiting once the helper is stuck.
+//! Torch may hold its own locks while it allocates, and the GIL's holder may want them. So an allocating thread neither
+//! takes the GIL nor gives it up. If it lacks the GIL, a helper thread looks, and is waited for until it is stuck.
 
 use std::{
     cell::Cell,
@@ -42,7 +42,10 @@ pub fn slot() -> MutexGuard<'static, Option<Arc<Helper>>> {
 
 static IS_RETIRED: AtomicBool = AtomicBool::new(false);
 
-thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    static IS_HELPER: Cell<bool> = const { Cell::new(false) };
+    static IS_LOOKING_INLINE: Cell<bool> = const { Cell::new(false) };
+}
 
 unsafe extern "C" {
     /// Exported by every CPython, though the stable ABI leaves it out.
@@ -54,11 +57,21 @@ pub fn holds_the_gil() -> bool {
     unsafe { ffi::Py_IsInitialized() != 0 && PyGILState_Check() != 0 }
 }
 
-/// The job's result, or `None` if it could not be had in time. Lends the GIL meanwhile, if this thread holds it.
+/// False inside an allocation, where Python's interpreter could give up the GIL or run a signal handler.
+pub fn may_run_python() -> bool {
+    !IS_LOOKING_INLINE.get()
+}
+
+/// The job's result, or `None` if it could not be had in time. The job must run no finalizer.
 pub fn ask<T: Send + 'static>(job: impl FnOnce(Python<'_>) -> T + Send + 'static) -> Option<T> {
-    // A finalizer's own allocation cannot wait for the collection that runs it.
-    if IS_HELPER.try_with(Cell::get).unwrap_or(true) || IS_RETIRED.load(Ordering::Acquire) {
+    if IS_HELPER.get() || IS_LOOKING_INLINE.get() || IS_RETIRED.load(Ordering::Acquire) {
         return None;
+    }
+    if holds_the_gil() {
+        IS_LOOKING_INLINE.set(true);
+        let answer = catch_unwind(AssertUnwindSafe(|| Python::try_attach(job)));
+        IS_LOOKING_INLINE.set(false);
+        return answer.ok().flatten();
     }
     let helper = helper()?;
     if helper.is_stuck.load(Ordering::Acquire) {
@@ -67,12 +80,12 @@ pub fn ask<T: Send + 'static>(job: impl FnOnce(Python<'_>) -> T + Send + 'static
     run_on(&helper, job)
 }
 
-/// Lets a job in progress end. The interpreter's shutdown would kill the thread inside a finalizer, and abort.
-pub fn retire() {
+/// Lets a job in progress end. The interpreter's shutdown would kill the thread inside it, and abort.
+pub fn retire(py: Python<'_>) {
     IS_RETIRED.store(true, Ordering::Release);
     let running = slot().clone().filter(|helper| helper.process == std::process::id());
     if let Some(helper) = running {
-        run_on(&helper, |_| true);
+        py.detach(|| run_on(&helper, |_| true));
     }
 }
 
@@ -85,18 +98,7 @@ fn run_on<T: Send + 'static>(helper: &Arc<Helper>, job: impl FnOnce(Python<'_>) 
         let _ = answer.map(|answer| reply.send(answer));
     };
     helper.jobs.send(Box::new(run)).ok()?;
-    let wait = || helper.wait(&answer);
-    if holds_the_gil() {
-        // SAFETY: the GIL is held, and is taken back before anything touches Python.
-        unsafe {
-            let state = ffi::PyEval_SaveThread();
-            let answer = wait();
-            ffi::PyEval_RestoreThread(state);
-            answer
-        }
-    } else {
-        wait()
-    }
+    helper.wait(&answer)
 }
 
 /// Keeps this thread's Python state from job to job. Making one takes a lock outside the GIL, and under Python 3.10 a
@@ -122,8 +124,7 @@ fn helper() -> Option<Arc<Helper>> {
             IS_HELPER.set(true);
             queue.into_iter().for_each(|job| job());
         };
-        // Finalizers recurse as deeply here as on the main thread.
-        let thread = thread::Builder::new().name("elbowroom gc".into()).stack_size(16 << 20).spawn(serve).ok()?;
+        let thread = thread::Builder::new().name("elbowroom look".into()).stack_size(16 << 20).spawn(serve).ok()?;
         let helper = Helper { process: std::process::id(), jobs, thread, task, is_stuck: AtomicBool::new(false) };
         // The parent's helper must not be dropped here: its thread does not exist.
         std::mem::forget(slot.replace(Arc::new(helper)));

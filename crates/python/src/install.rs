@@ -18,7 +18,7 @@ use crate::{
     abi::{API, Api},
     devices,
     hooks::{self, Hooks},
-    inspector,
+    inspector, seam,
     shims::TorchBuild,
 };
 
@@ -104,9 +104,8 @@ fn without_the_gil(py: Python<'_>, work: impl FnOnce() -> Result<(), String> + S
     done.map_err(PyRuntimeError::new_err)
 }
 
-/// `for_origins` has the autograd shim built meanwhile, for a caller that is about to load it.
 #[pyfunction]
-pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild, for_origins: bool) -> PyResult<()> {
+pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild) -> PyResult<()> {
     let (settings, has_gpu) = (&settings.0, torch.has_gpu());
     let kinds: &[Kind] = match settings.device {
         None if is_installed() => &[],
@@ -118,44 +117,43 @@ pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild, for_origi
         None | Some(Devices::Auto | Devices::Cuda) if has_gpu => &[Kind::Cuda],
         _ => &[Kind::Cpu],
     };
-    put_under(py, kinds, &torch, for_origins)?;
-    without_the_gil(py, || {
-        let mut policy = devices::policy();
+    put_under(py, kinds, &torch)?;
+    let applied = py.detach(|| {
+        let (_installing, mut policy) = (installing(), devices::policy());
         kinds.iter().for_each(|&kind| policy.claims[kind as usize] = true);
         policy.budget = settings.budget.or(policy.budget);
         policy.spill = settings.spill.unwrap_or(policy.spill);
-        policy.apply().map_err(|fault| fault.to_string())
-    })
+        policy.apply()
+    });
+    applied.map_err(|(managed, fault)| devices::python_error(managed, &fault))
 }
 
 /// Goes under every device, with no budget, spilling or collecting on those that the user has not asked for.
 #[pyfunction]
-pub fn install_to_watch(py: Python<'_>, torch: TorchBuild, for_origins: bool) -> PyResult<()> {
-    put_under(py, if torch.has_gpu() { &[Kind::Cpu, Kind::Cuda] } else { &[Kind::Cpu] }, &torch, for_origins)
+pub fn install_to_watch(py: Python<'_>, torch: TorchBuild) -> PyResult<()> {
+    put_under(py, if torch.has_gpu() { &[Kind::Cpu, Kind::Cuda] } else { &[Kind::Cpu] }, &torch)
 }
 
 /// Loads a shim for what it can tell about tensors, and replaces nothing.
 #[pyfunction]
 pub fn load_inspector(py: Python<'_>, torch: TorchBuild) -> PyResult<()> {
-    if inspector::get().is_some() { Ok(()) } else { only_load(py, Kind::Cpu, &torch) }
-}
-
-#[pyfunction]
-pub fn load_autograd_shim(py: Python<'_>, torch: TorchBuild) -> PyResult<()> {
-    only_load(py, Kind::Autograd, &torch)
-}
-
-fn only_load(py: Python<'_>, kind: Kind, torch: &TorchBuild) -> PyResult<()> {
-    let paths = torch.shims(py, &[kind])?;
+    if inspector::get().is_some() {
+        return Ok(());
+    }
+    let paths = torch.shims(py, &[Kind::Cpu])?;
     without_the_gil(py, || load(&paths[0]).map(drop))
 }
 
-fn put_under(py: Python<'_>, kinds: &[Kind], torch: &TorchBuild, for_origins: bool) -> PyResult<()> {
+fn put_under(py: Python<'_>, kinds: &[Kind], torch: &TorchBuild) -> PyResult<()> {
     let missing: Vec<_> = kinds.iter().copied().filter(|&kind| !hooks::is_registered(kind)).collect();
-    let paths = torch.shims(py, &[&missing[..], for_origins.then_some(Kind::Autograd).as_slice()].concat())?;
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let paths = torch.shims(py, &[&[Kind::Autograd], &missing[..]].concat())?;
     without_the_gil(py, || {
+        seam::register(load(&paths[0])?).map_err(|error| unloadable(&paths[0], &error))?;
         // Another thread may have got there during the build.
-        let mut shims = missing.iter().zip(&paths).filter(|shim| !hooks::is_registered(*shim.0));
+        let mut shims = missing.iter().zip(&paths[1..]).filter(|shim| !hooks::is_registered(*shim.0));
         shims.try_for_each(|(&kind, path)| install_shim(kind, path))
     })
 }

@@ -29,6 +29,21 @@ pub fn unless_failed<T>(py: Python<'_>, result: PyResult<T>) -> Option<T> {
     }
 }
 
+/// Takes the GIL, from a callback of torch's. `Python::attach` would take it for held whenever one of our own functions is
+/// further up the stack, though torch has given it up since.
+pub fn with_the_gil<T>(work: impl FnOnce(Python<'_>) -> T) -> T {
+    struct Held(ffi::PyGILState_STATE);
+    impl Drop for Held {
+        fn drop(&mut self) {
+            // SAFETY: it came from the call below, on this thread.
+            unsafe { ffi::PyGILState_Release(self.0) };
+        }
+    }
+    // SAFETY: callers stop before the interpreter shuts down.
+    let _held = Held(unsafe { ffi::PyGILState_Ensure() });
+    Python::attach(work)
+}
+
 /// Calls code that may still be running at exit. Before Python 3.14 its thread is then ended by unwinding, which aborts
 /// the process on reaching PyO3's frames. Here the thread sleeps instead, as it does from 3.14 on.
 pub fn call_until_exit<'py>(

@@ -1,8 +1,8 @@
 //! `elbowroom._native`. It is the only shared library with the allocator in it, so a process has one state.
 
 mod abi;
+mod collecting;
 mod collector;
-mod custom_functions;
 mod devices;
 mod failure;
 mod fitting;
@@ -28,7 +28,7 @@ mod relief;
 mod reporting;
 mod results;
 mod room;
-mod saved;
+mod seam;
 mod sharing;
 mod shims;
 mod signals;
@@ -36,6 +36,7 @@ mod sources;
 mod status;
 mod stderr;
 mod steps;
+mod stopping;
 mod tokens;
 mod walk;
 mod watch;
@@ -50,18 +51,16 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        collecting::finish_collecting,
         collector::instances,
-        custom_functions::spare_custom_functions,
         failure::complete_diagnosis,
         fitting::{BatchSearch, suspend_relief, suspend_spilling},
         frames::{is_running, running_instances},
-        install::{
-            Settings, install, install_to_watch, is_installed, load_autograd_shim, load_inspector, manages, serves,
-        },
+        install::{Settings, install, install_to_watch, is_installed, load_inspector, manages, serves},
         leaks::{GrowthWatch, LeakSearch},
         looking::{NoCollection, holders, holders_of, nearby_holders, unheld, why},
         meters::{Meter, adopt_cpu_tensors},
-        moving::{foreign_bytes, has_captured, is_managed, is_strained, others_are_waiting, park, rebalance, resume},
+        moving::{foreign_bytes, has_captured, is_managed, is_strained, park, rebalance, resume},
         origins::name_file,
         pressure::{ReviewedBackward, end_pass, end_step, prepare_for_exit},
         recorder::{Recorder, mark, note_optimizer},
@@ -69,10 +68,14 @@ mod _native {
         reporting::{SummaryWriter, summary_json, summary_text},
         results::{Shown, parse_size, plot_cells, report, size_text},
         room::{Room, context_bytes, release_idle_pages, rooms},
-        saved::{Saved, pack, restack_hooks, unpack},
+        seam::{
+            exports::{note_registered, watch_exports},
+            offloading::{is_offloading, note_saved_tensor},
+        },
         shims::build_shims,
         status::{cuda_order, freest_device, probe_driver, survey_devices},
         steps::mark_step,
+        stopping::call_with_threads_stopped,
         tokens::{TokenEpoch, TokenIndex},
         watch::set_origins,
     };

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     collector::CollectorPause,
-    frames,
+    frames, helper,
     results::Shown,
     sources::{self, Source, source_of},
     steps,
@@ -45,16 +45,27 @@ pub fn glance(py: Python<'_>, asker: Asker, wanted: impl Fn(&Block) -> bool) -> 
 
 /// This runs Python code, so it comes before anything that must hold still.
 fn mentions(py: Python<'_>) -> PyResult<FxHashMap<usize, Vec<String>>> {
+    if !helper::may_run_python() {
+        return Ok(FxHashMap::default());
+    }
     sources::learn_directories(py)?;
-    let (names_in_use, mut mentions) =
-        (py.import("elbowroom._mentions")?.getattr("names_in_use")?, FxHashMap::default());
-    for frame in frames::all_frames(py)?.collect::<Vec<_>>() {
+    let names_in_use = py.import("elbowroom._mentions")?.getattr("names_in_use")?;
+    // No frame is kept meanwhile. Its thread might leave it, and its variables would then be finalized here.
+    let mut places = Vec::new();
+    for frame in frames::all_frames(py)? {
         let code = frame.getattr("f_code")?;
-        if source_of(&code.getattr("co_filename")?.str()?.to_string_lossy()) == Source::User {
-            mentions.insert(code.as_ptr() as usize, names_in_use.call1((&code, frame.getattr("f_lasti")?))?.extract()?);
+        if source_of(&raw::text(&code.getattr("co_filename")?).unwrap_or_default()) == Source::User {
+            places.push((code, frame.getattr("f_lasti")?));
         }
     }
-    Ok(mentions)
+    places.into_iter().map(|place| Ok((place.0.as_ptr() as usize, names_in_use.call1(place)?.extract()?))).collect()
+}
+
+/// The holders of a device's blocks, from a walk of everything.
+pub fn holders_on(py: Python<'_>, asker: Asker, device: Device) -> PyResult<Vec<Holder>> {
+    let _pause = CollectorPause::new(py);
+    let blocks = live_blocks(py)?.into_iter().filter(|block| block.device == device).collect();
+    Ok(moment(py, Plan { asker, ..Plan::new(Reach::Everything, blocks) })?.holders)
 }
 
 /// Walks everything, for the holders of what a glance did not reach and is still live. Returns them too.

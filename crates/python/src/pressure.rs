@@ -11,16 +11,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use elbowroom_core::{Device, Pace, Tier};
-use elbowroom_report::{Explanation, SpillWarning, SpillWarnings};
+use elbowroom_core::{Device, Pace, Poisoned};
+use elbowroom_report::{SpillWarning, SpillWarnings};
 use pyo3::{
-    exceptions::PyException,
+    exceptions::{PyException, PyRuntimeError},
     ffi,
     prelude::*,
     types::{PyDict, PyTuple},
 };
 
-use crate::{devices, failure, helper, interruption::call_until_exit, origins, stderr, steps};
+use crate::{
+    abi::unless_panic,
+    collecting, devices,
+    failure::{self, Place},
+    helper,
+    interruption::call_until_exit,
+    origins,
+    seam::{self, Need, offloading},
+    stderr, steps,
+};
 
 const TICK: Duration = Duration::from_millis(50);
 /// The timer takes over when the last backward is this long ago, and three times as long as its pass took.
@@ -61,13 +70,13 @@ pub fn state() -> MutexGuard<'static, State> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn note_spill(device: Device, may_look: bool) {
+pub fn note_spill(device: Device, place: Place) {
     let mut state = state();
     if !state.warnings.iter().any(|warnings| warnings.device() == device) {
         state.warnings.push(SpillWarnings::new(device));
     }
     drop(state);
-    warn(false, may_look);
+    warn(false, place);
     activate();
 }
 
@@ -81,6 +90,7 @@ pub fn activate() {
     {
         state.timer_process = std::process::id();
     }
+    seam::need(Need::Reviews, true);
 }
 
 /// Spaces the timer's reviews out, so that a slow cycle in the program does not move the same blocks to and fro.
@@ -89,7 +99,7 @@ pub fn slow_the_timer() {
     state.tick = (state.tick * 2).min(LINGER);
 }
 
-fn warn(after_backward: bool, may_look: bool) {
+fn warn(after_backward: bool, place: Place) {
     let due = |warnings: &mut SpillWarnings| {
         let allocator = devices::get(warnings.device())?.allocator.lock();
         let (counters, limits, is_spilling) =
@@ -99,7 +109,7 @@ fn warn(after_backward: bool, may_look: bool) {
     };
     let warnings: Vec<SpillWarning> = state().warnings.iter_mut().filter_map(due).collect();
     for warning in warnings {
-        let explanation = if may_look { failure::explain_spilling(&warning) } else { Explanation::default() };
+        let explanation = failure::explain_spilling(warning.device, warning.is_first, place);
         stderr::say(&warning.text(explanation));
     }
 }
@@ -112,19 +122,30 @@ fn run_timer() {
         if state().timer_process != std::process::id() || !state().pace.is_due(start) {
             return 0;
         }
-        let reviewed =
-            std::panic::catch_unwind(|| Python::attach(|py| review(py, false).map_err(|error| error.restore(py))));
+        let reviewed = Python::attach(|py| {
+            // A live address may have been left with no page, so the program must hear of it.
+            let reviewed = unless_panic(|| review(py, false)).unwrap_or_else(|| Err(poisoned()));
+            reviewed.map_err(|error| error.restore(py))
+        });
         state().pace.note(start, Instant::now());
-        if matches!(reviewed, Ok(Err(()))) { -1 } else { 0 }
+        if reviewed.is_ok() { 0 } else { -1 }
     }
     loop {
         let tick = state().tick;
         thread::sleep(tick);
         let mut state = state();
-        if !devices::all().any(|managed| managed.allocator.lock().holds_spill_pages()) {
+        let has_work = |managed: &devices::Managed| {
+            let allocator = managed.allocator.lock_unless_poisoned();
+            allocator.is_ok_and(|allocator| allocator.holds_spill_pages() || allocator.is_borrowing())
+        };
+        if !devices::all().any(has_work) {
+            seam::need(Need::Reviews, false);
             (state.timer_process, state.last_event, state.last_pass, state.tick) = (0, None, Duration::ZERO, TICK);
             state.pace = Pace::FRESH;
             return;
+        }
+        if !IS_EXITING.load(Ordering::Acquire) {
+            collecting::pass_on_if_overdue();
         }
         let quiet =
             if HAS_RUN_BACKWARD.load(Ordering::Relaxed) { QUIET.max(3 * state.last_pass) } else { Duration::ZERO };
@@ -140,15 +161,23 @@ fn run_timer() {
 }
 
 #[pyfunction]
-pub fn prepare_for_exit() {
+pub fn prepare_for_exit(py: Python<'_>) {
     let state = state();
     IS_EXITING.store(true, Ordering::Release);
     drop(state);
-    helper::retire();
+    helper::retire(py);
     origins::retire();
 }
 
-/// Only an interrupt gets through: a review is never worth the job.
+pub fn is_exiting() -> bool {
+    IS_EXITING.load(Ordering::Acquire)
+}
+
+pub fn poisoned() -> PyErr {
+    PyRuntimeError::new_err(Poisoned.to_string())
+}
+
+/// Only an interrupt or a panic gets through: a review is never worth the job.
 fn review(py: Python<'_>, after_backward: bool) -> PyResult<()> {
     let Some(review) = REVIEW.get().filter(|_| !IS_EXITING.load(Ordering::Acquire)) else { return Ok(()) };
     // Inside a compiled function, dynamo would try to compile the review's own frames.
@@ -157,28 +186,25 @@ fn review(py: Python<'_>, after_backward: bool) -> PyResult<()> {
     let result = call_until_exit(review.bind(py), &PyTuple::new(py, [after_backward])?, None);
     set_eval_frame.call1((compiler,))?;
     match result {
-        Err(error) if !error.is_instance_of::<PyException>(py) => {
-            // The hooks may be due to go, which only another review would see to.
-            IS_ACTIVE.store(true, Ordering::Release);
-            return Err(error);
-        }
+        Err(error) if !error.is_instance_of::<PyException>(py) => return Err(error),
         // On a broken device every review fails, twenty times a second.
         Err(error) if !HAS_FAILED.swap(true, Ordering::Relaxed) => error.write_unraisable(py, Some(review.bind(py))),
         _ => {}
     }
     // Between steps the activations are gone, and a diagnosis would blame the model.
-    warn(after_backward, false);
+    warn(after_backward, Place::Blind);
     Ok(())
 }
 
-/// Ends a forward and backward pass on every device. Returns whether the next should use the saved-tensor hooks.
+/// Ends a forward and backward pass on every device, and readies the next for offloading if it will need that.
 #[pyfunction]
-pub fn end_pass() -> PyResult<bool> {
+pub fn end_pass(py: Python<'_>) -> PyResult<()> {
     let is_armed = end_pass_on_devices()?;
+    offloading::end_pass(py, is_armed);
     let (mut state, now) = (state(), Instant::now());
     state.last_pass = state.last_event.replace(now).map_or(Duration::ZERO, |previous| (now - previous).min(LINGER));
     IS_ACTIVE.store(is_armed || state.timer_process == std::process::id(), Ordering::Release);
-    Ok(is_armed)
+    Ok(())
 }
 
 fn end_pass_on_devices() -> PyResult<bool> {
@@ -197,7 +223,7 @@ pub fn end_step() -> PyResult<bool> {
         let mut allocator = managed.allocator.lock();
         let mut result = allocator.end_step().map(|needed| is_needed |= needed);
         if has_lingered && allocator.is_idle_off_device() {
-            result = result.and(allocator.shrink(Tier::Spill, u64::MAX).map(drop));
+            result = result.and(allocator.release_spill_pages());
         }
         drop(allocator);
         result.map_err(|fault| devices::python_error(managed, &fault))?;
@@ -226,6 +252,7 @@ impl ReviewedBackward {
         HAS_RUN_BACKWARD.store(true, Ordering::Relaxed);
         let result = call_until_exit(self.run.bind(arguments.py()), arguments, options)?.unbind();
         if self.current_task.bind(arguments.py()).call0()?.eq(-1)? {
+            collecting::collect(arguments.py(), true)?;
             steps::mark_step();
             crate::recorder::backward_ended();
         }

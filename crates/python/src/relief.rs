@@ -4,39 +4,28 @@ use std::cell::RefCell;
 
 use elbowroom_core::{Device, Relief};
 use elbowroom_holders::Moment;
-use pyo3::prelude::*;
 
-use crate::{devices, failure, frames, helper, hooks, interruption::call0_until_exit, pressure, recovery};
-
-/// The sizes of a CUDA and a CPU generator's state. `get_state` allocates them under both the GIL and the generator's
-/// lock, so lending the GIL then could deadlock beyond the reach of any deadline.
-const GENERATOR_STATES: [u64; 2] = [16, 5056];
-
-pub fn may_lend_the_gil(device: Device, bytes: u64) -> bool {
-    !(device == Device::Cpu && GENERATOR_STATES.contains(&bytes) && helper::holds_the_gil())
-}
+use crate::{
+    collecting, devices,
+    failure::{self, Place},
+    frames, helper, hooks, pressure,
+};
 
 pub struct ProcessRelief {
     device: Device,
-    bytes: u64,
-    /// A glance that is still true, as no collection has followed it.
+    /// A glance that has been taken already.
     moment: RefCell<Option<Box<Moment>>>,
 }
 
 impl ProcessRelief {
     #[inline]
-    pub fn new(device: Device, bytes: u64) -> Self {
-        Self { device, bytes, moment: RefCell::new(None) }
-    }
-
-    fn ask(&self, job: fn(Python<'_>) -> bool) -> Option<bool> {
-        may_lend_the_gil(self.device, self.bytes).then(|| helper::ask(job)).flatten()
+    pub fn new(device: Device) -> Self {
+        Self { device, moment: RefCell::new(None) }
     }
 
     /// The holders as they are now.
     pub fn moment(&self) -> Option<Moment> {
-        let glance = || may_lend_the_gil(self.device, self.bytes).then(|| failure::glance_at(self.device)).flatten();
-        self.moment.take().map(|moment| *moment).or_else(glance)
+        self.moment.take().map(|moment| *moment).or_else(|| failure::glance_at(self.device))
     }
 }
 
@@ -47,23 +36,22 @@ impl Relief for ProcessRelief {
         }
     }
 
-    fn collect(&self) -> bool {
-        self.moment.take();
-        let may_collect = devices::policy().may_relieve(self.device);
-        let collect = |py: Python<'_>| {
-            recovery::release_for_room(py);
-            // Through `gc`, since the C function does nothing while the collector is disabled.
-            py.import("gc").and_then(|gc| call0_until_exit(&gc.getattr("collect")?)).is_ok()
-        };
-        may_collect && self.ask(collect).is_some()
+    fn may_collect(&self) -> bool {
+        devices::policy().may_relieve(self.device) && !pressure::is_exiting()
     }
 
-    fn may_have_garbage(&self, bytes: u64) -> bool {
-        let Some(moment) = self.moment() else { return true };
-        // What a glance reaches is no garbage.
-        let unreached: u64 = moment.unexplained().map(|block| block.bytes).sum();
-        self.moment.replace(Some(Box::new(moment)));
-        unreached >= bytes.max(1)
+    fn schedule_collection(&self) {
+        collecting::schedule(self.device);
+    }
+
+    fn garbage(&self, wanted: u64) -> u64 {
+        collecting::garbage(self.device, || {
+            let Some(moment) = self.moment() else { return false };
+            // What a glance reaches is no garbage.
+            let unreached: u64 = moment.unexplained().map(|block| block.bytes).sum();
+            self.moment.replace(Some(Box::new(moment)));
+            unreached >= wanted
+        })
     }
 
     fn may_have_old_garbage(&self) -> bool {
@@ -71,10 +59,10 @@ impl Relief for ProcessRelief {
     }
 
     fn may_spill(&self) -> bool {
-        self.ask(frames::is_searching_for_a_batch_size) != Some(true)
+        helper::ask(frames::is_searching_for_a_batch_size) != Some(true)
     }
 
     fn spilled(&self) {
-        pressure::note_spill(self.device, may_lend_the_gil(self.device, self.bytes));
+        pressure::note_spill(self.device, Place::Allocation);
     }
 }

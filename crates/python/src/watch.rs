@@ -20,7 +20,7 @@ fn count(counter: &AtomicU32, is_up: bool) {
     let _ = counter.fetch_update(Ordering::Relaxed, Ordering::Relaxed, step);
 }
 
-/// Calls nest. The autograd shim must be loaded.
+/// Calls nest.
 #[pyfunction]
 pub fn set_origins(py: Python<'_>, is_on: bool) -> PyResult<()> {
     if is_on {
@@ -38,7 +38,7 @@ pub fn is_watching() -> bool {
 }
 
 #[inline(never)]
-pub fn allocated(managed: &Managed, address: Address, bytes: u64) {
+pub fn allocated(managed: &Managed, address: Address) {
     if ORIGINS.load(Ordering::Relaxed) > 0 {
         let (origin, phase) = origins::current(recorder::is_recording());
         let mut allocator = managed.allocator.lock();
@@ -47,7 +47,7 @@ pub fn allocated(managed: &Managed, address: Address, bytes: u64) {
             recorder::queues().allocated(managed.device, &allocator, block, phase);
         }
     }
-    meters::sample(crate::relief::may_lend_the_gil(managed.device, bytes));
+    meters::sample(true);
 }
 
 /// `free`, for a process that is recording.

@@ -79,7 +79,7 @@ struct Api {
   uint64_t (*free)(void* address, int32_t* device);
   uint64_t (*size_of)(const void* address);
   bool (*record_stream)(void* address, Stream stream);  // False if the address is not elbowroom's.
-  const char* (*last_error)(bool* out_of_memory);
+  const char* (*last_error)(int32_t* driver_code, bool* out_of_memory);  // The code is 0 unless the driver failed.
   bool (*is_open)(int32_t device);
   bool (*act)(int32_t device, Action action);
   bool (*stats)(int32_t device, Stats* stats);
@@ -97,18 +97,10 @@ struct Api {
   void (*close_shared)(void* start);
 };
 
-struct StorageInfo {
-  void* storage;
-  void* address;
-  Stream stream;
-};
-
 // What the allocator may ask of the shim. crates/python/src/hooks.rs is its other side.
 struct Hooks {
   void (*trim_foreign)(int32_t device);  // With no lock held.
-  bool (*describe)(const void* tensor, StorageInfo* info);
-  void* (*exclusive_block)(void* storage, void* const* tensors, size_t count);
-  void (*repoint)(void* storage, void* address);
+  Stream (*current_stream)(int32_t device);  // The calling thread's.
   // Has an older tensor's memory go through `free` too. Returns false if it is not the stock allocator's.
   bool (*adopt)(const void* tensor);
 };

@@ -17,6 +17,9 @@ namespace elbowroom {
 
 inline bool is_capturing() { return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None; }
 
+// As torch.distributed reads its switches.
+inline bool is_set(const char* variable) { return c10::utils::get_env(variable).value_or("").find_first_of("1yYtT") == 0; }
+
 inline Room room_on(DeviceIndex device) {
   Room room{};
   check(api->room(device, &room));
@@ -114,7 +117,7 @@ class BesideStock : public Forwarding {
  protected:
   virtual void* serve_own(DeviceIndex device, size_t bytes, Stream stream) = 0;
 
-  bool needs_stock() const { return history_ || !caching_ || c10::impl::GPUTrace::get_trace() != nullptr; }
+  bool needs_stock() const { return history_ || registers_segments_ || !caching_ || c10::impl::GPUTrace::get_trace() != nullptr; }
 
   // The stock allocator may have what the limit leaves, then elbowroom's idle pages, then spill pages.
   void* serve_from_stock(DeviceIndex device, size_t bytes, Stream stream, Target target) {
@@ -225,6 +228,9 @@ class BesideStock : public Forwarding {
 
   PoolSource* const source_ = new PoolSource(stock_);
   std::atomic<bool> history_{false};
+  // NCCL then registers each segment with its peers, and hears only of the stock allocator's as they come and go.
+  const bool registers_segments_ = is_set("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK") ||
+                                   is_set("NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK");
 };
 
 }  // namespace elbowroom

@@ -2,7 +2,6 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "errors.h"
-#include "storages.h"
 #include "tensors.h"
 
 namespace elbowroom {
@@ -24,8 +23,6 @@ bool adopt(const void* tensor) noexcept {
   return storage->_mutable_data_ptr_no_checks().compare_exchange_deleter(stock->raw_deleter(), &release);
 }
 
-Stream no_stream(c10::Device) { return {}; }
-
 struct CpuAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* address = nullptr;
@@ -46,7 +43,6 @@ struct CpuAllocator final : c10::Allocator {
 }  // namespace elbowroom
 
 const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks) {
-  elbowroom::Storages<&elbowroom::release, &elbowroom::no_stream>::fill(hooks);
   hooks->adopt = &elbowroom::adopt;
   elbowroom::api = api;
   elbowroom::stock = c10::GetCPUAllocator();

@@ -4,7 +4,6 @@
 #include <c10/cuda/CUDAFunctions.h>
 
 #include "beside_stock.h"
-#include "storages.h"
 #include "tensors.h"
 
 namespace elbowroom {
@@ -12,7 +11,7 @@ namespace {
 
 void release(void* address);
 
-Stream current_stream(c10::Device device) { return to_stream(c10::cuda::getCurrentCUDAStream(device.index())); }
+Stream current_stream(int32_t device) noexcept { return to_stream(c10::cuda::getCurrentCUDAStream(device)); }
 
 void report_to_profiler(void* address, int64_t change, DeviceIndex device) {
   Stats stats{};
@@ -255,7 +254,7 @@ const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks
   }
   elbowroom::api = api;
   hooks->trim_foreign = &trim_foreign;
-  Storages<&release, &current_stream>::fill(hooks);
+  hooks->current_stream = &current_stream;
   try {
     instance = new CudaAllocator(stock);
     if (stock->initialized()) instance->init(c10::cuda::device_count());

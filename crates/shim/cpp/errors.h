@@ -15,11 +15,13 @@ inline const Api* api = nullptr;
 template <typename Callback>
 [[noreturn]] void throw_last_error(Callback before_out_of_memory) {
   bool out_of_memory = false;
-  const std::string message = api->last_error(&out_of_memory);
+  int32_t driver_code = 0;
+  const std::string message = api->last_error(&driver_code, &out_of_memory);
   if (out_of_memory) {
     before_out_of_memory();
     C10_THROW_ERROR(OutOfMemoryError, message);
   }
+  if (driver_code != 0) throw c10::AcceleratorError({__func__, __FILE__, uint32_t(__LINE__)}, driver_code, message);
   C10_THROW_ERROR(Error, message);
 }
 

@@ -25,10 +25,13 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "beside_stock.h",
     "errors.h",
     "forwarding.h",
+    "nodes.h",
     "observers.h",
+    "operators.h",
     "pool_source.h",
+    "seals.h",
+    "seam.h",
     "statistics.h",
-    "storages.h",
     "tensors.h",
     "autograd.cpp",
     "cpu.cpp",
@@ -124,6 +127,9 @@ fn arguments(kind: Kind, torch: &Torch, directory: &Path) -> Result<Command, Bui
         .arg("-lc10");
     if kind == Kind::Autograd {
         arguments.arg("-ltorch_cpu");
+    }
+    if kind == Kind::Autograd {
+        arguments.arg("-ltorch_python");
     }
     if kind == Kind::Cuda {
         arguments.arg("-lc10_cuda");

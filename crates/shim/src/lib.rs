@@ -17,7 +17,7 @@ pub use compiler::working_compiler;
 pub enum Kind {
     Cpu,
     Cuda,
-    /// Only for origins. It replaces nothing.
+    /// The operator seam. It replaces nothing.
     Autograd,
 }
 

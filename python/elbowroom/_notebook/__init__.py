@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from elbowroom import _native
-from elbowroom._install import adopt_cpu_tensors, install_for_origins, noting_origins
+from elbowroom._install import adopt_cpu_tensors, install, noting_origins
 from elbowroom._notebook.cells import Cells
 from elbowroom._notebook.magic import Magic
 from elbowroom._notebook.rescue import after_cell, rescue
@@ -15,7 +15,7 @@ _loaded: dict[int, contextlib.ExitStack] = {}
 
 def load_ipython_extension(shell: Any) -> None:
     settings = _native.Settings.from_environment()
-    install_for_origins()
+    install()
     if _native.serves("cpu"):
         adopt_cpu_tensors()
     cells = Cells(shell, is_quiet=settings is not None and settings.quiet)

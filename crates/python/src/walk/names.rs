@@ -86,8 +86,7 @@ impl Names for Walker<'_> {
 
 impl<'py> Walker<'py> {
     fn unnamed_step(&mut self, source: &TypeInfo<'py>, target: &TypeInfo<'py>, node: Node) -> Step {
-        let is_plumbing =
-            matches!(source.name.as_str(), "cell" | "traceback") || source.special == Some(Special::Saved);
+        let is_plumbing = matches!(source.name.as_str(), "cell" | "traceback");
         match target.class {
             _ if is_plumbing => Step::Silent,
             Class::Type => Step::Attribute("__class__".into()),

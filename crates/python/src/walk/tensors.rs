@@ -11,7 +11,7 @@ use super::{
     raw::{self, Object},
     types::{Special, TypeInfo},
 };
-use crate::{interned::intern, saved::Saved};
+use crate::interned::intern;
 
 /// An array's base, and the items of an array of objects.
 pub fn array_referents<'py>(array: &Object<'py>) -> Option<(Option<Object<'py>>, Vec<Object<'py>>)> {
@@ -38,9 +38,6 @@ impl<'py> Walker<'py> {
                 Vec::new()
             }
             (Class::Operation, _) => self.operation_referents(node, object, info),
-            (_, Some(Special::Saved)) => {
-                object.cast::<Saved>().iter().map(|saved| saved.get().tensor(self.py)).collect()
-            }
             // Elsewhere a `SavedTensor` may outlive the node that it points into. These own what they saved.
             (_, Some(Special::Checkpoint)) if self.may_read_saved => {
                 let inputs = raw::attribute(object, "saved_args").and_then(|list| list.cast_into::<PyList>().ok());
@@ -100,7 +97,7 @@ impl<'py> Walker<'py> {
             self.gradients.extend(self.known(gradient.as_ptr()).map(|gradient| (node, gradient)));
         }
         self.shared.extend(facts.is_shared.then_some(node));
-        self.cast_sources.extend(facts.may_be_cast.then_some(node));
+        self.cast_sources.extend((facts.may_be_cast && operation.is_none()).then_some(node));
         [base, operation, gradient].into_iter().flatten().chain(wrapped).collect()
     }
 
@@ -130,11 +127,10 @@ impl<'py> Walker<'py> {
         referents
     }
 
-    fn note_saved_input(&mut self, node: Node, operation: &Object<'py>, data: &Object<'py>) {
-        let tensor = data.cast::<Saved>().map_or_else(|_| data.clone(), |saved| saved.get().tensor(self.py));
-        if self.torch.facts(&tensor).is_some_and(|facts| !facts.0.requires_grad) {
+    fn note_saved_input(&mut self, node: Node, operation: &Object<'py>, tensor: &Object<'py>) {
+        if self.torch.facts(tensor).is_some_and(|facts| !facts.0.requires_grad) {
             let sequence = operation.call_method0(intern!(self.py, "_sequence_nr")).and_then(|number| number.extract());
-            let found = sequence.ok().zip(self.node(&tensor));
+            let found = sequence.ok().zip(self.node(tensor));
             self.scan.saved_inputs.extend(found.map(|(sequence, tensor)| (sequence, node, tensor)));
         }
     }

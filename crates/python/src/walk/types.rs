@@ -33,7 +33,6 @@ pub enum Special {
     /// What gradient checkpointing keeps to run a region again.
     Checkpoint,
     /// A tensor under elbowroom's own saved-tensor hooks.
-    Saved,
     ScriptModule,
 }
 
@@ -85,7 +84,6 @@ impl<'py> Types<'py> {
             (find("numpy", "ndarray"), Special::Array),
             (find("torch.utils.checkpoint", "_CheckpointFrame"), Special::Checkpoint),
             (find("torch._C", "ScriptModule"), Special::ScriptModule),
-            (Some(py.get_type::<crate::saved::Saved>().into_any()), Special::Saved),
         ];
         Ok(Self {
             known: FxHashMap::default(),

@@ -1,0 +1,203 @@
+//! Notes, from the install on, each way in which a tensor's memory leaves torch's operators.
+
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use elbowroom_core::{Address, Exposure};
+use pyo3::{ffi, prelude::*, types::PyType};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    methods::{Observer, observe},
+    offloading, table,
+    table::Pointer,
+    touch,
+};
+use crate::{devices, frames, interned::intern, sources, walk::raw};
+
+/// More than this many code objects are not remembered, since a program may generate them without end.
+const MOST_CALLERS: usize = 1 << 14;
+/// Within torch, these pass the address on to their own caller.
+const RELAYS: [(&str, Exposure); 3] = [
+    ("__cuda_array_interface__", Exposure::Exported),
+    ("data_ptr", Exposure::Address),
+    ("_data_ptr", Exposure::Address),
+];
+
+/// One of torch's classes, whose objects hold a pointer to the native object.
+struct Wrapper {
+    class: Py<PyType>,
+    /// In words, from the start of the object.
+    offset: usize,
+}
+
+impl Wrapper {
+    /// Finds the pointer's place by its value in a sample. The `_cdata` property would run a subclass's own code.
+    fn learn(class: Bound<'_, PyAny>, sample: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let (pointer, size): (Pointer, usize) =
+            (sample.getattr("_cdata")?.extract()?, class.getattr("__basicsize__")?.extract()?);
+        // SAFETY: the words lie within the object.
+        let offset = (0..size / 8).find(|&at| unsafe { *sample.as_ptr().cast::<Pointer>().add(at) } == pointer);
+        let class = class.cast_into()?.unbind();
+        Ok(offset.map(|offset| Self { class, offset }))
+    }
+
+    fn pointer(&self, object: &Bound<'_, PyAny>) -> Option<Pointer> {
+        // SAFETY: both are alive, and an object of the class has the pointer at that offset.
+        unsafe {
+            let is_instance = ffi::PyObject_TypeCheck(object.as_ptr(), self.class.as_ptr().cast()) != 0;
+            is_instance.then(|| *object.as_ptr().cast::<Pointer>().add(self.offset)).filter(|&pointer| pointer != 0)
+        }
+    }
+}
+
+#[derive(Default)]
+struct Callers {
+    /// By the address of a code object, what its taking an address means. The object is kept so that this stays true.
+    by_code: FxHashMap<usize, (Py<PyAny>, Exposure)>,
+    /// The framework's files in which a pointer is taken for the length of a call.
+    launchers: FxHashSet<String>,
+}
+
+/// Tensors, then storages.
+static WRAPPERS: OnceLock<[Wrapper; 2]> = OnceLock::new();
+static ARE_WATCHED: OnceLock<bool> = OnceLock::new();
+
+/// Only a holder of the GIL takes the lock.
+fn with_callers<T>(work: impl FnOnce(&mut Callers) -> T) -> T {
+    static CALLERS: Mutex<Option<Callers>> = Mutex::new(None);
+    work(CALLERS.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert_default())
+}
+
+/// False with a torch whose methods cannot be observed. No move that could be seen is then made unasked.
+pub fn are_watched() -> bool {
+    ARE_WATCHED.get() == Some(&true)
+}
+
+/// `tensor` is a sample. `launchers` are files that use pointers which they did not take themselves.
+#[pyfunction]
+pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyResult<()> {
+    let (py, storage) = (tensor.py(), tensor.call_method0("untyped_storage")?);
+    let native = py.import("torch._C")?;
+    sources::learn_directories(py)?;
+    with_callers(|callers| callers.launchers.extend(launchers));
+    let tensors = Wrapper::learn(native.getattr("TensorBase")?, tensor)?;
+    let Some(wrappers) = tensors.zip(Wrapper::learn(native.getattr("StorageBase")?, &storage)?) else { return Ok(()) };
+    if WRAPPERS.set(wrappers.into()).is_err() {
+        return Ok(());
+    }
+    // Through the native classes, past any wrapper that a library has put on `torch.Tensor`.
+    let bound = |class: &str, name: &str, object: &Bound<'_, PyAny>| -> PyResult<Option<Py<PyAny>>> {
+        let method = native.getattr(class)?.getattr_opt(name)?;
+        method.map(|method| Ok(method.call_method1("__get__", (object,))?.unbind())).transpose()
+    };
+    let function = |name: &str| native.getattr_opt(name).map(|function| function.map(Bound::unbind));
+    let exits = [
+        (bound("TensorBase", "data_ptr", tensor)?, Observer::Receiver(note_address)),
+        (bound("TensorBase", "const_data_ptr", tensor)?, Observer::Receiver(note_address)),
+        (bound("StorageBase", "data_ptr", &storage)?, Observer::Receiver(note_address)),
+        (bound("TensorBase", "numpy", tensor)?, Observer::Receiver(note_export)),
+        (function("_to_dlpack")?, Observer::Arguments(note_exports)),
+        (function("_to_dlpack_versioned")?, Observer::Arguments(note_exports)),
+    ];
+    let are_watched =
+        exits.iter().all(|(method, observer)| method.as_ref().is_none_or(|method| observe(method.bind(py), *observer)));
+    ARE_WATCHED.get_or_init(|| are_watched);
+    // Without this, only what compiled code and checkpoints save would stay on the device.
+    observe(&native.getattr("_FunctionBase")?.getattr("apply")?, Observer::Result(note_outputs));
+    Ok(())
+}
+
+/// For memory that `cudaHostRegister` is about to pin.
+#[pyfunction]
+pub fn note_registered(start: Address, bytes: u64) {
+    if let Some(managed) = devices::owner_of(start) {
+        managed.allocator.lock().expose_range(start, bytes, Exposure::Registered);
+    }
+}
+
+/// Whether another thread is in a call for which the framework has taken a pointer.
+pub fn is_launching_elsewhere(py: Python<'_>) -> bool {
+    // SAFETY: it has no preconditions.
+    let own = unsafe { libc::pthread_self() };
+    let Ok(threads) = frames::current_frames(py) else { return true };
+    let others = threads.iter().filter(|(thread, _)| thread.extract::<u64>().ok() != Some(own));
+    let mut files = others.flat_map(|(_, frame)| frames::outwards(frame)).filter_map(|frame| {
+        raw::text(&frame.getattr(intern!(py, "f_code")).ok()?.getattr(intern!(py, "co_filename")).ok()?)
+    });
+    files.any(|file| with_callers(|callers| callers.launchers.contains(&file)))
+}
+
+fn expose(object: &Bound<'_, PyAny>, exposure: impl FnOnce() -> Exposure) {
+    let Some([tensors, storages]) = WRAPPERS.get() else { return };
+    // SAFETY: the Python object keeps its tensor, and that its storage, alive.
+    unsafe {
+        let storage =
+            tensors.pointer(object).map(|tensor| (table().storage_of)(tensor)).or_else(|| storages.pointer(object));
+        let is_ours = |&storage: &Pointer| storage != 0 && devices::owner_of((table().address_of)(storage)).is_some();
+        let Some(storage) = storage.filter(is_ours) else { return };
+        let exposure = exposure();
+        if exposure > Exposure::Private || offloading::is_offloading() {
+            touch(storage, |allocator, address| match exposure {
+                Exposure::Private => {}
+                _ if allocator.is_capturing() => allocator.expose(address, Exposure::Captured),
+                _ => allocator.expose(address, exposure),
+            });
+        }
+    }
+}
+
+fn note_export(tensor: &Bound<'_, PyAny>) {
+    expose(tensor, || Exposure::Exported);
+}
+
+fn note_exports(arguments: &Bound<'_, PyAny>) {
+    note_export(arguments);
+    arguments.cast::<pyo3::types::PyTuple>().into_iter().flatten().for_each(|argument| note_export(&argument));
+    arguments.cast::<pyo3::types::PyDict>().into_iter().flatten().for_each(|(_, argument)| note_export(&argument));
+}
+
+/// Torch and Triton take an address for one call. Anyone else may keep it.
+fn note_address(object: &Bound<'_, PyAny>) {
+    let py = object.py();
+    expose(object, || {
+        // SAFETY: the GIL is held. The frame is borrowed or null, and its code is a new reference.
+        let code = unsafe {
+            let frame = ffi::PyEval_GetFrame();
+            if frame.is_null() {
+                return Exposure::Address;
+            }
+            Bound::from_owned_ptr(py, ffi::PyFrame_GetCode(frame).cast())
+        };
+        let known = with_callers(|callers| callers.by_code.get(&(code.as_ptr() as usize)).map(|entry| entry.1));
+        known.unwrap_or_else(|| learn_caller(code))
+    });
+}
+
+fn learn_caller(code: Bound<'_, PyAny>) -> Exposure {
+    let text = |name| code.getattr(name).ok().as_ref().and_then(raw::text).unwrap_or_default();
+    let (file, function) = (text("co_filename"), text("co_name"));
+    let exposure = match RELAYS.iter().find(|relay| relay.0 == function) {
+        Some(relay) => relay.1,
+        None if sources::is_framework(&file) => Exposure::Private,
+        None => Exposure::Address,
+    };
+    with_callers(|callers| {
+        if exposure == Exposure::Private {
+            callers.launchers.insert(file);
+        }
+        if callers.by_code.len() < MOST_CALLERS {
+            callers.by_code.insert(code.as_ptr() as usize, (code.unbind(), exposure));
+        }
+    });
+    exposure
+}
+
+/// The outputs of an autograd function need not meet another operator before its backward does.
+fn note_outputs(outputs: &Bound<'_, PyAny>) {
+    let Some([wrapper, _]) = WRAPPERS.get().filter(|_| offloading::is_offloading()) else { return };
+    let listed =
+        outputs.cast::<pyo3::types::PyTuple>().into_iter().flatten().filter_map(|output| wrapper.pointer(&output));
+    let tensors: Vec<_> = wrapper.pointer(outputs).into_iter().chain(listed).collect();
+    // SAFETY: the outputs keep their tensors alive.
+    unsafe { offloading::note_tensors(&tensors) };
+}

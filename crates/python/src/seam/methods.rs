@@ -1,0 +1,129 @@
+//! Observes calls of torch's native methods.
+//!
+//! A wrapper on the class would miss a name that was bound earlier, and `torch.compile` would not know it. So the method
+//! keeps its identity, and the C function in its definition is replaced by one that also calls an observer.
+
+use std::{ffi::c_int, sync::OnceLock};
+
+use pyo3::{
+    ffi::{self, PyObject},
+    prelude::*,
+    types::PyCFunction,
+};
+
+use crate::abi::unless_panic;
+
+// CPython ends a daemon thread at exit by unwinding it, which may happen within the original.
+type Positional = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject) -> *mut PyObject;
+type WithKeywords = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut PyObject) -> *mut PyObject;
+
+/// The start of a built-in method, as in every CPython.
+#[repr(C)]
+struct Method {
+    object: PyObject,
+    definition: *mut Definition,
+}
+
+/// The start of a `PyMethodDef`.
+#[repr(C)]
+struct Definition {
+    name: usize,
+    function: Function,
+    flags: c_int,
+}
+
+/// The definition's flags say which it is.
+#[derive(Clone, Copy)]
+#[repr(C)]
+union Function {
+    positional: Positional,
+    with_keywords: WithKeywords,
+}
+
+/// Must leave no Python error set.
+pub type Look = fn(&Bound<'_, PyAny>);
+
+#[derive(Clone, Copy)]
+pub enum Observer {
+    /// Before the call, gets the object whose method it is.
+    Receiver(Look),
+    /// Before the call, gets the argument or the tuple of arguments, and the dict of keywords.
+    Arguments(Look),
+    /// After the call, gets what it returned.
+    Result(Look),
+}
+
+const SLOTS: usize = 8;
+
+static OBSERVED: [OnceLock<(Function, Observer)>; SLOTS] = [const { OnceLock::new() }; SLOTS];
+
+macro_rules! replacements {
+    ($($slot:literal)*) => {
+        [$([Function { positional: positional::<$slot> }, Function { with_keywords: with_keywords::<$slot> }]),*]
+    };
+}
+
+const REPLACEMENTS: [[Function; 2]; SLOTS] = replacements!(0 1 2 3 4 5 6 7);
+
+/// `method` is a built-in function or a bound method. Returns false if it is called in a way unknown here.
+pub fn observe(method: &Bound<'_, PyAny>, observer: Observer) -> bool {
+    let slot = OBSERVED.iter().position(|slot| slot.get().is_none());
+    let Some(slot) = slot.filter(|_| method.is_instance_of::<PyCFunction>()) else { return false };
+    // SAFETY: a built-in method's definition is a mutable static of its library, which is read only under the GIL.
+    let definition = unsafe { &mut *(*method.as_ptr().cast::<Method>()).definition };
+    let has_keywords = match definition.flags & !(ffi::METH_CLASS | ffi::METH_STATIC) {
+        ffi::METH_NOARGS | ffi::METH_O | ffi::METH_VARARGS => false,
+        flags if flags == ffi::METH_VARARGS | ffi::METH_KEYWORDS => true,
+        _ => return false,
+    };
+    OBSERVED[slot].get_or_init(|| (definition.function, observer));
+    definition.function = REPLACEMENTS[slot][usize::from(has_keywords)];
+    true
+}
+
+unsafe extern "C-unwind" fn positional<const SLOT: usize>(
+    receiver: *mut PyObject,
+    arguments: *mut PyObject,
+) -> *mut PyObject {
+    // SAFETY: CPython calls this as it would the original.
+    unsafe { observed(SLOT, receiver, &[arguments], |original| (original.positional)(receiver, arguments)) }
+}
+
+unsafe extern "C-unwind" fn with_keywords<const SLOT: usize>(
+    receiver: *mut PyObject,
+    arguments: *mut PyObject,
+    keywords: *mut PyObject,
+) -> *mut PyObject {
+    // SAFETY: CPython calls this as it would the original.
+    unsafe {
+        observed(SLOT, receiver, &[arguments, keywords], |original| {
+            (original.with_keywords)(receiver, arguments, keywords)
+        })
+    }
+}
+
+/// # Safety
+/// The GIL must be held, and each object must be alive or null.
+unsafe fn observed(
+    slot: usize,
+    receiver: *mut PyObject,
+    arguments: &[*mut PyObject],
+    call: impl FnOnce(Function) -> *mut PyObject,
+) -> *mut PyObject {
+    let &(original, observer) = OBSERVED[slot].wait();
+    let show = |look: Look, object: *mut PyObject| {
+        // SAFETY: passed on to the caller.
+        let object = unsafe { Borrowed::from_ptr_or_opt(Python::assume_attached(), object) };
+        unless_panic(|| object.map(|object| look(&object)));
+    };
+    match observer {
+        Observer::Receiver(look) => show(look, receiver),
+        Observer::Arguments(look) => arguments.iter().for_each(|&object| show(look, object)),
+        Observer::Result(_) => {}
+    }
+    let result = call(original);
+    if let Observer::Result(look) = observer {
+        show(look, result);
+    }
+    result
+}

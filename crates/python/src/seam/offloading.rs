@@ -1,0 +1,249 @@
+//! Tells the allocator which blocks autograd has saved, when only autograd can reach them, and when they are needed.
+//!
+//! Autograd is left alone: it has no hook of ours, and keeps the very tensors that it would have kept. Only the address
+//! in a storage changes, and only while nothing can be holding it.
+
+use std::{collections::BTreeSet, sync::Mutex};
+
+use elbowroom_core::Device;
+use pyo3::{prelude::*, types::PyWeakrefReference};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    BlockKey, Need, exports, has, need,
+    nodes::{Fields, Saver},
+    seals::{self, Proof},
+    table,
+    table::{NodeKey, Pointer},
+};
+use crate::{devices, frames, hooks, interruption::with_the_gil, pressure};
+
+/// A block that the program still holds is looked at again after twice as many operators each time, up to this.
+const LONGEST_WAIT: u64 = 256;
+const FEWEST_BEFORE_A_SWEEP: usize = 1 << 16;
+/// Stands for the thread in the key of a saved tensor that has no node.
+const NO_THREAD: u64 = u64::MAX;
+
+struct Node {
+    saver: Saver,
+    /// For each tensor that it saved, the device and the block, if that may move. The small ones are listed too, so
+    /// that every pass has the same points whatever its sizes.
+    saved: Vec<(Device, Option<u64>)>,
+}
+
+#[derive(Default)]
+struct Block {
+    /// Once for each time that they saved it.
+    savers: Vec<NodeKey>,
+    /// Kept for as long as the allocator may have the seal.
+    proof: Option<Proof>,
+    /// The tick of the next look, and the ticks that the last one waited.
+    due: Option<u64>,
+    wait: u64,
+}
+
+#[derive(Default)]
+struct Tracker {
+    fields: Fields,
+    nodes: FxHashMap<NodeKey, Node>,
+    /// The nodes found since the last sweep, and for each thread the newest from before it.
+    seen: FxHashSet<NodeKey>,
+    floors: FxHashMap<u64, u64>,
+    blocks: FxHashMap<BlockKey, Block>,
+    looks: BTreeSet<(u64, BlockKey)>,
+    tick: u64,
+}
+
+/// Does nothing if the tracker is in use, as it is when letting go of a node runs a finalizer. That only costs speed.
+fn with_tracker(py: Python<'_>, work: impl FnOnce(&mut Tracker, Python<'_>)) {
+    static TRACKER: Mutex<Option<Tracker>> = Mutex::new(None);
+    if let Ok(mut tracker) = TRACKER.try_lock() {
+        work(tracker.get_or_insert_default(), py);
+    }
+    seals::release_moved();
+}
+
+/// Takes the GIL, at a point where torch could call Python itself.
+fn attached(work: impl FnOnce(&mut Tracker, Python<'_>)) {
+    if !pressure::is_exiting() {
+        with_the_gil(|py| with_tracker(py, work));
+    }
+}
+
+/// Notes what has been saved on the way to these tensors.
+///
+/// # Safety
+/// Each must be a live `TensorImpl`.
+pub(super) unsafe fn note_tensors(tensors: &[Pointer]) {
+    attached(|tracker, py| {
+        let mut found = Vec::new();
+        for &tensor in tensors {
+            let Tracker { fields, seen, floors, .. } = &mut *tracker;
+            let is_new =
+                |key: NodeKey| floors.get(&key.thread).is_none_or(|&floor| key.sequence > floor) && seen.insert(key);
+            // SAFETY: passed on to the caller.
+            found.extend(unsafe { fields.find(tensor, is_new) });
+        }
+        found.sort_unstable_by_key(|(key, _)| key.sequence);
+        tracker.advance(py);
+        found.into_iter().for_each(|(key, saver)| tracker.add(py, key, saver));
+        if tracker.seen.len() > FEWEST_BEFORE_A_SWEEP.max(tracker.nodes.len()) {
+            tracker.sweep(py);
+        }
+    });
+}
+
+/// For what `torch.utils.checkpoint` saves with no node.
+#[pyfunction]
+pub fn note_saved_tensor(saved: &Bound<'_, PyAny>) {
+    if let Some(reference) = is_offloading().then(|| PyWeakrefReference::new(saved).ok()).flatten() {
+        with_tracker(saved.py(), |tracker, py| {
+            tracker.advance(py);
+            tracker.add(
+                py,
+                NodeKey { thread: NO_THREAD, sequence: tracker.tick },
+                Saver::Standalone(reference.unbind()),
+            );
+        });
+    }
+}
+
+pub(super) fn before_node(key: NodeKey, keeps_graph: bool) {
+    attached(|tracker, py| {
+        tracker.advance(py);
+        tracker.recall(key, keeps_graph);
+    });
+}
+
+/// Whether this pass reports what it saves.
+#[pyfunction]
+pub fn is_offloading() -> bool {
+    has(Need::Offloading)
+}
+
+pub fn end_pass(py: Python<'_>, is_armed: bool) {
+    // A pointer that is taken unseen could outlive a move.
+    let is_armed = is_armed && exports::are_watched();
+    if !is_armed && !is_offloading() {
+        return;
+    }
+    with_tracker(py, |tracker, py| {
+        if !is_armed {
+            tracker.nodes.clear();
+        }
+        tracker.sweep(py);
+        // Only now is no block sealed, so that nothing needs to hear of its uses.
+        need(Need::Offloading, is_armed);
+    });
+}
+
+impl Tracker {
+    fn add(&mut self, py: Python<'_>, key: NodeKey, saver: Saver) {
+        let mut addresses = Vec::new();
+        // SAFETY: the variable holds still during the visit.
+        self.fields
+            .for_each_variable(py, &saver, |variable| addresses.push(unsafe { (table().saved_address)(variable) }));
+        let mut saved = Vec::new();
+        for (managed, address) in addresses.into_iter().filter_map(|at| Some((devices::owner_of(at)?, at))) {
+            // A search may start between two passes. Its own must fail as they would with no offloading.
+            if managed.allocator.lock().is_between_passes() && frames::is_searching_for_a_batch_size(py) {
+                return;
+            }
+            let stream = hooks::current_stream(managed.device);
+            let serial = managed.allocator.lock().note_saved(address, stream);
+            saved.push((managed.device, serial));
+            if let Some(block) = serial.map(|serial| (managed.device, serial)) {
+                self.blocks.entry(block).or_default().savers.push(key);
+                self.look_again(block, 1);
+            }
+        }
+        if !saved.is_empty() {
+            self.nodes.insert(key, Node { saver, saved });
+        }
+    }
+
+    fn recall(&mut self, key: NodeKey, keeps_graph: bool) {
+        let Some(saved) = self.nodes.get(&key).map(|node| node.saved.clone()) else { return };
+        for (device, serial) in saved {
+            let block = serial.and_then(|serial| self.blocks.get_mut(&(device, serial)));
+            // Nodes run from the newest to the oldest.
+            let is_last =
+                block.as_ref().is_none_or(|block| block.savers.iter().all(|other| other.sequence >= key.sequence));
+            block.into_iter().filter(|_| !keeps_graph).for_each(|block| block.savers.retain(|&other| other != key));
+            if let Some(managed) = devices::get(device) {
+                let stream = hooks::current_stream(device);
+                // After a failure the tensor is still valid where it is.
+                let _ = managed.allocator.lock().recall_saved(serial, is_last, stream);
+            }
+        }
+        if !keeps_graph {
+            self.nodes.remove(&key);
+        }
+    }
+
+    /// Seals the blocks that the program has let go of since they were last looked at.
+    fn advance(&mut self, py: Python<'_>) {
+        self.tick += 1;
+        for managed in devices::all() {
+            let changed = managed.allocator.lock().take_changed_saved();
+            changed.into_iter().for_each(|serial| self.look_again((managed.device, serial), 0));
+        }
+        while let Some(&(_, key)) = self.looks.first().filter(|look| look.0 <= self.tick) {
+            self.looks.pop_first();
+            self.look_at(py, key);
+        }
+    }
+
+    fn look_again(&mut self, key: BlockKey, wait: u64) {
+        let Some(block) = self.blocks.get_mut(&key) else { return };
+        if let Some(due) = block.due.replace(self.tick + wait) {
+            self.looks.remove(&(due, key));
+        }
+        block.wait = wait;
+        self.looks.insert((self.tick + wait, key));
+    }
+
+    fn look_at(&mut self, py: Python<'_>, key @ (device, serial): BlockKey) {
+        let (Some(managed), Some(block)) = (devices::get(device), self.blocks.get_mut(&key)) else { return };
+        block.due = None;
+        let (address, is_sealed) = {
+            let allocator = managed.allocator.lock();
+            (allocator.saved_address(serial), allocator.is_sealed(serial))
+        };
+        if is_sealed {
+            return;
+        }
+        block.proof = None;
+        let Some(address) = address.filter(|_| !block.savers.is_empty()) else { return };
+        let mut proof = Proof::new(address);
+        for (at, saver) in block.savers.iter().enumerate() {
+            if let Some(node) = self.nodes.get(saver).filter(|_| at == 0 || block.savers[at - 1] != *saver) {
+                // SAFETY: the variable holds still during the visit.
+                self.fields.for_each_variable(py, &node.saver, |variable| unsafe { proof.add(variable) });
+            }
+        }
+        if proof.close(py).is_some_and(|seal| managed.allocator.lock().seal_saved(serial, seal)) {
+            block.proof = Some(proof);
+        } else {
+            let wait = (block.wait + 1 + block.wait / 2).min(LONGEST_WAIT);
+            self.look_again(key, wait);
+        }
+    }
+
+    /// Forgets the nodes that are gone, and the blocks that no other has saved.
+    fn sweep(&mut self, py: Python<'_>) {
+        for key in std::mem::take(&mut self.seen) {
+            let floor = self.floors.entry(key.thread).or_default();
+            *floor = key.sequence.max(*floor);
+        }
+        self.nodes.retain(|_, node| node.saver.is_alive(py));
+        self.blocks.retain(|&(device, serial), block| {
+            block.savers.retain(|saver| self.nodes.contains_key(saver));
+            if let Some(managed) = devices::get(device).filter(|_| block.savers.is_empty()) {
+                managed.allocator.lock().forget_saved(serial);
+            }
+            !block.savers.is_empty()
+        });
+        self.looks.retain(|(_, key)| self.blocks.contains_key(key));
+    }
+}
