@@ -1,41 +1,8 @@
 """`load`, `save` and `export`."""
 
 import sys
-import textwrap
 
-from conftest import needs
-
-HELPERS = """\
-import collections, copy, json, pathlib, pickle, resource, signal, zipfile
-from pathlib import Path
-from safetensors.torch import load_file, save_file
-def network(width=8):
-    return nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 2)).to(device)
-def step(model, optimizer):
-    optimizer.zero_grad()
-    model(torch.arange(24.0, device=device).view(6, 4).sin()).square().sum().backward()
-    optimizer.step()
-def trained(width=8):
-    model = network(width)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
-    step(model, optimizer)
-    return model, optimizer
-def values(model):
-    return [value.tolist() for value in model.state_dict().values()]
-def refused(obj, path, message, model=None, error=ValueError):
-    model = model or obj
-    before, gradients = values(model), [id(parameter.grad) for parameter in model.parameters()]
-    with pytest.raises(error, match=message):
-        elbowroom.load(obj, path)
-    assert values(model) == before and gradients == [id(parameter.grad) for parameter in model.parameters()]
-def is_mapped(name):
-    return name in Path("/proc/self/maps").read_text()
-"""
-
-
-def run(shell, code, *packages):
-    needs("safetensors", *packages)
-    return shell.python(HELPERS + textwrap.dedent(code))
+from checkpoint_helpers import run
 
 
 def test_importing_needs_no_torch(shell):
@@ -337,7 +304,7 @@ def test_a_failed_write_leaves_the_old_file(shell):
     code = """
     def interrupt_once(*_):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        raise KeyboardInterrupt
+        raise error
     os.mkdir("out")
     small, large = network(), network(4096)
     for path in ("out/a.pt", "out/a.safetensors"):
@@ -345,8 +312,8 @@ def test_a_failed_write_leaves_the_old_file(shell):
         old, listing = Path(path).read_bytes(), os.listdir("out")
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
-        for handler, error in [(signal.SIG_IGN, OSError), (interrupt_once, KeyboardInterrupt)]:
-            signal.signal(signal.SIGXFSZ, handler)
+        for error in (OSError, KeyboardInterrupt, SystemExit):
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN if error is OSError else interrupt_once)
             with pytest.raises(error):
                 elbowroom.save(large, path)
             assert Path(path).read_bytes() == old and os.listdir("out") == listing

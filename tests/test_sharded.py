@@ -60,3 +60,75 @@ def test_both_kinds_of_fsdp(shell):
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
     """)
+
+
+def test_ranks_neither_overwrite_nor_load_each_others_shards(shell):
+    shell.python("""
+    import warnings
+    from pathlib import Path
+    from torch.distributed import barrier, fsdp, init_device_mesh, init_process_group
+    from elbowroom._checkpoints import shards
+    warnings.simplefilter("ignore")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    child = os.fork()
+    rank = int(child == 0)
+    init_process_group("gloo", init_method=f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+    def trained(divide):
+        torch.manual_seed(0)
+        model = divide(nn.Linear(4, 4, bias=False))
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.rand(8, 4)).square().sum().backward()
+        optimizer.step()
+        return model, optimizer
+    def refuses(act, obj, path, message):
+        before = os.path.exists(path) and Path(path).read_bytes()
+        with pytest.raises(ValueError, match=message):
+            act(obj, path)
+        assert before == (os.path.exists(path) and Path(path).read_bytes())
+
+    model, optimizer = trained(lambda it: fsdp.fully_shard(it, mesh=init_device_mesh("cpu", (2,))))
+    older = lambda **options: trained(lambda it: fsdp.FullyShardedDataParallel(it, device_id="cpu", **options))
+    flat_model, flat_optimizer = older()
+    objects = [model, optimizer, flat_optimizer, older(use_orig_params=True)[1]]
+    for number, obj in enumerate(objects):
+        refuses(elbowroom.save, obj, "one.pt", "would overwrite each other")
+        mine, theirs = f"{number}-{rank}.pt", f"{number}-{1 - rank}.pt"
+        assert elbowroom.save(obj, mine).written_bytes == os.path.getsize(mine)
+        assert torch.load(mine).keys() == obj.state_dict().keys()
+        barrier()
+        refuses(elbowroom.load, obj, theirs, f"(shard|rank) {1 - rank} of 2.* (shard|rank) {rank} of 2")
+        refuses(elbowroom.save, obj, theirs, f"holds the shards of rank {1 - rank}")
+        elbowroom.load(obj, mine)
+
+    # Files that torch.save wrote, and whole ones.
+    torch.save(model.state_dict(), f"stock-{rank}.pt")
+    elbowroom.save(whole := nn.Linear(4, 4, bias=False), f"whole-{rank}.pt")
+    barrier()
+    refuses(elbowroom.load, model, f"stock-{1 - rank}.pt", f"weight is shard {1 - rank} of 2 in the file")
+    refuses(elbowroom.load, whole, f"stock-{rank}.pt", "in the file and whole on this rank")
+    refuses(elbowroom.load, model, f"whole-{rank}.pt", "weight is whole in the file")
+    refuses(elbowroom.save, model, f"stock-{1 - rank}.pt", f"holds shard {1 - rank} of 2")
+    refuses(elbowroom.save, model, f"whole-{rank}.pt", "holds a whole checkpoint")
+    refuses(elbowroom.save, model, f"{rank}.safetensors", "Save a .pt file for each rank")
+    elbowroom.load(model, f"stock-{rank}.pt")
+    elbowroom.save(model, f"stock-{rank}.pt")
+
+    # Only rank 0 has the gathered weights.
+    only_first = fsdp.FullStateDictConfig(rank0_only=True)
+    with flat_model.state_dict_type(flat_model, fsdp.StateDictType.FULL_STATE_DICT, only_first):
+        assert bool(elbowroom.save(flat_model, "gathered.pt").written_bytes) == (rank == 0)
+    barrier()
+    assert torch.load("gathered.pt")["weight"].shape == (4, 4)
+
+    # Ranks that save in turn.
+    shards._WAIT_SECONDS = 0.05
+    if rank == 0:
+        elbowroom.save(model, "turns.pt")
+    barrier()
+    if rank == 1:
+        refuses(elbowroom.save, model, "turns.pt", "holds the shards of rank 0")
+    barrier()
+    if child == 0:
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    """)

@@ -147,6 +147,8 @@ def test_ctrl_c_while_saving_leaves_a_whole_checkpoint(shell, device, name):
     for _ in itertools.chain(interrupt(save, 30, 0.005), interrupt_everywhere(save)):
         elbowroom.load(loaded, path)
         assert holds(loaded.weight, loaded.bias[0].item()) and os.listdir("out") == ["{name}"]
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     """
     run(shell, INTERRUPTS, source)
 

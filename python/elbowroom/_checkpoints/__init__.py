@@ -11,15 +11,17 @@ if TYPE_CHECKING:
 __all__ = ["CheckpointError", "export", "load", "save"]
 
 
-def load(obj: object, path: str | os.PathLike[str]) -> Loaded:
+def load(obj: object, path: str | os.PathLike[str], *, key: str | int | tuple[str | int, ...] | None = None) -> Loaded:
     """Fill a module, an optimizer, a learner or a trainer from a checkpoint, one tensor at a time.
 
-    Names, shapes and completeness are checked first, so a bad file raises `CheckpointError` and changes nothing. Only
+    Checksums, names and shapes are checked first, so a bad file raises `CheckpointError` and changes nothing. Only
     then are gradients dropped, and the optimizer state that the file replaces. Nothing in the file is executed.
+
+    `key` chooses among several states in the file, such as `"ema"` or `"model.state_dict"`.
     """
     from elbowroom._checkpoints.loading import load_into
 
-    return load_into(obj, path)
+    return load_into(obj, path, key)
 
 
 def save(obj: object, path: str | os.PathLike[str]) -> Written:

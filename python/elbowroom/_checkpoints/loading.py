@@ -1,5 +1,7 @@
-"""`load`: read and check everything, then drop what is being replaced, then fill."""
+"""`load`: read and check everything, then fill while signals wait."""
 
+import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,53 +10,96 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from elbowroom._checkpoints import paths
+from elbowroom._checkpoints.choosing import select
+from elbowroom._checkpoints.directories import read_directory
+from elbowroom._checkpoints.optimizer_filling import OptimizerFiller
 from elbowroom._checkpoints.optimizers import OptimizerState, find_optimizer_states, groups_of
 from elbowroom._checkpoints.outcomes import CheckpointError, Loaded, listed
 from elbowroom._checkpoints.reading import Checkpoint, read
-from elbowroom._checkpoints.trees import owned, route_text, unreadable
+from elbowroom._checkpoints.shards import require_own_shards
+from elbowroom._checkpoints.signals import held_signals
+from elbowroom._checkpoints.trees import dotted, owned, tensors, unreadable
 from elbowroom._checkpoints.weights import Weights
 from elbowroom._parts import Parts, parts_of
 from elbowroom._tensors import storages_in
 
+_READ_ATTEMPTS = 3
 _SCHEDULER_KEYS = ("lr_schedulers", "scheduler", "lr_scheduler")
 
 
-def load_into(obj: Any, given: object) -> Loaded:
+def load_into(obj: Any, given: object, key: object) -> Loaded:
     parts = parts_of(obj, "load into")
     parts.require_trainers_model()
-    path = paths.to_read(obj, parts.framework, given)
+    path, chosen = paths.to_read(obj, parts.framework, given), _dotted_key(key)
     checkpoint = _read_for(parts, path)
-    weights = None if parts.model is None else Weights(parts.model, checkpoint)
-    schedules = _schedules(obj, parts, checkpoint)
-    states = [] if parts.framework == "module" else _optimizer_states(obj, parts, checkpoint)
+    require_own_shards(checkpoint.path, tensors(checkpoint.contents))
+    weights = None if parts.model is None else Weights(parts.model, checkpoint, chosen)
+    training = _training_part(parts, checkpoint, chosen)
+    schedules = _schedules(obj, parts, training)
+    states = [] if parts.framework == "module" else _optimizer_states(obj, parts, training)
 
-    freed = _drop(parts, states)
-    with torch.no_grad():
-        model_bytes = weights.fill() if weights else 0
-        for state in states:
-            state.fill()
-    for scheduler, saved in schedules:
-        scheduler.load_state_dict(owned(saved))
-    optimizer_bytes = sum(size for size, _ in storages_in([state.present() for state in states]).values())
+    parameters = [parameter for optimizer in parts.optimizers for group in groups_of(optimizer) for parameter in group]
+    parameters += [] if parts.model is None else parts.model.parameters()
+
+    def drop_gradients() -> None:
+        for parameter in parameters:
+            parameter.grad = None
+
+    wrapper = obj.opt if parts.framework == "fastai" else obj
+    fillers = [OptimizerFiller(state, wrapper, drop_gradients) for state in states]
+    watched = _watch([parameter.grad for parameter in parameters] + [it for one in fillers for it in one.present()])
+    model_bytes = 0
+    with held_signals(), torch.no_grad():
+        if weights:
+            drop_gradients()
+            with _noting(f"The model may hold only some of the weights in {path}. Load them again before you use it."):
+                model_bytes = weights.fill()
+        with _noting(f"The weights are those in {path}, but the rest may not be. Load it again." if weights else None):
+            for filler in fillers:
+                filler.fill()
+            for scheduler, saved in schedules:
+                scheduler.load_state_dict(owned(saved))
     return Loaded.of(
         str(path),
         model_bytes=model_bytes,
-        optimizer_bytes=optimizer_bytes,
-        freed_bytes=freed,
+        optimizer_bytes=sum(size for size, _ in storages_in([filler.present() for filler in fillers]).values()),
+        freed_bytes=sum(size for storage, size in watched.items() if storage.expired()),
         ignored=checkpoint.unread,
     )
 
 
+def _dotted_key(key: object) -> str | None:
+    route = tuple(key) if isinstance(key, tuple | list) else (key,)
+    if key is not None and not (route and all(isinstance(part, str | int) for part in route)):
+        raise TypeError(f'key must name an entry of the checkpoint, such as "ema" or "model.state_dict", not {key!r}.')
+    return None if key is None else dotted(route)
+
+
 def _read_for(parts: Parts, path: Path) -> Checkpoint:
-    """A Transformers checkpoint is a directory, with a file for each part."""
-    if parts.framework == "module" or not (path / "optimizer.pt").is_file():
-        return read(path)
-    if parts.framework == "optimizer":
-        return read(path / "optimizer.pt")
-    files = {name: path / f"{name}.pt" for name in ("optimizer", "scheduler")}
-    pieces = {"model": read(path)} | {name: read(file) for name, file in files.items() if file.is_file()}
-    unread = sorted({name for piece in pieces.values() for name in piece.unread})
-    return Checkpoint(pieces["model"].path, {name: piece.contents for name, piece in pieces.items()}, unread)
+    for _ in range(_READ_ATTEMPTS):
+        checkpoint = read_directory(parts, path) if path.is_dir() else read(path)
+        if checkpoint.is_current():
+            return checkpoint
+    raise CheckpointError(f"{path} keeps changing while it is read. Nothing was changed. Load it after it is saved.")
+
+
+def _training_part(parts: Parts, checkpoint: Checkpoint, key: str | None) -> Checkpoint:
+    """Where to look for optimizers and schedulers. A trainer's key may name its weights alone."""
+    if key is None:
+        return checkpoint
+    part = dataclasses.replace(checkpoint, contents=select(checkpoint, key))
+    return part if parts.framework == "optimizer" or find_optimizer_states(part.contents) else checkpoint
+
+
+@contextlib.contextmanager
+def _noting(note: str | None) -> Iterator[None]:
+    """Adds a line to an error from the program's own hooks, whose type must stay as it is."""
+    try:
+        yield
+    except BaseException as error:
+        if note:
+            vars(error).setdefault("__notes__", []).append(f"elbowroom: {note}")
+        raise
 
 
 def _optimizer_states(obj: Any, parts: Parts, checkpoint: Checkpoint) -> list[OptimizerState]:
@@ -64,32 +109,31 @@ def _optimizer_states(obj: Any, parts: Parts, checkpoint: Checkpoint) -> list[Op
     if not found or (not parts.optimizers and parts.framework == "lightning"):
         return []
     if parts.optimizers:
-        return _matched(obj, parts, checkpoint, found)
+        return _matched(parts, checkpoint, found)
     # These two make their optimizer only when they first need it.
     attribute, create = ("opt", "create_opt") if parts.framework == "fastai" else ("optimizer", "create_optimizer")
     getattr(obj, create)()
     try:
-        return _matched(obj, parts_of(obj, "load into"), checkpoint, found)
+        return _matched(parts_of(obj, "load into"), checkpoint, found)
     except BaseException:
         setattr(obj, attribute, None)
         raise
 
 
-def _matched(obj: Any, parts: Parts, checkpoint: Checkpoint, found: list[Any]) -> list[OptimizerState]:
+def _matched(parts: Parts, checkpoint: Checkpoint, found: list[Any]) -> list[OptimizerState]:
     remedy = "Build the optimizer as it was when saved"
     remedy += "." if parts.model is None else ", or pass the model to load the weights alone."
-    wrapper = obj.opt if parts.framework == "fastai" else obj
     if len(found) == len(parts.optimizers):
         pairs = zip(parts.optimizers, found, strict=True)
-        states = [OptimizerState(optimizer, saved, wrapper) for optimizer, (_, saved) in pairs]
+        states = [OptimizerState(optimizer, saved) for optimizer, (_, saved) in pairs]
     else:
-        trials = [OptimizerState(parts.optimizers[0], saved, wrapper) for _, saved in found]
+        trials = [OptimizerState(parts.optimizers[0], saved) for _, saved in found]
         states = [state for state in trials if not state.faults] or trials[:1]
         if len(states) > 1 or len(parts.optimizers) > 1:
             raise CheckpointError(
                 f"cannot tell which optimizer state in {checkpoint.path} is whose: it has {len(found)} "
-                f"({listed([route_text(route) for route, _ in found])}), for {len(parts.optimizers)} here. "
-                "Nothing was changed. Save each optimizer to a file of its own."
+                f"({listed([repr(dotted(route)) for route, _ in found])}), for {len(parts.optimizers)} here. "
+                "Nothing was changed. Pass one optimizer, and choose its state with key=."
             )
     for state in states:
         state.require_fit(checkpoint.path, remedy)
@@ -123,18 +167,6 @@ def _schedule_faults(schedulers: list[Any], saved: list[Any]) -> Iterator[str]:
         names = state if isinstance(state, dict) else {}
         if lacking := [name for name in scheduler.state_dict() if name not in names and not name.startswith("_")]:
             yield f"lacks {listed(lacking)} of {type(scheduler).__name__}"
-
-
-def _drop(parts: Parts, states: list[OptimizerState]) -> int:
-    """Drops the gradients and the optimizer state being replaced. Returns the bytes that nothing else kept."""
-    parameters = [parameter for optimizer in parts.optimizers for group in groups_of(optimizer) for parameter in group]
-    parameters += [] if parts.model is None else parts.model.parameters()
-    watched = _watch([parameter.grad for parameter in parameters] + [it for state in states for it in state.present()])
-    for parameter in parameters:
-        parameter.grad = None
-    for state in states:
-        state.drop()
-    return sum(size for storage, size in watched.items() if storage.expired())
 
 
 def _watch(tensors: list[Any]) -> dict[Any, int]:

@@ -7,7 +7,10 @@ from elbowroom._results import Result, shown
 
 
 class CheckpointError(ValueError, RuntimeError):
-    """A checkpoint is damaged, unsafe, or not the object's. It is both types that `load_state_dict` raises."""
+    """A checkpoint is damaged, unsafe, not the object's, or must not be overwritten.
+
+    It is both types that `load_state_dict` raises.
+    """
 
 
 class Loaded(Result):

@@ -19,14 +19,18 @@ def is_adapted(model: object) -> bool:
     return isinstance(model, loaded_class("peft.peft_model", "PeftModel"))
 
 
-def from_adapter(state: Mapping[str, Any], model: Any) -> tuple[dict[str, Any], set[str]]:
-    """The state under the model's names, and the names that may be absent: those of the base model."""
+def from_adapters(states: Mapping[str, Mapping[str, Any]], model: Any) -> tuple[dict[str, Any], set[str]]:
+    """The adapters' states under the model's names, and the names that may be absent: the rest of the model's."""
     own = _placeholders(model)
-    stored = importlib.import_module("peft").get_peft_model_state_dict(
-        model, dict(own), adapter_name=model.active_adapter, save_embedding_layers=False
-    )
-    names = _own_names(stored, own)
-    return {names.get(name, name): value for name, value in state.items()}, own.keys() - names.values()
+    result, optional = {}, set(own)
+    for adapter, state in states.items():
+        stored = importlib.import_module("peft").get_peft_model_state_dict(
+            model, dict(own), adapter_name=adapter, save_embedding_layers=False
+        )
+        names = _own_names(stored, own)
+        result.update({names.get(name, name): value for name, value in state.items()})
+        optional -= set(names.values())
+    return result, optional
 
 
 def from_pretrained(state: Mapping[str, Any], model: Any) -> tuple[dict[str, Any], set[str]]:

@@ -1,4 +1,4 @@
-"""Opens a checkpoint of any format, and checks that all of it is there."""
+"""Opens a checkpoint file of any format, and checks that all of it is there."""
 
 import contextlib
 import dataclasses
@@ -11,12 +11,6 @@ from elbowroom._checkpoints.outcomes import CheckpointError, listed
 from elbowroom._checkpoints.torch_file import read_legacy, read_zip
 from elbowroom._optional import needing
 
-# Where Transformers and PEFT keep a directory's weights, in their order of preference.
-_WEIGHTS = [
-    f"{name}{index}"
-    for name in ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
-    for index in ("", ".index.json")
-]
 _REMEDY = "Copy or download it again, or use an earlier checkpoint."
 
 
@@ -25,18 +19,37 @@ class Checkpoint:
     path: Path
     contents: Any
     unread: list[str]
+    versions: dict[Path, object]  # Of each file, from before it was read.
+    adapters: dict[str, Any] = dataclasses.field(default_factory=dict)  # The states of a PEFT directory, by name.
+
+    @staticmethod
+    def joined(path: Path, contents: Any, pieces: list["Checkpoint"]) -> "Checkpoint":
+        unread = sorted({name for piece in pieces for name in piece.unread})
+        versions = {file: version for piece in pieces for file, version in piece.versions.items()}
+        adapters = {name: state for piece in pieces for name, state in piece.adapters.items()}
+        return Checkpoint(path, contents, unread, versions, adapters)
+
+    def is_current(self) -> bool:
+        """False if a file has been replaced or written to, so that what was read may be parts of two checkpoints."""
+        return all(_version(file) == version for file, version in self.versions.items())
+
+
+def _version(path: Path) -> object:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def read(path: Path) -> Checkpoint:
-    """The format is told from the first bytes, whatever the suffix. A directory gives its weights."""
-    if path.is_dir():
-        path = _weights_in(path)
+    """The format is told from the first bytes, whatever the suffix."""
     if not path.exists():
         raise FileNotFoundError(f"there is no checkpoint at {path.absolute()}. Check the path.")
     start = _first_bytes(path)
     if not _is_safetensors(start) and start.lstrip().startswith(b"{"):
         return _read_shards(path)
-    return _read_file(path)
+    return read_file(path)
 
 
 def _first_bytes(path: Path) -> bytes:
@@ -49,17 +62,18 @@ def _is_safetensors(start: bytes) -> bool:
     return start[5:9] == b"\0\0\0{"
 
 
-def _read_file(path: Path) -> Checkpoint:
-    start = _first_bytes(path)
+def read_file(path: Path, verify: bool = True) -> Checkpoint:
+    """`verify` checks the CRCs, if the file has any."""
+    versions, start = {path: _version(path)}, _first_bytes(path)
     with _reporting_damage(path):
         if start.startswith(b"PK\3\4"):
-            return Checkpoint(path, *read_zip(path))
+            return Checkpoint(path, *read_zip(path, verify), versions)
         if _is_safetensors(start):
             with needing("safetensors", f"reading {path}"):
                 from safetensors.torch import load_file
-            return Checkpoint(path, load_file(path), [])
+            return Checkpoint(path, load_file(path), [], versions)
         if start.startswith(b"\x80"):
-            return Checkpoint(path, *read_legacy(path))
+            return Checkpoint(path, *read_legacy(path), versions)
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the checkpoint itself. Run `git lfs pull`.")
     fault = "is neither a torch.save nor a safetensors file" if start else "is empty"
@@ -78,18 +92,8 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path} is truncated or corrupt ({type(error).__name__}: {reason}). {_REMEDY}") from None
 
 
-def _weights_in(directory: Path) -> Path:
-    for pattern in (*_WEIGHTS, "*.index.json", "*.safetensors"):
-        found = sorted(directory.glob(pattern))
-        if len(found) == 1:
-            return found[0]
-        if found:
-            names = listed([path.name for path in found])
-            raise CheckpointError(f"{directory} holds {names}. Pass one file, or the index that lists the shards.")
-    raise FileNotFoundError(f"{directory} holds no safetensors file, index or pytorch_model.bin. Pass the file itself.")
-
-
 def _read_shards(index: Path) -> Checkpoint:
+    listing = Checkpoint(index, None, [], {index: _version(index)})
     with _reporting_damage(index):
         shard_of = json.loads(index.read_bytes()).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(name, str) for name in shard_of.values()):
@@ -99,9 +103,9 @@ def _read_shards(index: Path) -> Checkpoint:
         raise CheckpointError(f"{index} names shards outside its directory: {listed(outside)}. Put them beside it.")
     if missing := [name for name in names if not (index.parent / name).is_file()]:
         raise FileNotFoundError(f"{index} lists shards that are missing: {listed(missing)}. {_REMEDY}")
-    shards = {name: _read_file(index.parent / name) for name in names}
+    shards = {name: read_file(index.parent / name) for name in names}
     for key, name in shard_of.items():
         if not isinstance(shards[name].contents, dict) or key not in shards[name].contents:
             raise CheckpointError(f"{shards[name].path} lacks {key}, which {index.name} says it holds. {_REMEDY}")
     contents = {key: shards[name].contents[key] for key, name in shard_of.items()}
-    return Checkpoint(index, contents, sorted({name for shard in shards.values() for name in shard.unread}))
+    return Checkpoint.joined(index, contents, [listing, *shards.values()])

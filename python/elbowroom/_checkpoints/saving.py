@@ -1,6 +1,5 @@
 """`save` and `export`: what each framework keeps, and in which format."""
 
-import functools
 import importlib
 import sys
 from collections import OrderedDict
@@ -12,12 +11,12 @@ import torch
 from torch import nn
 
 from elbowroom._batches import NO_FASTAI_BATCH
-from elbowroom._checkpoints import paths
-from elbowroom._checkpoints.atomic import write_directory, write_file, write_through
+from elbowroom._checkpoints import layout, overwriting, paths, shards
+from elbowroom._checkpoints.atomic_file import write_file
 from elbowroom._checkpoints.outcomes import listed
 from elbowroom._checkpoints.pretrained import is_pretrained
 from elbowroom._checkpoints.safetensors_writer import write_safetensors
-from elbowroom._checkpoints.shards import check_shards
+from elbowroom._checkpoints.saving_pretrained import training_state, write_pretrained
 from elbowroom._parts import Framework, loaded_class, parts_of
 
 Action = Literal["save", "export"]
@@ -33,28 +32,68 @@ def write(obj: Any, given: object, action: Action) -> tuple[str, int]:
     parts.require_trainers_model()
     if path.suffix == ".safetensors" and action == "save" and framework != "module":
         raise ValueError(f"{path} could hold no optimizer state. Save to a .pt file, or export the weights alone.")
-    check_shards(obj, parts)
+    is_sharded = shards.holds_shards(obj, parts)
     if model is None:
-        return str(path), _write_torch(path, obj.state_dict())
+        return str(path), (_write_shards if is_sharded else _write_torch)(path, obj.state_dict())
     _require_data(model)
+    is_directory = (framework == "transformers" or is_pretrained(model)) and path.suffix not in paths.FILE_SUFFIXES
+    if is_sharded:
+        _require_format_for_shards(model, path, is_directory)
+    if not is_directory:
+        _refuse_training_checkpoint(obj, framework, path, action)
     if framework == "lightning" and path.suffix != ".safetensors":
         size = _write_lightning(obj, path, action)
     elif not _is_writer(obj, framework):
         size = 0
-    elif path.suffix == ".safetensors":
-        state = model.state_dict() if action == "save" else _unwrapped_state(model)
-        size = write_file(path, lambda file: write_safetensors(state, file))
-    elif framework == "fastai":
+    elif is_directory:
+        size = write_pretrained(obj, path, is_export=action == "export")
+    elif framework == "fastai" and path.suffix != ".safetensors":
         size = _save_learner(obj, path) if action == "save" else _export_learner(obj, path)
-    elif (framework == "transformers" or is_pretrained(model)) and path.suffix not in paths.FILE_SUFFIXES:
-        size = write_directory(path, lambda draft: _fill_directory(obj, draft, action))
-    elif action == "export":
-        size = _write_torch(path, _unwrapped_state(model))
-    elif framework == "transformers":
-        size = _write_torch(path, {"model": model.state_dict(), **_training_state(obj)})
+    elif framework == "transformers" and action == "save":
+        size = _write_torch(path, {"model": model.state_dict(), **training_state(obj)})
     else:
-        size = _write_torch(path, model.state_dict())
+        state = model.state_dict() if action == "save" else _unwrapped_state(model)
+        size = _write_shards(path, state) if is_sharded else _write_weights(model, path, state)
     return str(path), size
+
+
+def _require_format_for_shards(model: nn.Module, path: Path, is_directory: bool) -> None:
+    # Transformers gathers the weights only of a model that it divided itself.
+    is_gathered = is_directory and getattr(getattr(model, "config", None), "distributed_config", None) is not None
+    if (is_directory and not is_gathered) or path.suffix == ".safetensors":
+        raise ValueError(
+            f"this model is divided among the ranks, and {path} could not hold its shards. Save a .pt file for each "
+            "rank, or use torch.distributed.checkpoint."
+        )
+
+
+def _refuse_training_checkpoint(obj: Any, framework: Framework, path: Path, action: Action) -> None:
+    """For a write of one file, which may be a whole checkpoint or the weights in a Trainer's directory."""
+    if action == "export":
+        overwriting.refuse_optimizer_state(path)
+    if path.name in layout.MODEL_FILES + layout.ADAPTER_FILES:
+        step = obj.state.global_step if framework == "transformers" else None
+        layout.refuse_training_state(path.parent, is_export=action == "export", step=step)
+
+
+def _write_weights(model: nn.Module, path: Path, state: Mapping[str, Any]) -> int:
+    if shards.is_gathered_elsewhere(model):
+        return 0
+    if path.suffix == ".safetensors":
+        return write_file(path, lambda file: write_safetensors(state, file))
+    return _write_torch(path, state)
+
+
+def _write_shards(path: Path, state: object) -> int:
+    shards.require_own_path(path)
+    comment = shards.owner_comment()
+
+    def write_marked(file: Any) -> None:
+        torch.save(state, file)
+        file.rewind(2)  # A zip file ends with its comment, after two bytes for the length.
+        file.write(len(comment).to_bytes(2, "little") + comment)
+
+    return write_file(path, write_marked, check=lambda: overwriting.refuse_other_shards(path, state))
 
 
 def _require_data(model: nn.Module) -> None:
@@ -128,33 +167,3 @@ def _write_lightning(trainer: Any, path: Path, action: Action) -> int:
     size = _write_torch(path, checkpoint) if trainer.is_global_zero else 0
     trainer.strategy.barrier("elbowroom.save")
     return size
-
-
-def _training_state(trainer: Any) -> dict[str, Any]:
-    holders = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
-    return {name: holder.state_dict() for name, holder in holders.items() if holder is not None}
-
-
-def _fill_directory(obj: Any, directory: Path, action: Action) -> None:
-    """`obj` is a Transformers Trainer or model."""
-    logging = importlib.import_module("transformers.utils.logging")
-    shows_progress = logging.is_progress_bar_enabled()
-    try:
-        logging.disable_progress_bar()
-        if isinstance(obj, nn.Module):
-            model: Any = obj
-            model.save_pretrained(str(directory))
-            return
-        obj.save_model(str(directory), _internal_call=True)  # Or it would also push to the Hub.
-    finally:
-        if shows_progress:
-            logging.enable_progress_bar()
-    if action == "export":
-        (directory / "training_args.bin").unlink(missing_ok=True)
-        return
-    for name, state in _training_state(obj).items():
-        with (directory / f"{name}.pt").open("wb") as file:
-            write_through(file, functools.partial(torch.save, state))
-    obj._save_scaler(str(directory))
-    obj._save_rng_state(str(directory))
-    obj.state.save_to_json(str(directory / "trainer_state.json"))

@@ -1,32 +1,140 @@
-"""Keeps a model that is divided among ranks from being saved as if it were whole."""
+"""Keeps the shards of a model that is divided among ranks from being overwritten, or taken for another rank's."""
 
+import os
+import re
+import socket
+import time
 import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
+from elbowroom._checkpoints.outcomes import CheckpointError
 from elbowroom._optimizers import parameters_of
 from elbowroom._parts import Parts, loaded_class
 
 _REMEDY = "Use torch.distributed.checkpoint, or the framework's own saving."
+_OWN_PATH = "Put the rank in the file's name, or use torch.distributed.checkpoint for one whole checkpoint."
+# How long a rank waits to learn the others' paths. They need not all save, or save together.
+_WAIT_SECONDS = 5.0
 
 
-def check_shards(obj: object, parts: Parts) -> None:
+def this_rank() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
     distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
-        return
-    modules = [] if parts.model is None else list(parts.model.modules())
-    weights: list[torch.Tensor] = [weight for module in modules[:1] for weight in module.parameters()]
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return 0, 1
+    return distributed.get_rank(), distributed.get_world_size()
+
+
+def holds_shards(obj: object, parts: Parts) -> bool:
+    """Whether the object's state is only this rank's part. Raises if no file could hold that."""
+    if this_rank()[1] == 1:
+        return False
+    weights: list[torch.Tensor] = [] if parts.model is None else list(parts.model.parameters())
     weights += [weight for optimizer in parts.optimizers for weight in parameters_of(optimizer)]
     if any(hasattr(weight, "ds_id") for weight in weights):
         raise ValueError(f"DeepSpeed has divided this model among the ranks, and its weights are empty here. {_REMEDY}")
-    has_shards = any(placement.is_shard() for weight in weights for placement in getattr(weight, "placements", ()))
-    is_flat = any(isinstance(weight, loaded_class("torch.distributed.fsdp", "FlatParameter")) for weight in weights)
-    wrapper = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
-    is_wrapped = is_flat or any(isinstance(module, wrapper) for module in modules)
+    has_shards = any(shard_of(weight) for weight in weights)
+    flat = loaded_class("torch.distributed.fsdp", "FlatParameter")
+    is_flat = any(isinstance(weight, flat) or getattr(weight, "_fsdp_flattened", False) for weight in weights)
+    wrappers = _fsdp_wrappers(parts.model)
     # One rank writes for a trainer. It would lack the others' shards, or wait for them for ever.
-    if parts.framework not in ("module", "optimizer") and (has_shards or is_wrapped):
+    if parts.framework not in ("module", "optimizer") and (has_shards or is_flat or wrappers):
         raise ValueError(f"this {type(obj).__name__}'s model is divided among the ranks. {_REMEDY}")
-    # The older FSDP gathers a module's state by itself.
-    if has_shards or (is_flat and parts.model is None):
-        text = "elbowroom: this file gets only this rank's shards, so each rank needs a path of its own. For one"
-        warnings.warn(f"{text} whole checkpoint, use torch.distributed.checkpoint.", RuntimeWarning, stacklevel=4)
+    # The older FSDP gathers a module's state, unless told not to.
+    is_gathered = bool(wrappers) and all(it._state_dict_type.name == "FULL_STATE_DICT" for it in wrappers)
+    return has_shards or (is_flat and not is_gathered)
+
+
+def is_gathered_elsewhere(model: nn.Module) -> bool:
+    """With `rank0_only`, the older FSDP gives the other ranks a state without the weights."""
+    return any(it.rank and getattr(it._state_dict_config, "rank0_only", False) for it in _fsdp_wrappers(model))
+
+
+def _fsdp_wrappers(model: nn.Module | None) -> list[Any]:
+    wrapper = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
+    return (
+        [module for module in model.modules() if isinstance(module, wrapper)] if wrapper and model is not None else []
+    )
+
+
+def shard_of(tensor: Any) -> str | None:
+    """Which part of the whole a DTensor holds here, in words. Replicas hold the same part."""
+    if not isinstance(tensor, loaded_class("torch.distributed.tensor", "DTensor")):
+        return None
+    shard: Any = tensor
+    mesh = shard.device_mesh
+    cuts = zip(shard.placements, mesh.get_coordinate() or (), mesh.shape, strict=False)
+    parts = [f"shard {index} of {size}" for placement, index, size in cuts if size > 1 and not placement.is_replicate()]
+    return " and ".join(parts) or None
+
+
+def shard_faults(name: str, own: torch.Tensor, saved: torch.Tensor) -> Iterator[str]:
+    """`copy_` compares only the whole tensors' shapes."""
+    if (theirs := shard_of(saved)) != (ours := shard_of(own)):
+        yield f"{name} is {theirs or 'whole'} in the file and {ours or 'whole'} on this rank"
+
+
+def owner_comment() -> bytes:
+    """Goes in the zip's comment, where torch.load ignores it. The older FSDP's shards look like whole tensors."""
+    return b"elbowroom: shards of rank %d of %d" % this_rank()
+
+
+def owner_of(path: Path) -> tuple[int, int] | None:
+    """The rank that wrote a file of shards, and the number of ranks."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            found = re.fullmatch(rb"elbowroom: shards of rank (\d+) of (\d+)", archive.comment)
+    except (OSError, zipfile.BadZipFile):
+        return None
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def require_own_shards(path: Path, saved: Iterable[torch.Tensor]) -> None:
+    """For `load`. DTensors say which shard they are, and are compared one by one instead."""
+    if (owner := owner_of(path)) and owner != this_rank() and not any(map(shard_of, saved)):
+        rank, count = this_rank()
+        raise CheckpointError(
+            f"{path} holds the shards of rank {owner[0]} of {owner[1]}, and this is rank {rank} of {count}. Nothing "
+            "was changed. Load the file that this rank saved, or use torch.distributed.checkpoint."
+        )
+
+
+def require_own_path(path: Path) -> None:
+    """Ranks that save together compare their paths first, so that all refuse and none has written anything."""
+    mine = os.fsencode(f"{socket.gethostname()}:{os.path.realpath(path)}")
+    paths = _exchange(mine)
+    if len(set(paths)) < len(paths):
+        raise CheckpointError(
+            f"several ranks are saving their shards to one path, and would overwrite each other. Nothing was written "
+            f"to {path}. {_OWN_PATH}"
+        )
+    text = "elbowroom: this file gets only this rank's shards, so every rank must save one. For one whole checkpoint,"
+    warnings.warn(f"{text} use torch.distributed.checkpoint.", RuntimeWarning, stacklevel=5)
+
+
+def refuse_to_replace(path: Path, holds: str) -> None:
+    raise CheckpointError(
+        f"{path} holds {holds}, which the shards of rank {this_rank()[0]} would overwrite. Nothing was changed. "
+        f"{_OWN_PATH}"
+    )
+
+
+def _exchange(value: bytes) -> list[bytes]:
+    """The values of the ranks that call this at about the same time. A collective would wait for ever for the rest."""
+    rank, count = this_rank()
+    world: Any = torch.distributed.group.WORLD
+    store = world.get_group_store()
+    turn = store.add("elbowroom/turn", 0)
+    keys = [f"elbowroom/{turn}/{other}" for other in range(count)]
+    store.set(keys[rank], value)
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not store.check(keys) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    store.compare_set("elbowroom/turn", str(turn), str(turn + 1))
+    return [store.get(key) for key in keys if store.check([key])]

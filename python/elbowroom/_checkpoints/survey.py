@@ -15,8 +15,8 @@ class Survey:
     storages: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)  # Each key's class and length.
 
 
-class _Probe:
-    """Takes the place of every class and function, and of whatever they would return."""
+class _Probe(dict[Any, Any]):
+    """Takes the place of every class and function, and of whatever they would return. It keeps a mapping's items."""
 
     name: ClassVar[str]
     uses: ClassVar[dict[str, Use]]
@@ -31,8 +31,12 @@ class _Probe:
     def __setstate__(self, _: object) -> None:
         pass
 
-    def __setitem__(self, *_: object) -> None:
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    def __setitem__(self, key: object, value: object) -> None:
         self.uses[self.name] = "dict"
+        super().__setitem__(key, value)
 
     def extend(self, _: object) -> None:
         self.uses[self.name] = "list"

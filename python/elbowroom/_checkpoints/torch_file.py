@@ -1,5 +1,6 @@
 """Reads a file that `torch.save` wrote. Its tensors are views of the mapped file."""
 
+import copy
 import io
 import os
 import pickle
@@ -9,21 +10,24 @@ from typing import Any
 
 import torch
 
+from elbowroom._checkpoints import checksums
 from elbowroom._checkpoints.outcomes import CheckpointError
 from elbowroom._checkpoints.stand_ins import stand_ins
 from elbowroom._checkpoints.survey import Survey, survey_pickle
 
 
-def read_zip(path: Path) -> tuple[Any, list[str]]:
+def read_zip(path: Path, verify: bool) -> tuple[Any, list[str]]:
     """The contents, and the classes left unread."""
     survey = Survey()
-    with zipfile.ZipFile(path) as archive:
-        records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        records = _records(archive)
         if "constants.pkl" in records:
             raise CheckpointError(f"{path} is a TorchScript program. If you trust it, open it with torch.jit.load.")
         if "data.pkl" not in records:
             raise CheckpointError(f"{path} is a zip archive, but not one that torch.save wrote. Unpack it first.")
-        pickled = archive.read(records["data.pkl"])
+        if verify and checksums.has_checksums(archive):
+            checksums.verify(archive, file)
+        pickled = _pickle_in(archive)
     _check_protocol(pickled, path)
     survey_pickle(io.BytesIO(pickled), survey)
     # With mmap, torch takes the pickle's word for each length, and would read on into the next record.
@@ -34,6 +38,29 @@ def read_zip(path: Path) -> tuple[Any, list[str]]:
     allowed, unread = stand_ins(survey.uses, str(path))
     with torch.serialization.safe_globals(allowed):
         return torch.load(path, map_location="cpu", mmap=not compressed, weights_only=True), unread
+
+
+def outline(path: Path) -> Any:
+    """The file's containers and plain values, without its tensors and objects. It takes any pickle protocol."""
+    with path.open("rb") as file:
+        start = file.peek(4)
+        if start.startswith(b"PK\3\4"):
+            with zipfile.ZipFile(file) as archive:
+                return survey_pickle(io.BytesIO(_pickle_in(archive)), Survey())
+        if not start.startswith(pickle.PROTO) or survey_pickle(file, Survey()) != torch.serialization.MAGIC_NUMBER:
+            return None
+        *_version_and_platform, contents = (survey_pickle(file, Survey()) for _ in range(3))
+        return contents
+
+
+def _records(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    return {record.filename.partition("/")[2]: record for record in archive.infolist()}
+
+
+def _pickle_in(archive: zipfile.ZipFile) -> bytes:
+    record = copy.copy(_records(archive)["data.pkl"])
+    del record.CRC  # Or zipfile would refuse a file that was written without checksums.
+    return archive.read(record)
 
 
 def read_legacy(path: Path) -> tuple[Any, list[str]]:

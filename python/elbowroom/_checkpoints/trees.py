@@ -11,13 +11,13 @@ from elbowroom._checkpoints.stand_ins import Items, Unread
 Route = tuple[Any, ...]
 
 
-def _children(value: object) -> list[tuple[Any, Any]]:
+def children(value: object) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
 
 
-def mappings_in(root: object, depth: int = 4) -> Iterator[tuple[Route, Mapping[Any, Any]]]:
+def mappings_in(root: object) -> Iterator[tuple[Route, Mapping[Any, Any]]]:
     """Each mapping once, with the keys that lead to it, nearest first."""
     queue: deque[tuple[Route, object]] = deque([((), root)])
     seen = set()
@@ -28,18 +28,19 @@ def mappings_in(root: object, depth: int = 4) -> Iterator[tuple[Route, Mapping[A
         seen.add(id(value))
         if isinstance(value, Mapping):
             yield route, value
-        if len(route) < depth:
-            queue.extend(
-                ((*route, key), child) for key, child in _children(value) if isinstance(child, dict | list | tuple)
-            )
+        queue.extend(((*route, key), child) for key, child in children(value) if isinstance(child, dict | list | tuple))
 
 
-def leaves(value: object) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor) or not isinstance(value, Mapping | list | tuple):
-        yield value
-    else:
-        for _, child in _children(value):
-            yield from leaves(child)
+def leaves(root: object) -> Iterator[Any]:
+    """A container that holds itself is entered once."""
+    stack, seen = [root], set()
+    while stack:
+        value = stack.pop()
+        if isinstance(value, torch.Tensor) or not isinstance(value, Mapping | list | tuple):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            stack.extend(child for _, child in reversed(children(value)))
 
 
 def tensors(value: object) -> Iterator[torch.Tensor]:
@@ -80,5 +81,6 @@ def owned(value: Any) -> Any:
     return mapped(value, lambda tensor: tensor.detach().clone())
 
 
-def route_text(route: Route) -> str:
-    return "".join(f"[{key!r}]" for key in route) or "the top level"
+def dotted(route: Route) -> str:
+    """As `load` takes it for `key`."""
+    return ".".join(map(str, route))

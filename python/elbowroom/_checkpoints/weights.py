@@ -7,10 +7,12 @@ import torch
 from torch import nn
 
 from elbowroom._checkpoints import pretrained
-from elbowroom._checkpoints.names import State, add_tied, find_state, renamed, view_of
+from elbowroom._checkpoints.choosing import find_state
+from elbowroom._checkpoints.names import State, add_tied, renamed, view_of
 from elbowroom._checkpoints.outcomes import CheckpointError, listed
 from elbowroom._checkpoints.reading import Checkpoint
 from elbowroom._checkpoints.rehearsal import rehearse
+from elbowroom._checkpoints.shards import shard_faults
 from elbowroom._checkpoints.trees import owned, tensors, unreadable
 from elbowroom._tensors import storages_in
 
@@ -18,7 +20,7 @@ from elbowroom._tensors import storages_in
 class Weights:
     """Making one checks everything and changes nothing."""
 
-    def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint, key: str | None) -> None:
         self._model = model
         own = model.state_dict()
         if hollow := [name for name, value in own.items() if isinstance(value, torch.Tensor) and value.is_meta]:
@@ -26,7 +28,7 @@ class Weights:
                 f"the model has no memory to fill: {listed(hollow)} on the meta device. Build it on a real device, or "
                 "call model.to_empty(device=...) and tie its shared weights again."
             )
-        found = find_state(checkpoint, own)
+        found = find_state(checkpoint, own, key)
         self._state = renamed(found, model, own)
         add_tied(self._state, own)
         optional: set[str] = set()
@@ -38,7 +40,7 @@ class Weights:
             raise CheckpointError(
                 f"{checkpoint.path} does not fit this {type(model).__name__}, which is unchanged.\n  "
                 + "\n  ".join(faults)
-                + "\nBuild the model as it was when saved. To load a part, pass that submodule its own state."
+                + "\nBuild the model as it was when saved. To load a part of the file, name it with key=."
             )
         self._complete = not optional
 
@@ -60,7 +62,9 @@ class Weights:
 def _translated(state: State, model: nn.Module, checkpoint: Checkpoint) -> tuple[dict[str, Any], set[str]] | None:
     if pretrained.is_adapted(model):
         is_adapter = checkpoint.path.name.startswith("adapter_model.")
-        return pretrained.from_adapter(state, model) if is_adapter else None
+        adapted: Any = model
+        states = checkpoint.adapters or {adapted.active_adapter: state}
+        return pretrained.from_adapters(states, model) if is_adapter else None
     return pretrained.from_pretrained(state, model) if pretrained.is_pretrained(model) else None
 
 
@@ -93,6 +97,7 @@ def _copy_faults(name: str, own: torch.Tensor, saved: object) -> Iterator[str]:
     """What `copy_` would refuse halfway through the model, or lose."""
     if not isinstance(saved, torch.Tensor) or nn.parameter.is_lazy(own):
         return
+    yield from shard_faults(name, own, saved)
     if saved.layout != own.layout:
         yield f"{name} is {saved.layout} in the file and {own.layout} in the model"
     elif saved.is_quantized != own.is_quantized or (saved.is_complex() and not own.is_complex()):
