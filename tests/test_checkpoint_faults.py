@@ -132,11 +132,12 @@ def test_a_directory_is_old_or_new(shell, has_links):
     os.rename("out", "after")
     assert sorted(visible("after")) == ["config.json", "model.safetensors", "notes.txt", "part/added.json"]
     loaded, seen = nn.Linear(1, 1, bias=False), set()
-    for strike in everywhere(prepare, lambda: elbowroom.save(new, "out")):
+    strikes = [handled, killed, full, broken] if has_links else [unhandled, killed, full]
+    for strike in everywhere(prepare, lambda: elbowroom.save(new, "out"), strikes):
         elbowroom.load(loaded, "out")
         seen.add(loaded.weight.item())
         is_whole = visible("out") in (visible("before"), visible("after"))
-        assert is_whole or (not has_links and strike in (killed, broken) and "model.safetensors" not in visible("out"))
+        assert is_whole or (not has_links and strike is killed and "model.safetensors" not in visible("out"))
         assert strike not in (handled, unhandled) or entries("out") in (entries("before"), entries("after"))
         elbowroom.save(new, "out")
         assert (visible("out"), entries("out")) == (visible("after"), entries("after"))

@@ -207,3 +207,36 @@ def test_a_signal_waits_until_everything_is_filled(shell, device):
     assert received == [signal.SIGUSR1] and Path("stacks").read_text().count("most recent call first") == 2
     """
     run(shell, OPTIMIZERS + code)
+
+
+def test_a_hook_that_changes_tensors_in_place_does_so_once(shell):
+    code = """
+    def upgrade(_, state, *__):
+        state["weight"] = state.pop("offset").add_(1)
+    model = nn.Linear(2, 2, bias=False)
+    model.register_load_state_dict_pre_hook(upgrade)
+    for save, path in [(torch.save, "a.pt"), (save_file, "a.safetensors")]:
+        save({"offset": torch.ones(2, 2)}, path)
+        elbowroom.load(model, path)
+        assert holds(model.weight, 2)
+    """
+    run(shell, code)
+
+
+def test_shards_that_are_replaced_during_a_load_are_not_mixed(shell):
+    code = """
+    def write(value):
+        for name, shape in [("weight", (2, 2)), ("bias", (2,))]:
+            torch.save({name: torch.full(shape, value)}, "next")
+            os.replace("next", f"{name}.pt")
+    write(1.0)
+    Path("index.json").write_text(json.dumps({"weight_map": {"bias": "bias.pt", "weight": "weight.pt"}}))
+    pending = [2.0]
+    def audit(event, arguments):
+        if event == "open" and "weight.pt" in str(arguments[0]) and pending:
+            write(pending.pop())
+    sys.addaudithook(audit)
+    elbowroom.load(model := nn.Linear(2, 2), "index.json")
+    assert holds(model.weight, 2) and holds(model.bias, 2)
+    """
+    run(shell, code)

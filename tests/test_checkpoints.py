@@ -357,6 +357,8 @@ def test_fastai(shell):
     assert type(target.opt.hypers) is L
 
     assert elbowroom.save(source, "ours").path == "home/models/ours.pth"
+    with pytest.raises(ValueError, match="delete its optimizer state"):
+        elbowroom.export(source, "home/models/ours.pth")
     target = learner().load("ours")
     assert values(target) == values(source) and target.opt.state[target.model[0].weight]["step"] == 9
     plain = network()
@@ -397,9 +399,9 @@ def test_lightning(shell, device):
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), self.hparams.rate)
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
-    def fitted(task, epochs, **options):
+    def fitted(task, epochs, callbacks=None, **options):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-        trainer = lightning.Trainer(accelerator=device, devices=1, max_epochs=epochs, **quiet)
+        trainer = lightning.Trainer(accelerator=device, devices=1, max_epochs=epochs, callbacks=callbacks, **quiet)
         trainer.fit(task, torch.utils.data.DataLoader(torch.randn(8, 4), 4), **options)
         return trainer
     moments = lambda trainer: [state["exp_avg"].tolist() for state in trainer.optimizers[0].state.values()]
@@ -417,11 +419,22 @@ def test_lightning(shell, device):
     elbowroom.save(target, "ours.ckpt")
     resumed = fitted(Task(), 2, ckpt_path="ours.ckpt")
     assert next(iter(resumed.optimizers[0].state.values()))["step"] == 6
+    with pytest.raises(ValueError, match="delete its optimizer state"):
+        elbowroom.export(target, "ours.ckpt")
     elbowroom.export(target, "served.ckpt")
     assert "optimizer_states" not in torch.load("served.ckpt")
     assert values(Task.load_from_checkpoint("served.ckpt")) == values(source.model)
     with pytest.raises(ValueError, match="Pass the LightningModule"):
         elbowroom.load(lightning.Trainer(logger=False), "ours.ckpt")
+
+    if averaging := getattr(lightning.pytorch.callbacks, "WeightAveraging", None):
+        elbowroom.save(fitted(Task(), 1, [averaging()]), "averaged.ckpt")
+        saved = torch.load("averaged.ckpt")
+        saved["state_dict"] = {name: value + 1 for name, value in saved["state_dict"].items()}
+        torch.save(saved, "averaged.ckpt")
+        for key, entry in [(None, "current_model_state"), ("state_dict", "state_dict")]:
+            elbowroom.load(model, "averaged.ckpt", key=key)
+            assert values(model) == [value.tolist() for value in saved[entry].values()]
     """
     run(shell, code, "lightning")
 

@@ -16,11 +16,9 @@ from elbowroom._checkpoints.stand_ins import Unread
 from elbowroom._checkpoints.trees import Route, children, dotted, leaves, mappings_in
 
 # Words in a key. An average is never the model's own state. The other copies give way only to a usual key.
-_AVERAGE = re.compile(
-    r"\b((model|net|g)?(ema|swa)s?(model|net|state|weights)?|avg|averag(e|ed|ing)|shadow|polyak|slow)\b"
-)
+_AVERAGE = re.compile(r"\b((model|net|g)?(ema|swa)s?(model|net|state|weights)?|avg|averag(e|ed|ing)|shadow|polyak)\b")
 _NOT_AN_AVERAGE = re.compile(r"\b(no|non|not|without|wo|before|pre) (ema|swa|avg|averaged?|averaging)\b")
-_OTHER_COPY = re.compile(r"\b(teachers?|target|momentum|best|ref|reference)\b")
+_OTHER_COPY = re.compile(r"\b(teachers?|target|momentum|slow|best|ref|reference)\b")
 _USUAL = re.compile(r"((state|dict|model|module|net|network|weights|params|checkpoint) ?)*")
 
 
@@ -99,10 +97,8 @@ def _candidates(root: object, shapes: Mapping[str, object]) -> Iterator[_Candida
     optimizers = [route for route, _ in find_optimizer_states(root)]
     for route, state in mappings_in(root):
         # An optimizer's state, and a module's extra state, may hold tensors under any names.
-        is_inside = any(route[: len(start)] == start != route for start in optimizers) or "_extra_state" in dotted(
-            route
-        )
-        if is_inside or not _is_state(state):
+        is_inside = any(route[: len(start)] == start != route for start in optimizers)
+        if is_inside or "_extra_state" in dotted(route) or not _is_state(state):
             continue
         if not (_holds_tensors(state) or any(name.endswith("_extra_state") for name in state)):
             continue

@@ -1,5 +1,6 @@
 """Finds the files of a checkpoint directory that an object takes, and reads them as one checkpoint."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,15 @@ from elbowroom._checkpoints.layout import ADAPTER_FILES, MODEL_FILES, first_pres
 from elbowroom._checkpoints.outcomes import CheckpointError, listed
 from elbowroom._checkpoints.pretrained import is_adapted
 from elbowroom._checkpoints.reading import Checkpoint, read
-from elbowroom._checkpoints.switching import Switch
+from elbowroom._checkpoints.switching import Switch, files_in
 from elbowroom._parts import Parts
 
 
 def read_directory(parts: Parts, directory: Path) -> Checkpoint:
+    directory = _whole_checkpoint(directory)
     if parts.framework == "optimizer" and (directory / "optimizer.pt").is_file():
         return read(directory / "optimizer.pt")
-    weights = _read_weights(parts.model, directory := _whole_checkpoint(parts.model, directory))
+    weights = _read_weights(parts.model, directory)
     if parts.framework == "module" or not (directory / "optimizer.pt").is_file():
         return weights
     files = {name: directory / f"{name}.pt" for name in ("optimizer", "scheduler")}
@@ -25,12 +27,13 @@ def read_directory(parts: Parts, directory: Path) -> Checkpoint:
     return Checkpoint.joined(weights.path, contents, list(pieces.values()))
 
 
-def _whole_checkpoint(model: Any, directory: Path) -> Path:
+def _whole_checkpoint(directory: Path) -> Path:
     """On a file system without links, a save that was killed may have left the weights in its draft."""
-    if _adapter_files(model, directory) or (first_present(directory, MODEL_FILES) and not is_adapted(model)):
-        return directory
-    sides = (Switch(draft, directory).whole_side() for draft in drafts.drafts_of(directory, "."))
-    return next(filter(None, sides), directory)
+    for side in filter(None, (Switch(draft, directory).whole_side() for draft in drafts.drafts_of(directory, "."))):
+        for name, kind in itertools.product(files_in(side), (MODEL_FILES, ADAPTER_FILES)):
+            if name.name in kind and not first_present(directory / name.parent, kind):
+                return side
+    return directory
 
 
 def _read_weights(model: Any, directory: Path) -> Checkpoint:

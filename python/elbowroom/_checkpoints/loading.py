@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ def load_into(obj: Any, given: object, key: object) -> Loaded:
     path, chosen = paths.to_read(obj, parts.framework, given), _dotted_key(key)
     checkpoint = _read_for(parts, path)
     require_own_shards(checkpoint.path, tensors(checkpoint.contents))
-    weights = None if parts.model is None else Weights(parts.model, checkpoint, chosen)
+    read_again = functools.partial(_read_again, parts, path, checkpoint)
+    weights = None if parts.model is None else Weights(parts.model, checkpoint, chosen, read_again)
     training = _training_part(parts, checkpoint, chosen)
     schedules = _schedules(obj, parts, training)
     states = [] if parts.framework == "module" else _optimizer_states(obj, parts, training)
@@ -80,7 +82,17 @@ def _read_for(parts: Parts, path: Path) -> Checkpoint:
         checkpoint = read_directory(parts, path) if path.is_dir() else read(path)
         if checkpoint.is_current():
             return checkpoint
-    raise CheckpointError(f"{path} keeps changing while it is read. Nothing was changed. Load it after it is saved.")
+    raise _changing(path)
+
+
+def _read_again(parts: Parts, path: Path, first: Checkpoint) -> Checkpoint:
+    if (second := _read_for(parts, path)).versions != first.versions:
+        raise _changing(path)
+    return second
+
+
+def _changing(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} was rewritten while it was read. Nothing was changed. Load it after it is saved.")
 
 
 def _training_part(parts: Parts, checkpoint: Checkpoint, key: str | None) -> Checkpoint:

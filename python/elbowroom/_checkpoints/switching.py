@@ -68,7 +68,10 @@ class Switch:
         if not self.draft.exists():
             return
         is_linked = self._current.is_symlink()
-        side = self._current.resolve() if self._current.exists() else self._old
+        if is_linked:
+            side = self.new if os.readlink(self._current) == self.new.name else self._old
+        else:
+            side = self._current if self._current.exists() else self._old
         names = entry_points_last({*files_in(self._old), *files_in(self.new), *files_in(side)})
         drafts.sync(self.draft)
         for name in names:

@@ -1,6 +1,6 @@
 """Checks a checkpoint against a model, and then fills the model's tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,9 @@ from elbowroom._tensors import storages_in
 class Weights:
     """Making one checks everything and changes nothing."""
 
-    def __init__(self, model: nn.Module, checkpoint: Checkpoint, key: str | None) -> None:
+    def __init__(
+        self, model: nn.Module, checkpoint: Checkpoint, key: str | None, read_again: Callable[[], Checkpoint]
+    ) -> None:
         self._model = model
         own = model.state_dict()
         if hollow := [name for name, value in own.items() if isinstance(value, torch.Tensor) and value.is_meta]:
@@ -28,20 +30,16 @@ class Weights:
                 f"the model has no memory to fill: {listed(hollow)} on the meta device. Build it on a real device, or "
                 "call model.to_empty(device=...) and tie its shared weights again."
             )
-        found = find_state(checkpoint, own, key)
-        self._state = renamed(found, model, own)
-        add_tied(self._state, own)
-        optional: set[str] = set()
-        if self._state.keys() != own.keys() and (translation := _translated(self._state, model, checkpoint)):
-            state, optional = translation
-            self._state = renamed(state, model, own)
-            add_tied(self._state, own)
-        if faults := _faults(model, own, self._state, optional):
+        self._state, optional = _state_for(model, own, checkpoint, key)
+        faults, is_rehearsed = _faults(model, own, self._state, optional)
+        if faults:
             raise CheckpointError(
                 f"{checkpoint.path} does not fit this {type(model).__name__}, which is unchanged.\n  "
                 + "\n  ".join(faults)
                 + "\nBuild the model as it was when saved. To load a part of the file, name it with key=."
             )
+        if is_rehearsed:  # A hook may have changed the tensors in place, and must not do so twice.
+            self._state, _ = _state_for(model, own, read_again(), key)
         self._complete = not optional
 
     def fill(self) -> int:
@@ -59,6 +57,19 @@ class Weights:
         return size
 
 
+def _state_for(
+    model: nn.Module, own: Mapping[str, Any], checkpoint: Checkpoint, key: str | None
+) -> tuple[State, set[str]]:
+    """The saved state under the model's names, and the names that may be absent."""
+    state = renamed(find_state(checkpoint, own, key), model, own)
+    add_tied(state, own)
+    if state.keys() == own.keys() or not (translation := _translated(state, model, checkpoint)):
+        return state, set()
+    state = renamed(translation[0], model, own)
+    add_tied(state, own)
+    return state, translation[1]
+
+
 def _translated(state: State, model: nn.Module, checkpoint: Checkpoint) -> tuple[dict[str, Any], set[str]] | None:
     if pretrained.is_adapted(model):
         is_adapter = checkpoint.path.name.startswith("adapter_model.")
@@ -68,13 +79,15 @@ def _translated(state: State, model: nn.Module, checkpoint: Checkpoint) -> tuple
     return pretrained.from_pretrained(state, model) if pretrained.is_pretrained(model) else None
 
 
-def _faults(model: nn.Module, own: Mapping[str, Any], state: State, optional: set[str]) -> list[str]:
-    missing = [name for name in own if name not in state]
+def _faults(model: nn.Module, own: Mapping[str, Any], state: State, optional: set[str]) -> tuple[list[str], bool]:
+    """What does not fit, and whether the model's load hooks had to be asked."""
+    missing = [name for name in own if name not in state and name not in optional]
     unexpected = [name for name in state if name not in own]
     pairs = [(name, own[name], saved) for name, saved in state.items() if isinstance(own.get(name), torch.Tensor)]
     pairs = [pair for pair in pairs if not pair[0].endswith("_extra_state")]
     reshaped = [fault for pair in pairs for fault in _shape_faults(*pair)]
-    if (missing or unexpected or reshaped) and (outcome := rehearse(model, state)):
+    differs = bool(missing or unexpected or reshaped)
+    if differs and (outcome := rehearse(model, state)):
         (missing, unexpected), reshaped = outcome, []
     missing = [name for name in missing if name not in optional]
     kinds = {
@@ -83,7 +96,7 @@ def _faults(model: nn.Module, own: Mapping[str, Any], state: State, optional: se
         "Different": reshaped + [fault for pair in pairs for fault in _copy_faults(*pair)],
         "The file": unreadable(state),
     }
-    return [f"{kind}: {listed(items)}" for kind, items in kinds.items() if items]
+    return [f"{kind}: {listed(items)}" for kind, items in kinds.items() if items], differs
 
 
 def _shape_faults(name: str, own: torch.Tensor, saved: object) -> Iterator[str]:
