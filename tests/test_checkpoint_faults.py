@@ -6,6 +6,7 @@ from checkpoint_helpers import run
 # `everywhere` forks a process for each call that changes the file system, and strikes just before that call.
 STRIKES = """
     import errno, itertools, shutil
+    os.fsync = lambda _: None  # It is slow, and matters only if the whole machine stops.
     def fail(code):
         raise OSError(code, os.strerror(code))
     def handled():
@@ -183,8 +184,8 @@ def test_processes_that_save_to_one_path_do_not_mix(shell):
 
 def test_the_directory_itself_and_its_permissions_stay(shell):
     code = """
-    synced, fsync = [], os.fsync
-    os.fsync = lambda descriptor: synced.append(os.readlink(f"/proc/self/fd/{descriptor}")) or fsync(descriptor)
+    synced = []
+    os.fsync = lambda descriptor: synced.append(os.readlink(f"/proc/self/fd/{descriptor}"))
     model = lambda version: PreTrainedModel(version, "config.json", "model.safetensors")
     root = os.getcwd()
     for path in ("a/out", "b/c.pt"):

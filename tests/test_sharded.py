@@ -1,5 +1,7 @@
 """Looking at, moving and saving a model that FSDP has divided between two ranks."""
 
+from conftest import needs
+
 
 def test_both_kinds_of_fsdp(shell):
     shell.run("""
@@ -67,7 +69,7 @@ def test_ranks_neither_overwrite_nor_load_each_others_shards(shell):
     import warnings
     from pathlib import Path
     from torch.distributed import barrier, fsdp, init_device_mesh, init_process_group
-    from elbowroom._checkpoints import shards
+    from elbowroom._checkpoints import ranks
     warnings.simplefilter("ignore")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     child = os.fork()
@@ -121,13 +123,38 @@ def test_ranks_neither_overwrite_nor_load_each_others_shards(shell):
     assert torch.load("gathered.pt")["weight"].shape == (4, 4)
 
     # Ranks that save in turn.
-    shards._WAIT_SECONDS = 0.05
+    ranks._WAIT_SECONDS = 0.05
     if rank == 0:
         elbowroom.save(model, "turns.pt")
     barrier()
     if rank == 1:
         refuses(elbowroom.save, model, "turns.pt", "holds the shards of rank 0")
     barrier()
+    if child == 0:
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_a_trainers_checkpoint_has_each_ranks_random_state(shell):
+    needs("transformers")
+    shell.python("""
+    from transformers import Trainer, TrainingArguments
+    child = os.fork()
+    rank = int(child == 0)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+    os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    torch.distributed.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+    trainer = Trainer(nn.Linear(2, 2), TrainingArguments("logs", report_to=[], use_cpu=True))
+    for step in (1, 2):
+        trainer.state.global_step = step
+        torch.manual_seed(10 * step + rank)
+        elbowroom.save(trainer, "run")
+        expected = torch.rand(4)
+        torch.distributed.barrier()
+        trainer._load_rng_state("run")
+        assert torch.equal(torch.rand(4), expected)
+        torch.distributed.barrier()
     if child == 0:
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0

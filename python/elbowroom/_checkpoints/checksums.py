@@ -2,13 +2,12 @@
 
 import gc
 import mmap
+import os
 import struct
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
-
-import torch
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # The signature, and the lengths of the name and of the extra field.
 _MOST_THREADS = 16
@@ -32,7 +31,7 @@ def verify(archive: zipfile.ZipFile, file: BinaryIO) -> None:
             while unpacked.read(_CHUNK):
                 pass
     stored.sort(key=lambda record: -record.file_size)
-    threads = min(torch.get_num_threads(), _MOST_THREADS, sum(it.file_size for it in stored) // _BYTES_PER_THREAD)
+    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS, sum(it.file_size for it in stored) // _BYTES_PER_THREAD)
     with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
         if threads > 1:
             _verify_in_parallel(mapping, stored, threads)

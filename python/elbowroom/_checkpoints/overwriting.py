@@ -5,6 +5,7 @@ from pathlib import Path
 from elbowroom._checkpoints import shards
 from elbowroom._checkpoints.optimizers import find_optimizer_states
 from elbowroom._checkpoints.outcomes import CheckpointError
+from elbowroom._checkpoints.ranks import this_rank
 from elbowroom._checkpoints.reading import read_file
 from elbowroom._checkpoints.torch_file import outline
 from elbowroom._checkpoints.trees import tensors
@@ -12,9 +13,11 @@ from elbowroom._checkpoints.trees import tensors
 
 def refuse_optimizer_state(path: Path) -> None:
     """For `export`, which writes none."""
+    if not path.is_file():
+        return
     try:
         found = find_optimizer_states(outline(path))
-    except Exception:  # It is absent or no checkpoint, and a parser can fail in any way on other bytes.
+    except Exception:  # It is no checkpoint, and a parser can fail in any way on other bytes.
         return
     if found:
         raise CheckpointError(
@@ -28,7 +31,7 @@ def refuse_other_shards(path: Path, contents: object) -> None:
     if not path.is_file():
         return
     if owner := shards.owner_of(path):
-        if owner[0] != shards.this_rank()[0]:
+        if owner[0] != this_rank()[0]:
             shards.refuse_to_replace(path, f"the shards of rank {owner[0]}")
     elif ours := _shards_in(contents):
         try:

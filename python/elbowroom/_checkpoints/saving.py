@@ -16,7 +16,7 @@ from elbowroom._checkpoints.atomic_file import write_file
 from elbowroom._checkpoints.outcomes import listed
 from elbowroom._checkpoints.pretrained import is_pretrained
 from elbowroom._checkpoints.safetensors_writer import write_safetensors
-from elbowroom._checkpoints.saving_pretrained import training_state, write_pretrained
+from elbowroom._checkpoints.saving_pretrained import post_random_state, training_state, write_pretrained
 from elbowroom._parts import Framework, loaded_class, parts_of
 
 Action = Literal["save", "export"]
@@ -41,6 +41,8 @@ def write(obj: Any, given: object, action: Action) -> tuple[str, int]:
         _require_format_for_shards(model, path, is_directory)
     if not is_directory:
         _refuse_training_checkpoint(obj, framework, path, action)
+    elif framework == "transformers" and action == "save":
+        post_random_state(obj)
     if framework == "lightning" and path.suffix != ".safetensors":
         size = _write_lightning(obj, path, action)
     elif not _is_writer(obj, framework):

@@ -3,9 +3,7 @@
 import os
 import re
 import socket
-import time
 import warnings
-import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,21 +12,12 @@ import torch
 from torch import nn
 
 from elbowroom._checkpoints.outcomes import CheckpointError
+from elbowroom._checkpoints.ranks import exchange, this_rank
 from elbowroom._optimizers import parameters_of
 from elbowroom._parts import Parts, loaded_class
 
 _REMEDY = "Use torch.distributed.checkpoint, or the framework's own saving."
 _OWN_PATH = "Put the rank in the file's name, or use torch.distributed.checkpoint for one whole checkpoint."
-# How long a rank waits to learn the others' paths. They need not all save, or save together.
-_WAIT_SECONDS = 5.0
-
-
-def this_rank() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return 0, 1
-    return distributed.get_rank(), distributed.get_world_size()
 
 
 def holds_shards(obj: object, parts: Parts) -> bool:
@@ -87,11 +76,9 @@ def owner_comment() -> bytes:
 
 def owner_of(path: Path) -> tuple[int, int] | None:
     """The rank that wrote a file of shards, and the number of ranks."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            found = re.fullmatch(rb"elbowroom: shards of rank (\d+) of (\d+)", archive.comment)
-    except (OSError, zipfile.BadZipFile):
-        return None
+    with path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - 64, 0))
+        found = re.search(rb"elbowroom: shards of rank (\d+) of (\d+)$", file.read())
     return (int(found[1]), int(found[2])) if found else None
 
 
@@ -108,7 +95,7 @@ def require_own_shards(path: Path, saved: Iterable[torch.Tensor]) -> None:
 def require_own_path(path: Path) -> None:
     """Ranks that save together compare their paths first, so that all refuse and none has written anything."""
     mine = os.fsencode(f"{socket.gethostname()}:{os.path.realpath(path)}")
-    paths = _exchange(mine)
+    paths = exchange(mine)
     if len(set(paths)) < len(paths):
         raise CheckpointError(
             f"several ranks are saving their shards to one path, and would overwrite each other. Nothing was written "
@@ -123,18 +110,3 @@ def refuse_to_replace(path: Path, holds: str) -> None:
         f"{path} holds {holds}, which the shards of rank {this_rank()[0]} would overwrite. Nothing was changed. "
         f"{_OWN_PATH}"
     )
-
-
-def _exchange(value: bytes) -> list[bytes]:
-    """The values of the ranks that call this at about the same time. A collective would wait for ever for the rest."""
-    rank, count = this_rank()
-    world: Any = torch.distributed.group.WORLD
-    store = world.get_group_store()
-    turn = store.add("elbowroom/turn", 0)
-    keys = [f"elbowroom/{turn}/{other}" for other in range(count)]
-    store.set(keys[rank], value)
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while not store.check(keys) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    store.compare_set("elbowroom/turn", str(turn), str(turn + 1))
-    return [store.get(key) for key in keys if store.check([key])]
