@@ -1,41 +1,8 @@
 """`load`, `save` and `export`."""
 
 import sys
-import textwrap
 
-from conftest import needs
-
-HELPERS = """\
-import collections, copy, json, pathlib, pickle, resource, signal, zipfile
-from pathlib import Path
-from safetensors.torch import load_file, save_file
-def network(width=8):
-    return nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 2)).to(device)
-def step(model, optimizer):
-    optimizer.zero_grad()
-    model(torch.arange(24.0, device=device).view(6, 4).sin()).square().sum().backward()
-    optimizer.step()
-def trained(width=8):
-    model = network(width)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
-    step(model, optimizer)
-    return model, optimizer
-def values(model):
-    return [value.tolist() for value in model.state_dict().values()]
-def refused(obj, path, message, model=None, error=ValueError):
-    model = model or obj
-    before, gradients = values(model), [id(parameter.grad) for parameter in model.parameters()]
-    with pytest.raises(error, match=message):
-        elbowroom.load(obj, path)
-    assert values(model) == before and gradients == [id(parameter.grad) for parameter in model.parameters()]
-def is_mapped(name):
-    return name in Path("/proc/self/maps").read_text()
-"""
-
-
-def run(shell, code, *packages):
-    needs("safetensors", *packages)
-    return shell.python(HELPERS + textwrap.dedent(code))
+from checkpoint_helpers import run
 
 
 def test_importing_needs_no_torch(shell):
@@ -337,7 +304,7 @@ def test_a_failed_write_leaves_the_old_file(shell):
     code = """
     def interrupt_once(*_):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        raise KeyboardInterrupt
+        raise error
     os.mkdir("out")
     small, large = network(), network(4096)
     for path in ("out/a.pt", "out/a.safetensors"):
@@ -345,8 +312,8 @@ def test_a_failed_write_leaves_the_old_file(shell):
         old, listing = Path(path).read_bytes(), os.listdir("out")
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
-        for handler, error in [(signal.SIG_IGN, OSError), (interrupt_once, KeyboardInterrupt)]:
-            signal.signal(signal.SIGXFSZ, handler)
+        for error in (OSError, KeyboardInterrupt, SystemExit):
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN if error is OSError else interrupt_once)
             with pytest.raises(error):
                 elbowroom.save(large, path)
             assert Path(path).read_bytes() == old and os.listdir("out") == listing
@@ -390,6 +357,8 @@ def test_fastai(shell):
     assert type(target.opt.hypers) is L
 
     assert elbowroom.save(source, "ours").path == "home/models/ours.pth"
+    with pytest.raises(ValueError, match="delete its optimizer state"):
+        elbowroom.export(source, "home/models/ours.pth")
     target = learner().load("ours")
     assert values(target) == values(source) and target.opt.state[target.model[0].weight]["step"] == 9
     plain = network()
@@ -430,9 +399,9 @@ def test_lightning(shell, device):
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), self.hparams.rate)
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
-    def fitted(task, epochs, **options):
+    def fitted(task, epochs, callbacks=None, **options):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-        trainer = lightning.Trainer(accelerator=device, devices=1, max_epochs=epochs, **quiet)
+        trainer = lightning.Trainer(accelerator=device, devices=1, max_epochs=epochs, callbacks=callbacks, **quiet)
         trainer.fit(task, torch.utils.data.DataLoader(torch.randn(8, 4), 4), **options)
         return trainer
     moments = lambda trainer: [state["exp_avg"].tolist() for state in trainer.optimizers[0].state.values()]
@@ -450,11 +419,22 @@ def test_lightning(shell, device):
     elbowroom.save(target, "ours.ckpt")
     resumed = fitted(Task(), 2, ckpt_path="ours.ckpt")
     assert next(iter(resumed.optimizers[0].state.values()))["step"] == 6
+    with pytest.raises(ValueError, match="delete its optimizer state"):
+        elbowroom.export(target, "ours.ckpt")
     elbowroom.export(target, "served.ckpt")
     assert "optimizer_states" not in torch.load("served.ckpt")
     assert values(Task.load_from_checkpoint("served.ckpt")) == values(source.model)
     with pytest.raises(ValueError, match="Pass the LightningModule"):
         elbowroom.load(lightning.Trainer(logger=False), "ours.ckpt")
+
+    if averaging := getattr(lightning.pytorch.callbacks, "WeightAveraging", None):
+        elbowroom.save(fitted(Task(), 1, [averaging()]), "averaged.ckpt")
+        saved = torch.load("averaged.ckpt")
+        saved["state_dict"] = {name: value + 1 for name, value in saved["state_dict"].items()}
+        torch.save(saved, "averaged.ckpt")
+        for key, entry in [(None, "current_model_state"), ("state_dict", "state_dict")]:
+            elbowroom.load(model, "averaged.ckpt", key=key)
+            assert values(model) == [value.tolist() for value in saved[entry].values()]
     """
     run(shell, code, "lightning")
 
