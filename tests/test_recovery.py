@@ -148,6 +148,39 @@ with pytest.raises(StopIteration, match="True"):
     shell.run(source)
 
 
+@pytest.mark.parametrize("release", ["elbowroom.reclaim()", "elbowroom.purge(net)", "raise_again()"])
+def test_a_mapping_kept_from_a_frame_is_not_emptied(shell, device, release):
+    source = f"""
+errors = []
+def fail():
+    try:
+        raise ValueError
+    except ValueError as error:
+        errors.append(error)
+def keep_view(width):
+    fail()
+    return sys._getframe().f_locals
+class Net(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.config, self.view = locals(), keep_view(width)
+        scratch = block(4)
+        fail()
+def raise_again():
+    for error in errors:
+        with pytest.raises(ValueError), elbowroom.recover():
+            raise error
+net = Net()
+before = dict(net.config)
+{release}
+assert live() == 0
+for error in errors:
+    traceback.StackSummary.extract(traceback.walk_stack(error.__traceback__.tb_frame), capture_locals=True)
+assert net.config == before and net.view["width"] == 8
+"""
+    shell.run(LIVE + source)
+
+
 @pytest.mark.parametrize("is_installed", [True, False])
 def test_reclaim_says_what_each_measure_freed(shell, device, is_installed):
     source = f"""

@@ -12,7 +12,7 @@ mod users;
 pub use bulletin::Bulletin;
 pub use cuda::{Cuda, CudaDevice, Import, cuda_devices, start_cuda};
 pub use handover::{Arrival, Shares, offer};
-pub use host::{Host, can_commit};
+pub use host::{Host, can_commit, directory_on_disk};
 pub use machine::{fair_share, has_gpu, memory_available, memory_total};
 pub use nvml::{Client, Gpu, Management, Memory, Process, Unavailable, other_processes};
 pub use simulated::{Simulated, SimulatedDevice};

@@ -15,6 +15,7 @@ mod install;
 mod interned;
 mod interpreter;
 mod interruption;
+mod kept_locals;
 mod leaks;
 mod looking;
 mod meters;
@@ -32,6 +33,7 @@ mod saved;
 mod sharing;
 mod shims;
 mod signals;
+mod snapshot;
 mod sources;
 mod status;
 mod stderr;
@@ -71,6 +73,7 @@ mod _native {
         room::{Room, context_bytes, release_idle_pages, rooms},
         saved::{Saved, pack, restack_hooks, unpack},
         shims::build_shims,
+        snapshot::{directory_on_disk, frames_of_thread},
         status::{cuda_order, freest_device, probe_driver, survey_devices},
         steps::mark_step,
         tokens::{TokenEpoch, TokenIndex},

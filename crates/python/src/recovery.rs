@@ -15,6 +15,7 @@ use crate::{
     interned::intern,
     interpreter,
     interruption::call0_until_exit,
+    kept_locals,
     walk::raw::{self, Object, Traversal},
 };
 
@@ -102,7 +103,7 @@ pub fn release_tracebacks(py: Python<'_>, involving: Option<Vec<Object<'_>>>) ->
     Ok(has_released)
 }
 
-fn referents<'py>(object: &Object<'py>) -> Vec<Object<'py>> {
+pub fn referents<'py>(object: &Object<'py>) -> Vec<Object<'py>> {
     let mut pointers = Vec::new();
     Traversal::of(&object.get_type()).into_iter().for_each(|traversal| traversal.add_referents(object, &mut pointers));
     // SAFETY: `object` refers to each.
@@ -119,12 +120,11 @@ fn values<'py>(frame: &Object<'py>) -> Vec<Object<'py>> {
 }
 
 fn release(frames: &[Object<'_>]) -> PyResult<()> {
-    for frame in frames {
+    let frames = kept_locals::safe_to_clear(frames)?;
+    for frame in &frames {
         frame.call_method0(intern!(frame.py(), "clear"))?;
-        // Before 3.13 this brings any copy of the variables up to date, and so empties it.
-        frame.getattr(intern!(frame.py(), "f_locals"))?;
     }
-    while empty_dead_closures(frames)? {}
+    while empty_dead_closures(&frames)? {}
     Ok(())
 }
 

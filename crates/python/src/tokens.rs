@@ -22,6 +22,10 @@ impl TokenIndex {
         self.0.batches()
     }
 
+    fn length(&self, text: usize) -> Option<u64> {
+        self.0.length(text)
+    }
+
     fn epoch(&self, python: Python<'_>, seed: Option<u64>, number: u64) -> TokenEpoch {
         TokenEpoch(python.detach(|| self.0.epoch(seed, number)))
     }

@@ -51,6 +51,11 @@ impl Stream {
         (self.lengths.total() - 1) / (self.window * self.rows)
     }
 
+    /// The tokens in a text, if there is such a text.
+    pub fn length(&self, text: usize) -> Option<u64> {
+        (text < self.lengths.count()).then(|| self.lengths.get(text))
+    }
+
     /// With no seed, the texts keep their order.
     pub fn epoch(&self, seed: Option<u64>, number: u64) -> Epoch {
         let count = self.lengths.count();

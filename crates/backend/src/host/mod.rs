@@ -10,6 +10,7 @@ use std::{collections::HashSet, ops::Range};
 
 use elbowroom_core::{Address, Backend, Event, Fault, Geometry, Loan, MIB, Page, Stream, Tier};
 use spill_file::SpillFile;
+pub use spill_file::directory_on_disk;
 use system::Move;
 pub use system::can_commit;
 

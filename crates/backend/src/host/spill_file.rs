@@ -22,7 +22,7 @@ const MEMORY_FILESYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 const DISK_HEADROOM: u64 = GIB;
 
 /// The first of the usual temporary directories that is on a disk and takes a file.
-fn find_directory() -> Option<PathBuf> {
+pub fn directory_on_disk() -> Option<PathBuf> {
     let home = env::var_os("HOME").map(PathBuf::from);
     let candidates = [Some(env::temp_dir()), Some("/var/tmp".into()), home, env::current_dir().ok()];
     candidates.into_iter().flatten().find(|directory| {
@@ -133,7 +133,7 @@ impl SpillFile {
 
     fn directory(&mut self) -> Option<&PathBuf> {
         if self.directory.is_none() {
-            self.directory = find_directory();
+            self.directory = directory_on_disk();
         }
         self.directory.as_ref()
     }
