@@ -108,3 +108,19 @@ assert "no variable resul," in cell("%%elbowroom scope resul\nprecious = block(1
 assert "ZeroDivisionError" in cell("%%elbowroom scope\nlost = block(1)\n1 / 0") and "lost" not in names
 """
     shell.python(SESSION + source)
+
+
+def test_a_scope_with_a_misspelt_name_deletes_nothing_however_it_ends(shell):
+    source = r"""
+cell("%load_ext elbowroom\nolder = 1")
+names = session.user_ns
+for name in ("modle", "model modle", "older"):
+    for ending in ("pass", "raise KeyboardInterrupt", "1 / 0", "raise SystemExit", "fit(torch.OutOfMemoryError)"):
+        assert "nothing was freed" in cell(f"%%elbowroom scope {name}\nmodel, scratch = block(1), 2\n{ending}")
+        assert holds(names.pop("model"), 1) and names.pop("scratch") == 2
+cell("%%elbowroom scope keep model\nmodel = keep = scratch = 1\nraise KeyboardInterrupt")
+assert "model" in names and "keep" in names and "scratch" not in names
+cell("%%elbowroom scope keep=model\nmodel = scratch = 1")
+assert "scratch" not in names
+"""
+    shell.python(SESSION + source)

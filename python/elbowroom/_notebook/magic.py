@@ -3,6 +3,7 @@
 import ast
 import gc
 import inspect
+import re
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -46,7 +47,7 @@ class Magic:
         except ValueError as error:
             raise UsageError(str(error)) from None
         if cell is not None:
-            self._run_in_scope(cell, set(rest.replace(",", " ").replace("=", " ").split()) - {"keep", "--keep"})
+            self._run_in_scope(cell, set(rest.replace(",", " ").replace("=", " ").split()) - {"--keep"})
 
     def _show(self) -> None:
         # Displayed and not returned, which would add to Out.
@@ -57,21 +58,26 @@ class Magic:
 
     def _run_in_scope(self, cell: str, kept: set[str]) -> None:
         variables = self._shell.user_ns
-        earlier, has_failed = set(variables), True
+        # The word may also introduce the names.
+        wanted, mentioned = kept - {"keep"}, set(re.findall(r"\w+", cell))
+        earlier = {name: id(value) for name, value in variables.items()}
+        has_failed = True
         try:
             self._execute(cell)
             has_failed = False
         finally:
-            # A misspelt name must not cost the user the variable that was meant.
-            missing = kept - variables.keys()
-            if has_failed or not missing:
-                for name in [name for name in variables.keys() - earlier - kept if _is_data(variables[name])]:
+            # A misspelt name must not cost the user the variable that was meant, even if an earlier cell made it.
+            untouched = {name for name in wanted - mentioned if earlier.get(name) == id(variables.get(name))}
+            if missing := untouched | (wanted - variables.keys()):
+                message = f"the cell made no variable {min(missing)}, so nothing was freed."
+                if has_failed:
+                    print("elbowroom:", message)
+            else:
+                for name in [name for name in variables.keys() - earlier.keys() - kept if _is_data(variables[name])]:
                     del variables[name]
                 gc.collect()
         if missing:
-            raise UsageError(
-                f"the cell made no variable {min(missing)}, so nothing was freed. Check the names to keep."
-            )
+            raise UsageError(f"{message} Check the names to keep.")
 
     def _execute(self, cell: str) -> None:
         """Shows the last expression without storing it in Out."""
