@@ -128,6 +128,23 @@ def test_pickling_refers_to_mapped_tokens_and_copies_only_what_has_no_file(run):
     """)
 
 
+def test_a_worker_refuses_a_file_that_was_replaced(run):
+    run("""
+        from unittest import mock
+        from elbowroom._tokens_mapped import portable
+        for name in ("tokens", "newer"):
+            np.arange(100, dtype=np.uint16).tofile(name)
+        texts = [np.memmap("tokens", np.uint16, "r")]
+        with mock.patch("multiprocessing.context.get_spawning_popen"):
+            sent = pickle.dumps(portable(texts))
+        saved = pickle.dumps(portable(texts))
+        os.replace("newer", "tokens")
+        assert pickle.loads(saved)[0][7] == 7
+        with pytest.raises(RuntimeError, match="tokens was replaced"):
+            pickle.loads(sent)[0]
+    """)
+
+
 def test_the_index_is_small_beside_short_texts(run):
     run("""
         def resident():
@@ -165,5 +182,11 @@ def test_bad_input_names_the_cause(run):
         stream = elbowroom.TokenStream(texts := [good], 4, 2)
         texts[0] = good[:3]
         with pytest.raises(RuntimeError, match="has shrunk"):
+            list(stream)
+        texts[0] = np.tile(good, 2)
+        with pytest.raises(RuntimeError, match="has grown"):
+            list(stream)
+        texts[:] = good, good
+        with pytest.raises(RuntimeError, match="now there are 2"):
             list(stream)
     """)

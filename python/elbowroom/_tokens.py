@@ -49,6 +49,7 @@ class TokenStream(IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         # Not a generator: a worker must join the pass even if it is never asked for a batch.
+        self._check_count()
         epoch = self._index.epoch(self._seed, self._epochs.begin())
         worker = get_worker_info()
         first, step = (worker.id, worker.num_workers) if worker else (0, 1)
@@ -65,15 +66,25 @@ class TokenStream(IterableDataset[Batch]):
         return f"TokenStream({len(self._texts)} texts, {len(self)} batches of {self._batch_size} × {self._length})"
 
     def _make_index(self) -> _native.TokenIndex:
-        lengths = (_checked_length(self._texts[number], number) for number in range(len(self._texts)))
+        self._count = len(self._texts)
+        lengths = (_checked_length(self._texts[number], number) for number in range(self._count))
         return _native.TokenIndex(lengths, self._length, self._batch_size)
+
+    def _check_count(self) -> None:
+        if len(self._texts) != self._count:
+            raise RuntimeError(
+                f"there were {self._count} texts when the stream was made, and now there are {len(self._texts)}. "
+                "Make a new TokenStream."
+            )
 
     def _read(self, spans: list[tuple[int, int, int]]) -> Batch:
         tokens, filled = np.empty(self._batch_size * (self._length + 1), np.int64), 0
         for number, start, end in spans:
-            piece = np.asarray(self._texts[number][start:end])
-            if len(piece) != end - start:
-                raise RuntimeError(f"texts[{number}] has shrunk since the stream was made. Make a new TokenStream.")
+            text = self._texts[number]
+            if (length := len(text)) != (indexed := self._index.length(number) or 0):
+                change = "shrunk" if length < indexed else "grown"
+                raise RuntimeError(f"texts[{number}] has {change} since the stream was made. Make a new TokenStream.")
+            piece = np.asarray(text[start:end])
             if piece.dtype.kind not in "iu":
                 raise _not_integers(number, piece.dtype)
             tokens[filled : filled + len(piece)] = piece

@@ -43,6 +43,10 @@ class Epochs:
         with self._count() as count:
             count["next"] = epoch
 
+    def upcoming(self) -> int:
+        with self._count() as count:
+            return int(count["next"])
+
     def begin(self) -> int:
         """The epoch of the pass that is starting, the same in all of its workers."""
         worker = get_worker_info()
@@ -63,8 +67,7 @@ class Epochs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A process that is being started shares the file. Any other copy counts on by itself."""
-        with self._count() as count:
-            upcoming = count["next"]
+        upcoming = self.upcoming()
         if multiprocessing.context.get_spawning_popen() is None:
             return Epochs, (upcoming,)
         return Epochs, (upcoming, multiprocessing.reduction.DupFd(self._file))
