@@ -159,3 +159,140 @@ result = elbowroom.destroy(averaged.module)
 assert result.freed_bytes == 0 and "part of a live AveragedModel" in str(result) and averaged(x).shape == (512, 512)
 """
     shell.run(MODELS + source)
+
+
+def test_purge_changes_no_training_however_the_loop_clears_gradients(shell, device):
+    source = """
+import copy, itertools
+def zero_by_hand(model, _):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.zero_()
+def drop_by_hand(model, _):
+    for parameter in model.parameters():
+        parameter.grad = None
+clears = [drop_by_hand, zero_by_hand]
+for to_none in (True, False):
+    clears.append(lambda model, _, to_none=to_none: model.zero_grad(to_none))
+    clears.append(lambda _, optimizer, to_none=to_none: optimizer.zero_grad(set_to_none=to_none))
+def train(clear, clears_first, clips, purges_at, then=lambda model: None, part=slice(None)):
+    torch.manual_seed(0)
+    heads = nn.ModuleList(nn.Linear(4, 1, device=device) for _ in range(2))
+    optimizer = torch.optim.Adam(heads.parameters(), 0.1)
+    for number in range(4):
+        clear(heads, optimizer) if clears_first else None
+        heads[number % 2](torch.randn(8, 4, device=device)).square().mean().backward()
+        nn.utils.clip_grad_norm_(heads.parameters(), 0.1) if clips else None
+        optimizer.step()
+        clear(heads, optimizer) if not clears_first else None
+        if number in purges_at:
+            elbowroom.purge(heads[part])
+            assert all(parameter.grad is None for parameter in heads[part].parameters())
+            then(heads)
+    return [parameter.tolist() for parameter in heads.parameters()]
+elbowroom.install(budget="200MiB")
+plain = torch.optim.Optimizer.zero_grad
+for loop in itertools.product(clears, (True, False), (True, False)):
+    # Until a loop has written to a gradient, nothing shows that its own code will zero it.
+    purges_at = [2] if loop == (zero_by_hand, True, False) else [0, 1]
+    assert train(*loop, purges_at) == train(*loop, []), loop
+for clear in clears:
+    assert train(clear, False, False, [0, 1], part=0) == train(clear, False, False, []), clear
+def look(heads):
+    elbowroom.summary(heads[0], torch.ones(2, 4, device=device))
+    elbowroom.fit_batch(lambda n: (heads.zero_grad(), heads[0](torch.ones(n, 4, device=device))), largest=1)
+    copy.deepcopy(heads)
+assert train(clears[-1], True, False, [0], look) == train(clears[-1], True, False, [])
+assert torch.optim.Optimizer.zero_grad is plain and "__setattr__" not in vars(nn.Parameter)
+"""
+    shell.python(source)
+
+
+def test_purge_keeps_flat_gradients_and_graphs_that_backward_has_yet_to_use(shell, device):
+    source = """
+class Ahead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = layer(), layer()
+    def forward(self, x):
+        self.pending = {"loss": self.second(self.first(x).tanh().t()).sigmoid().sum()}
+def gradients(purges):
+    torch.manual_seed(0)
+    model, flat = Ahead(), torch.ones(2, 512, 512, device=device).mul_(purges)
+    model.first.weight.grad, model.second.weight.grad = flat
+    model(torch.randn(512, 512, device=device))
+    assert not purges or elbowroom.purge(model).freed_bytes == 3 * MiB
+    model.pending["loss"].backward()
+    return model, flat.clone()
+model, flat = gradients(True)
+assert flat.any() and flat.equal(gradients(False)[1])
+elbowroom.purge(model)
+assert model.pending["loss"].grad_fn is None
+
+model(torch.randn(512, 512, device=device))
+elbowroom.purge(model)
+with torch.no_grad():
+    model.second.weight.add_(1)
+with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    model.pending["loss"].backward()
+"""
+    shell.run(MODELS + source)
+
+
+def test_purge_touches_only_its_own_optimizer_state(shell, device):
+    source = """
+import copy
+kinds = "Adam AdamW NAdam RAdam ASGD Adadelta Adafactor Adagrad Adamax RMSprop Rprop".split()
+options = {"Adam": {"amsgrad": True}, "RMSprop": {"momentum": 0.9, "centered": True}}
+for name in kinds:
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
+    optimizer = getattr(torch.optim, name)(model.parameters(), **options.get(name, {}))
+    model(torch.ones(2, 4, device=device)).sum().backward()
+    optimizer.step()
+    # A warm start has whole state at step 0.
+    for entry in optimizer.state.values():
+        entry["step"].zero_()
+    before = copy.deepcopy(optimizer.state_dict()["state"])
+    elbowroom.purge(model)
+    torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
+    if name != "Adagrad":
+        own, other = optimizer.state[model[0].weight], optimizer.state[model[1].weight]
+        own.popitem(), other.popitem(), before[2].popitem()
+        elbowroom.purge(model[0])
+        assert not own and other, name
+    elbowroom.purge(model[0], keep_optimizer=False)
+    after = optimizer.state_dict()["state"]
+    torch.testing.assert_close([after[2], after[3]], [before[2], before[3]], rtol=0, atol=0)
+    assert 1 not in after or not after[1]["sum"].any()
+"""
+    shell.run(source)
+
+
+def test_destroy_spares_a_wrapped_part_of_a_live_model(shell):
+    shell.python("""
+    inner = nn.Linear(4, 4)
+    model = nn.Sequential(nn.DataParallel(inner))
+    assert "part of a live Sequential" in str(elbowroom.destroy(inner)) and model(torch.ones(4)).shape == (4,)
+    """)
+
+
+@pytest.mark.gpu
+def test_purge_keeps_what_a_cuda_graph_writes_to(shell):
+    source = """
+model, x, graph = layer(), torch.ones(8, 512, device=device), torch.cuda.CUDAGraph()
+optimizer = torch.optim.Adam(model.parameters(), capturable=True)
+stream = torch.cuda.Stream()
+stream.wait_stream(torch.cuda.current_stream())
+with torch.cuda.stream(stream):
+    step(model, optimizer)
+torch.cuda.synchronize()
+optimizer.zero_grad()
+with torch.cuda.graph(graph):
+    model(x).sum().backward()
+assert "CUDA graph" in elbowroom.purge(model).notes[0]
+graph.replay()
+assert holds(model.weight.grad, 8)
+with pytest.raises(RuntimeError, match="Delete the graph first"):
+    elbowroom.purge(model, keep_optimizer=False)
+"""
+    shell.run(MODELS + source)

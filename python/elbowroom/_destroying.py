@@ -78,13 +78,16 @@ def _empty_tables(module: nn.Module) -> None:
 
 
 def _parent_of(module: object) -> str | None:
-    """The class of a live model that has `module` as a part, and is more than a wrapper around it."""
+    """The class of a live model that has `module` as a part, even through wrappers, and is no wrapper itself."""
 
     def search() -> str | None:
-        for other in _native.instances(nn.Module):
-            children = vars(other).get("_modules", {})
-            if any(child is module for child in children.values()) and not _only_wraps(other):
-                return type(other).__name__
+        modules, parts = _native.instances(nn.Module), [module]
+        for part in parts:
+            for other in modules:
+                if any(child is part for child in vars(other).get("_modules", {}).values()):
+                    if not _only_wraps(other):
+                        return type(other).__name__
+                    parts.append(other)
         return None
 
     if search() is None:

@@ -27,6 +27,21 @@ def gpus_in_use() -> list[int]:
     return [index for index in range(count) if torch.cuda.max_memory_reserved(index)]
 
 
+def is_capturing() -> bool:
+    return bool(gpus_in_use()) and torch.cuda.is_current_stream_capturing()
+
+
+def has_cuda_graphs() -> bool:
+    """A graph that native code owns has no Python object, but it has a pool."""
+    if not gpus_in_use():
+        return False
+    if is_capturing():
+        return True
+    torch.cuda.empty_cache()  # A dead graph's pool lingers until then.
+    graphs = _native.instances(torch._C._CUDAGraph)
+    return bool(graphs) or any(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot())  # type: ignore[no-untyped-call]
+
+
 def live_bytes() -> int:
     """Only differences mean anything. Beside a GPU, the CPU counts only if elbowroom is under it."""
     gpus = gpus_in_use()

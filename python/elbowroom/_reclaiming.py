@@ -5,7 +5,7 @@ import gc
 import torch
 
 from elbowroom import _native
-from elbowroom._freed import Freed, gpus_in_use, live_bytes, report, reserved_bytes
+from elbowroom._freed import Freed, gpus_in_use, has_cuda_graphs, is_capturing, live_bytes, report, reserved_bytes
 from elbowroom._holders import holders
 
 
@@ -29,7 +29,7 @@ def reclaim() -> Reclaimed:
         with _native.NoCollection():
             measure()
             levels.append(live_bytes())
-    if not _is_capturing():
+    if not is_capturing():
         if gpus_in_use():
             torch.cuda.empty_cache()
             torch._C._host_emptyCache()
@@ -45,21 +45,10 @@ def reclaim() -> Reclaimed:
     return Reclaimed(report(sum(freed), holders(), notes, table, returned_bytes=returned, **figures))
 
 
-def _is_capturing() -> bool:
-    return bool(gpus_in_use()) and torch.cuda.is_current_stream_capturing()
-
-
-def _has_cuda_graphs() -> bool:
-    """A graph that native code owns has no Python object, but it has a pool."""
-    torch.cuda.empty_cache()  # A dead graph's pool lingers until then.
-    graphs = _native.instances(torch._C._CUDAGraph)
-    return bool(graphs) or any(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot())  # type: ignore[no-untyped-call]
-
-
 def _empty_library_caches() -> list[str]:
     """Returns why any were kept."""
     gpus = gpus_in_use()
-    if gpus and (_is_capturing() or _has_cuda_graphs()):
+    if has_cuda_graphs():
         return ["Library workspaces and plans were kept, since a CUDA graph may use them."]
     torch.clear_autocast_cache()
     if gpus and not _native.others_are_waiting():
