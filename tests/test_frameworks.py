@@ -25,7 +25,7 @@ elbowroom.measure(lambda: None)()
 def test_fastai(shell, device):
     needs("fastai")
     source = """
-from fastai.basics import Callback, DataLoaders, Learner, MSELossFlat
+from fastai.basics import Adam, Callback, DataLoaders, Learner, MSELossFlat
 from fastai.callback.all import CSVLogger
 from elbowroom.fastai import MemoryCallback
 class Trouble(Callback):
@@ -58,6 +58,25 @@ with pytest.warns(RuntimeWarning, match=r"(?s)keeps growing.*kept\\[\\*\\]"):
     learn.fit(3)
 trouble[0] = None
 kept.clear()
+
+def two_heads(between):
+    torch.manual_seed(0)
+    heads = nn.ModuleList(nn.Linear(4, 1, device=device) for _ in range(2))
+    optimizer = Adam(heads.parameters(), 0.1)
+    for number in range(4):
+        optimizer.zero_grad()
+        heads[number % 2](torch.randn(8, 4, device=device)).sum().backward()
+        optimizer.step()
+        between(heads, optimizer)
+    return heads[0].weight.tolist()
+def purge_and_search(heads, optimizer):
+    elbowroom.purge(heads)
+    def step(n):
+        heads[0](torch.randn(n, 4, device=device)).sum().backward()
+        optimizer.step()
+    elbowroom.fit_batch(step, largest=1)
+elbowroom.install(budget="1GiB")
+assert two_heads(purge_and_search) == two_heads(lambda *_: None)
 
 second, alias = learner(learn.model), [learn]
 assert "left intact" in str(elbowroom.destroy(learn))

@@ -239,6 +239,57 @@ def test_it_changes_nothing(run, device, ending):
     """)
 
 
+@pytest.mark.parametrize("ending", ["hidden", "hidden * hidden.sum().item()"])
+def test_it_changes_nothing_that_is_nested_borrowed_or_outside(run, ending):
+    run(f"""
+        import random, types
+        import numpy as np
+        class Slotted:
+            __slots__ = ("calls", "last")
+        class Scripted(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.calls = 0
+            def forward(self, x):
+                self.calls += 1
+                return x
+        class Model(nn.Module):
+            calls = 0
+            def __init__(self):
+                super().__init__()
+                self.body, self.scripted = nn.Linear(4, 4), torch.jit._script.script(Scripted())
+                self.deep, self.slotted, self.counts = [[[[[{{}}]]]]], Slotted(), np.zeros(2)
+                self.generators = torch.Generator(), np.random.default_rng(0), random.Random(0)
+                self.register_buffer("large", torch.zeros(MiB))
+                self.pair, self.slotted.calls = (torch.zeros(2), self.body.weight.exp()), 0
+            def forward(self, x, cache):
+                Model.calls += 1
+                self.slotted.calls += 1
+                self.counts += self.generators[1].random() + self.generators[2].random()
+                self.generators[0].manual_seed(7)
+                self.large.numpy()[0] = 1
+                self.pair[0].add_(1).unsqueeze_(0)
+                hidden = self.scripted(self.body(x)) @ self.pair[1] @ outside
+                self.deep[0][0][0][0][0]["last"] = self.slotted.last = cache.keys = hidden
+                return {ending}
+        source = torch.ones(4, 4, requires_grad=True)
+        model, outside, cache, features = Model(), source.exp(), types.SimpleNamespace(keys=None), dict(first=None)
+        model.body.register_forward_hook(lambda _, __, output: features.update(body=output))
+        critic = nn.BatchNorm1d(4, momentum=None)
+        def states():
+            first, second, third = model.generators
+            return first.get_state().tolist(), second.bit_generator.state, third.getstate()
+        before = states()
+        elbowroom.summary(model, torch.ones(8, 4), cache, loss=lambda output: critic(output).sum())
+        assert states() == before and Model.calls == model.slotted.calls == model.scripted.calls == 0
+        assert not (model.counts.any() or model.large.any() or hasattr(model.slotted, "last"))
+        assert model.deep == [[[[[{{}}]]]]] and model.pair[0].tolist() == [0, 0]
+        assert cache.keys is None and features == dict(first=None) and critic.num_batches_tracked == 0
+        assert source.grad is model.body.weight.grad is critic.weight.grad is None
+        (outside + model.pair[1]).sum().backward()
+    """)
+
+
 def test_autocast_counts_the_narrow_copies_and_keeps_none(run, device):
     run("""
         model, x = nn.Sequential(nn.Linear(64, 128), nn.Linear(128, 32)), torch.ones(1000, 64)

@@ -40,6 +40,10 @@ def optimizer_classes() -> tuple[type, ...]:
     return (torch.optim.Optimizer, *loaded_class("fastai.optimizer", "_BaseOptimizer"))
 
 
+def trainer_classes() -> tuple[type, ...]:
+    return tuple(kind for _, *where in _TRAINERS for kind in loaded_class(*where))
+
+
 def parts_of(value: Any, action: str) -> Parts:
     """`action` is the verb for the error, if `value` is nothing that elbowroom knows."""
     kind = type(value)

@@ -1,53 +1,55 @@
-"""Lends a model to a rehearsal, and takes it back as it was."""
+"""Puts stand-ins in the place of a model's tensors and of its inputs."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
 import dataclasses
 import operator
-import types
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from elbowroom._snapshot.containers import Container, Contents
+from elbowroom._snapshot.search import Search, has_no_graph
+
 Replace = Callable[[torch.Tensor], torch.Tensor]
 
-_CONTAINERS = (dict, list, set, collections.deque)
-# How far below a module state is followed. Further off lie trainers, data sets and other threads' queues.
-_DEEPEST = 3
+
+def lend(roots: list[object], reachable: Search, stand_in: Replace) -> None:
+    """Swaps in a stand-in for each tensor that the roots own. A snapshot of `reachable` undoes it.
+
+    Any other tensor gets one only if it has a graph, which the rehearsal's backward pass would otherwise use up.
+    """
+    owned = Search(only_owned=True).add(roots, are_owned=True).containers
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if nn.parameter.is_lazy(tensor) else stand_in(tensor)
+
+    def cut(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if has_no_graph(tensor) else stand_in(tensor)
+
+    # A subclass such as DTensor keeps its parts in its attributes, and gets its stand-in as a whole.
+    shared = {id(vars(tensor)) for tensor, _ in reachable.tensors.values()}
+    for identity, (container, _) in reachable.containers.items():
+        if id(container.target) not in shared:
+            _swap(container, own if identity in owned else cut)
 
 
-@contextlib.contextmanager
-def lent(model: nn.Module, stand_in: Replace) -> Iterator[None]:
-    """Swaps in a stand-in for each tensor. Afterwards the modules' attributes and hooks are the old ones."""
-    before = [(container, _contents(container)) for container in _containers(model)]
-    # TorchScript keeps its tensors outside Python's containers.
-    scripted = [
-        (table, name, tensor)
-        for module in model.modules()
-        if isinstance(module, torch.jit.ScriptModule)
-        for table in operator.attrgetter("_parameters", "_buffers")(module)
-        for name, tensor in table.items()
-        if tensor is not None
-    ]
-    try:
-        for table, name, tensor in scripted:
-            table[name] = stand_in(tensor)
-        for container, _ in before:
-            if isinstance(container, dict | list):
-                for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
-                    if isinstance(value, torch.Tensor):
-                        container[key] = stand_in(value)
-        yield
-    finally:
-        for table, name, tensor in scripted:
-            table[name] = tensor
-        for container, contents in before:
-            _restore(container, contents)
+def _swap(container: Container, replace: Replace) -> None:
+    def swapped(value: Any) -> Any:
+        if issubclass(kind := type(value), torch.Tensor):
+            return replace(value)
+        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+            items = list(map(swapped, value))
+            return value if all(map(operator.is_, items, value)) else getattr(kind, "_make", tuple)(items)
+        return value
+
+    keys, values = container.read()
+    if not all(map(operator.is_, new := list(map(swapped, values)), values)):
+        container.write(Contents(keys, new))
 
 
 def with_tensors(value: Any, replace: Replace) -> Any:
@@ -81,40 +83,3 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     return [tensor for item in value for tensor in tensors_of(item)] if isinstance(value, list | tuple) else []
-
-
-def _containers(model: nn.Module) -> list[Any]:
-    found: dict[int, Any] = {}
-    level: list[Any] = [vars(module) for module in model.modules()]
-    for _ in range(_DEEPEST):
-        level = list({id(value): value for value in level if id(value) not in found}.values())
-        found |= {id(value): value for value in level if isinstance(value, _CONTAINERS)}
-        level = [state for value in level for item in _contents(value) if (state := _state_of(item)) is not None]
-    return list(found.values())
-
-
-def _state_of(value: Any) -> Any:
-    if isinstance(value, (*_CONTAINERS, tuple)):
-        return value
-    if isinstance(value, types.MethodType):
-        return _state_of(value.__self__)
-    if isinstance(value, torch.Tensor | type | types.ModuleType | types.FunctionType):
-        return None
-    state = getattr(value, "__dict__", None)
-    return state if isinstance(state, dict) else None
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _restore(container: Any, contents: list[Any]) -> None:
-    now = _contents(container)
-    if len(now) == len(contents) and all(map(operator.is_, now, contents)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(contents, contents[len(contents) // 2 :], strict=False):
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(contents)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from elbowroom._snapshot.search import Search
 from elbowroom._summary.lending import with_tensors
 from elbowroom._summary.rehearsal import Rehearsal
 from elbowroom._summary.step import Step
@@ -19,7 +20,12 @@ Given = Optimizer | Callable[[list[Any]], Any]
 
 def optimizer_bytes(step: Step, given: Given, trained: dict[int, bool]) -> tuple[int, int]:
     """Its state, and the most that a later step takes on top of that."""
-    rehearsal = Rehearsal(is_dry=True)
+    # A wrapper such as Lookahead steps an optimizer that it holds, of which no copy is made.
+    rehearsal = Rehearsal(Search().add([given]), is_dry=True)
+    return rehearsal.snapshot.undoing(lambda: _run(step, rehearsal, given, trained))
+
+
+def _run(step: Step, rehearsal: Rehearsal, given: Given, trained: dict[int, bool]) -> tuple[int, int]:
     ledger = rehearsal.ledger
     while isinstance(inner := getattr(given, "optimizer", None), Optimizer):
         given = inner

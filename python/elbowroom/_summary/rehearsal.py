@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import random
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from elbowroom._snapshot import Snapshot
+from elbowroom._snapshot.search import Search
+from elbowroom._summary.exposure import SavingExports
 from elbowroom._summary.ledger import Ledger, Moment, is_wrapper
 from elbowroom._summary.workspaces import UNSIZED, widen, workspace
 from elbowroom._tensors import tensors_in
@@ -27,11 +28,13 @@ class Rehearsal(TorchDispatchMode):
     """Enters each operator's results in a ledger.
 
     When `is_dry`, an operator on weights or on anything large gives fake tensors, which have shapes and no memory.
+    Run it inside `snapshot.undoing`, which puts back all that `reachable` has found and all that operators overwrite.
     """
 
-    def __init__(self, is_dry: bool, stated_sizes: Mapping[Moment, int] | None = None) -> None:
+    def __init__(self, reachable: Search, is_dry: bool, stated_sizes: Mapping[Moment, int] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ledger = Ledger(stated_sizes or {})
+        self.snapshot = Snapshot(reachable, most_bytes=_MOST_COMPUTED_BYTES)
         self.is_dry = is_dry
         self.in_backward = False
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
@@ -39,8 +42,6 @@ class Rehearsal(TorchDispatchMode):
         self._fakes._allow_unsafe_data_ptr_access = False
         self._own_leaves: set[int] = set()
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
-        self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
 
     def stand_in(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """A leaf on the same memory, with its own gradient and no hooks. A meta tensor's is a fake one on `device`."""
@@ -61,24 +62,17 @@ class Rehearsal(TorchDispatchMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Afterwards, what was there before has its values and gradients back, and every generator its state."""
+        """Afterwards, every leaf has its gradient back."""
         log = logging.getLogger(fake_tensor.__name__)
         was_disabled, log.disabled = log.disabled, True
         try:
-            with _same_random_states(), torch.compiler.set_stance("force_eager"), self:
+            with torch.compiler.set_stance("force_eager"), SavingExports(self.snapshot), self:
                 yield
         finally:
             log.disabled = was_disabled
-            with torch._C.DisableTorchFunctionSubclass():
-                while self._overwritten:
-                    tensor, values = self._overwritten.pop()
-                    tensor.copy_(values)
             while self._gradients:
                 leaf, gradient = self._gradients.popitem()[1]
                 leaf.grad = gradient
-            while self._generators:
-                generator, state = self._generators.pop()
-                generator.set_state(state)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -104,9 +98,10 @@ class Rehearsal(TorchDispatchMode):
     def _run(self, func: Any, args: Any, kwargs: Any, _: list[torch.Tensor]) -> Any:
         for tensor in _written(func, args, kwargs):
             if not all(block.is_new for block in self.ledger.blocks_of([tensor])):
-                self._overwritten.append((tensor.data, tensor.detach().clone()))
-        if generator := kwargs.get("generator"):
-            self._generators.append((generator, generator.get_state()))
+                self.snapshot.save_values(tensor)
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, torch.Generator):
+                self.snapshot.save_generator(argument)
         return func(*args, **kwargs)
 
     def _run_dry(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
@@ -171,15 +166,3 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
         if argument.is_write or argument.name in ("running_mean", "running_var")
     ]
     return list(tensors_in(written))
-
-
-@contextlib.contextmanager
-def _same_random_states() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        if numpy := sys.modules.get("numpy"):
-            undo.callback(numpy.random.set_state, numpy.random.get_state())
-        yield

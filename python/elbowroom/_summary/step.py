@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from elbowroom._snapshot.search import Search
 from elbowroom._summary.ledger import Ledger, Moment
-from elbowroom._summary.lending import lent, tensors_of, with_tensors
+from elbowroom._summary.lending import lend, tensors_of, with_tensors
 from elbowroom._summary.rehearsal import Rehearsal
 
 # No layer has this name, since the dots in a layer's name stand between its parts.
@@ -47,7 +48,14 @@ class Pass:
 
 
 def rehearse(step: Step, is_dry: bool, stated_sizes: Mapping[Moment, int] | None = None) -> Pass:
-    rehearsal, result, model = Rehearsal(is_dry, stated_sizes), Pass(), step.model
+    global_hooks = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
+    reachable = Search().add([step.model, step.batch], are_owned=True).add([step.loss, *global_hooks])
+    rehearsal = Rehearsal(reachable, is_dry, stated_sizes)
+    return rehearsal.snapshot.undoing(lambda: _run(step, rehearsal, reachable))
+
+
+def _run(step: Step, rehearsal: Rehearsal, reachable: Search) -> Pass:
+    result, model = Pass(), step.model
     ledger = rehearsal.ledger
     doubles: dict[int, torch.Tensor] = {}
 
@@ -69,7 +77,11 @@ def rehearse(step: Step, is_dry: bool, stated_sizes: Mapping[Moment, int] | None
     ledger.find(tensors_of(batch))
     try:
         saving = torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
-        with lent(model, stand_in), rehearsal.running(), _training(model), saving:
+        lend([model, step.loss if isinstance(step.loss, nn.Module) else None], reachable, stand_in)
+        with rehearsal.running(), saving:
+            # A model that is training already may have layers in evaluation mode on purpose.
+            if not getattr(model, "training", True):
+                model.train()
             with _following_layers(model, ledger, result):
                 output = model(*inputs, **keywords)
             ledger.layer = LOSS
@@ -96,19 +108,6 @@ def rehearse(step: Step, is_dry: bool, stated_sizes: Mapping[Moment, int] | None
 
 def _unpack(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
-
-
-@contextlib.contextmanager
-def _training(model: nn.Module) -> Iterator[None]:
-    """A model that is training already may have layers in evaluation mode on purpose."""
-    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
-    try:
-        if not getattr(model, "training", True):
-            model.train()
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 @contextlib.contextmanager
