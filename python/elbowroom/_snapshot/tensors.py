@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.utils._mode_utils import no_dispatch
 from torch.utils.weak import TensorWeakRef
 
 from elbowroom._host_copies import Copy, HostCopies, new_storage
@@ -36,7 +37,11 @@ class SavedStorage:
         self._storage: torch.UntypedStorage | None = storage
 
     def get(self) -> torch.UntypedStorage | None:
-        return self._reference()
+        storage = self._reference()
+        # As `TensorWeakRef` does: older torches do not know that Python holds the object again.
+        if storage is not None and hasattr(storage, "_fix_weakref"):
+            storage._fix_weakref()
+        return storage
 
     def save_values(self) -> None:
         if self._copy is None and self._storage is not None:
@@ -219,6 +224,7 @@ def _places(sparse: torch.Tensor) -> list[tuple[int, torch.Size]]:
 
 def _is_replaceable(storage: torch.UntypedStorage) -> bool:
     """Pinned, shared or borrowed memory is more than its bytes."""
-    if storage.device.type != "cpu":
+    if storage.device.type != "cpu" or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return storage.resizable()
-    return storage.resizable() and not (torch.cuda.is_initialized() and storage.is_pinned())  # type: ignore[no-untyped-call]
+    with no_dispatch():
+        return storage.resizable() and not torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).is_pinned()
