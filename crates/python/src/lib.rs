@@ -15,6 +15,7 @@ mod install;
 mod interned;
 mod interpreter;
 mod interruption;
+mod kept_locals;
 mod leaks;
 mod looking;
 mod meters;
@@ -32,6 +33,7 @@ mod seam;
 mod sharing;
 mod shims;
 mod signals;
+mod snapshot;
 mod sources;
 mod status;
 mod stderr;
@@ -73,6 +75,7 @@ mod _native {
             offloading::{is_offloading, note_saved_tensor},
         },
         shims::build_shims,
+        snapshot::{directory_on_disk, frames_of_thread},
         status::{cuda_order, freest_device, probe_driver, survey_devices},
         steps::mark_step,
         stopping::call_with_threads_stopped,
