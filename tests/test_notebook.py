@@ -96,6 +96,7 @@ cell("%elbowroom budget 32 MiB")
 assert "spilled" in cell("large = block(40)")
 cell("del large\n%elbowroom spill off")
 assert "OutOfMemoryError" in cell("block(40);")
+assert "Add a unit, as in 8GiB" in cell("%elbowroom budget 8")
 assert "is not a size" in cell("%elbowroom budget lots") and "%elbowroom quiet on|off" in cell("%elbowroom what")
 assert cell("%elbowroom quiet") == cell("block(1);") == "" and cell("%elbowroom quiet off") == "" and cell("block(1);")
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
-use elbowroom_core::{Limits, Size};
+use elbowroom_core::{Budget, Limits, Size};
 use elbowroom_report::{files_of_ranks, replay_failure, replay_json, replay_text};
 use elbowroom_trace::replay_file;
 
@@ -41,7 +41,7 @@ pub struct Replay {
 }
 
 fn absolute_size(text: &str) -> Result<u64, String> {
-    absolute(text.parse::<Size>().map_err(|error| error.to_string())?)
+    absolute(text.parse::<Budget>()?.0)
 }
 
 fn absolute(size: Size) -> Result<u64, String> {

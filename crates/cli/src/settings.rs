@@ -9,7 +9,7 @@ use std::{
 };
 
 use clap::{Args, ValueHint};
-use elbowroom_core::{Bytes, Size};
+use elbowroom_core::{Budget, Bytes, Size};
 use elbowroom_trace::SMALLEST_LIMIT;
 
 use crate::words;
@@ -120,7 +120,7 @@ impl FromStr for FileSize {
 pub struct Settings {
     /// The most memory to reserve, per process and device: 8GiB, 7.5G, 6000MB, 80%
     #[arg(long, value_name = "SIZE", value_hint = ValueHint::Other, allow_hyphen_values = true)]
-    pub budget: Option<Size>,
+    pub budget: Option<Budget>,
 
     /// How much of what does not fit may go to host memory (for CPU tensors, to disk) [default: auto]
     #[arg(long, value_name = "auto|off|SIZE", allow_hyphen_values = true)]
@@ -200,7 +200,7 @@ impl Settings {
     pub(crate) fn environment(&self) -> impl Iterator<Item = (&'static str, OsString)> {
         let values = [
             (SWITCH, Some("1".into())),
-            (BUDGET, self.budget.map(|size| size.to_string().into())),
+            (BUDGET, self.budget.map(|budget| budget.0.to_string().into())),
             (SPILL, self.spill.map(|spill| spill.to_string().into())),
             (DEVICE, self.device.map(|devices| devices.name().into())),
             (SUMMARY, self.summary.clone().map(Into::into)),

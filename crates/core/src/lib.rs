@@ -33,4 +33,4 @@ pub use device::Device;
 pub use ladder::{Locked, NoRelief, Relief, Shared};
 pub use limits::{Bound, Limits, Refusal, Shortfall};
 pub use pace::Pace;
-pub use size::{Bytes, GIB, MIB, Size, SizeError};
+pub use size::{Budget, Bytes, GIB, MIB, Size, SizeError};

@@ -72,6 +72,47 @@ impl FromStr for Size {
     }
 }
 
+/// A size that has room for at least one page.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Budget(pub Size);
+
+impl Budget {
+    /// The smallest page of any device.
+    const SMALLEST: u64 = 2 * MIB;
+
+    /// Refuses a percentage that comes to less than a page of a device with `total` bytes.
+    pub fn check_share(self, total: u64) -> Result<(), String> {
+        match self.0.of(total) {
+            Self::SMALLEST.. => Ok(()),
+            bytes => Err(Self::too_small(&self.0.to_string(), bytes, "Write a larger share, such as 80%")),
+        }
+    }
+
+    fn too_small(text: &str, bytes: u64, remedy: &str) -> String {
+        format!("{text:?} is {bytes} bytes, which is less than one page of {}. {remedy}", Bytes(Self::SMALLEST))
+    }
+}
+
+impl FromStr for Budget {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse::<Size>().map_err(|error| error.to_string())? {
+            Size::Bytes(bytes @ ..Self::SMALLEST) => {
+                let remedy = match bytes {
+                    _ if text.trim_end_matches(['"', '\'', ' ']).ends_with(char::is_alphabetic) => {
+                        "Write a larger size or unit, such as 8GiB".into()
+                    }
+                    ..1000 => format!("Add a unit, as in {bytes}GiB"),
+                    _ => format!("Add a unit, as in {bytes}MiB"),
+                };
+                Err(Self::too_small(text, bytes, &remedy))
+            }
+            size => Ok(Self(size)),
+        }
+    }
+}
+
 /// Within a number, a space may only set thousands apart.
 fn has_two_numbers(text: &str) -> bool {
     let digits = |word: &str| word.bytes().take_while(u8::is_ascii_digit).count();
@@ -181,6 +222,18 @@ mod tests {
             accepted += 1;
         }
         assert!(accepted > 1000);
+    }
+
+    #[test]
+    fn a_budget_needs_room_for_one_page() {
+        let cases = [("8", "unit, as in 8GiB"), ("8.0", "8GiB"), ("6000", "as in 6000MiB"), ("2MB", "larger size")];
+        for (text, remedy) in cases {
+            let message = text.parse::<Budget>().unwrap_err();
+            assert!(message.contains("one page of 2.0 MiB") && message.contains(remedy), "{message}");
+        }
+        assert_eq!("2MiB".parse(), Ok(Budget(Size::Bytes(2 * MIB))));
+        let share: Budget = "0.1%".parse().unwrap();
+        assert!(share.check_share(GIB).is_err() && share.check_share(2 * GIB).is_ok());
     }
 
     #[test]

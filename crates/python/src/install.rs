@@ -108,6 +108,7 @@ fn without_the_gil(py: Python<'_>, work: impl FnOnce() -> Result<(), String> + S
 #[pyfunction]
 pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild, for_origins: bool) -> PyResult<()> {
     let (settings, has_gpu) = (&settings.0, torch.has_gpu());
+    settings.budget.into_iter().try_for_each(|budget| crate::results::check_budget(py, budget))?;
     let kinds: &[Kind] = match settings.device {
         None if is_installed() => &[],
         Some(Devices::Cuda) if !has_gpu => {
@@ -122,7 +123,7 @@ pub fn install(py: Python<'_>, settings: &Settings, torch: TorchBuild, for_origi
     without_the_gil(py, || {
         let mut policy = devices::policy();
         kinds.iter().for_each(|&kind| policy.claims[kind as usize] = true);
-        policy.budget = settings.budget.or(policy.budget);
+        policy.budget = settings.budget.map(|budget| budget.0).or(policy.budget);
         policy.spill = settings.spill.unwrap_or(policy.spill);
         policy.apply().map_err(|fault| fault.to_string())
     })

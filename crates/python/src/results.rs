@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use elbowroom_core::{Bytes, Size};
+use elbowroom_core::{Budget, Bytes, Size};
 use elbowroom_report::{Answer, Cell, Page, Report, cells_svg, cells_text, escape, with_ranks};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
@@ -80,6 +80,13 @@ pub fn report(py: Python<'_>, files: Vec<PathBuf>, compare: Vec<PathBuf>) -> PyR
 pub fn plot_cells(device: &str, cells: Vec<(u64, u64, u64)>) -> Shown {
     let cells: Vec<_> = cells.into_iter().map(|(number, live, peak)| Cell { number, live, peak }).collect();
     Shown { json: "{}".into(), text: cells_text(device, &cells), html: cells_svg(device, &cells) }
+}
+
+/// Refuses a percentage that leaves no page. Asking for the device's size is slow, and 1% of any device is enough.
+pub fn check_budget(py: Python<'_>, budget: Budget) -> PyResult<()> {
+    let Size::Percent(..1.0) = budget.0 else { return Ok(()) };
+    let checked = budget.check_share(crate::status::main_capacity(py)?);
+    checked.map_err(|error| PyValueError::new_err(format!("budget: {error}")))
 }
 
 /// A size that may be zero, and that belongs to no one device.

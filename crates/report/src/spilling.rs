@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use elbowroom_core::{Bytes, Counters, Device, GIB, Limits, MIB};
+use elbowroom_core::{Bytes, Counters, Device, GIB, Limits};
 
 use crate::Explanation;
 
@@ -85,7 +85,7 @@ impl SpillWarnings {
         let is_first = self.last.replace(Last { at: now, peak, lost }).is_none();
         let (device, live) = (self.device, Bytes(counters.all().live.current));
         let news = format!("elbowroom: warning: {device} {news}. {live} is live.");
-        Some(SpillWarning { device, is_first, news, remedy: limits.budget.map(larger_budget) })
+        Some(SpillWarning { device, is_first, news, remedy: limits.budget.map(|_| "a larger budget".into()) })
     }
 }
 
@@ -100,17 +100,10 @@ fn slowdown(counters: &Counters) -> String {
     }
 }
 
-/// One that holds no page was probably meant in another unit.
-fn larger_budget(budget: u64) -> String {
-    if budget < MIB {
-        format!("a larger budget than {budget} bytes, with a unit as in 8GiB")
-    } else {
-        "a larger budget".into()
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use elbowroom_core::MIB;
+
     use super::*;
 
     #[test]
@@ -141,11 +134,5 @@ mod tests {
     fn it_gives_a_cost_only_once_the_bus_is_timed() {
         assert!(first_warning(50 * GIB, GIB).contains("slower: by about 40 ms for each GiB"));
         assert!(first_warning(0, GIB).contains("steps are slower. "));
-    }
-
-    #[test]
-    fn it_points_out_a_budget_that_lacks_its_unit() {
-        assert!(first_warning(0, 8).contains("a larger budget than 8 bytes, with a unit"));
-        assert!(first_warning(0, 8 * MIB).contains("a larger budget. "));
     }
 }
