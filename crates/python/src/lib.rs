@@ -83,7 +83,8 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::fork::register_handlers();
-        crate::interned::prepare(module.py())
+        crate::interned::prepare(module.py())?;
+        crate::interpreter::prepare(module.py())
     }
 
     #[pyfunction]

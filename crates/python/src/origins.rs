@@ -7,13 +7,14 @@ use std::{
 
 use elbowroom_holders::Origin;
 use elbowroom_trace::Phase;
-use pyo3::{exceptions::PyRuntimeError, prelude::*, types::PyString};
+use pyo3::{prelude::*, types::PyString};
 use rustc_hash::FxHashMap;
 
 use crate::{
     inspector,
     interpreter::{self, Running},
     sources::{Source, source_of},
+    stderr,
 };
 
 /// How many changes of line are remembered for the backward pass, for each of how many threads.
@@ -56,20 +57,14 @@ pub fn table() -> MutexGuard<'static, Table> {
     TABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Checks that this Python's frames read as expected.
-pub fn prepare(py: Python<'_>) -> PyResult<()> {
-    let frame = py.import("sys")?.call_method0("_getframe")?;
-    let expected = (frame.getattr("f_code")?.getattr("co_name")?.extract()?, frame.getattr("f_lineno")?.extract()?);
-    let found = interpreter::layout().and_then(|layout| interpreter::running_frames(layout).next());
-    if found.map(|frame| (frame.function(), frame.line())) != Some(expected) {
-        return Err(PyRuntimeError::new_err(
-            "origins cannot be read from this Python's frames. Use CPython 3.10 to 3.15, or upgrade elbowroom",
-        ));
+/// Says once if there will be no origins.
+pub fn prepare(py: Python<'_>) {
+    if interpreter::layout().is_none() && FUNCTIONS.get().is_none() {
+        stderr::say(&format!("elbowroom: warning: source lines are left out, as {}.\n", interpreter::UNKNOWN_FRAMES));
     }
     let hashes = ["_engine_run_backward", "_wrapped_call_impl", "step"]
         .map(|name| PyString::new(py, name).hash().unwrap_or(0) as i64);
     FUNCTIONS.get_or_init(|| hashes);
-    Ok(())
 }
 
 /// Waits for any thread that is reading its frames. The interpreter's shutdown frees them under daemon threads.

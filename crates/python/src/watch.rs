@@ -25,7 +25,7 @@ fn count(counter: &AtomicU32, is_up: bool) {
 pub fn set_origins(py: Python<'_>, is_on: bool) -> PyResult<()> {
     if is_on {
         crate::sources::learn_directories(py)?;
-        origins::prepare(py)?;
+        origins::prepare(py);
     }
     count(&ORIGINS, is_on);
     set_watching(is_on);

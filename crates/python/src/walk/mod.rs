@@ -123,6 +123,10 @@ pub fn for_each_tensor(py: Python<'_>, visit: impl FnMut(u64)) -> PyResult<()> {
 
 /// For each tensor, whether nothing refers to it but `containers` and the node that stores its gradient.
 pub fn unheld<'py>(py: Python<'py>, tensors: &[Object<'py>], containers: &[Object<'py>]) -> PyResult<Vec<bool>> {
+    // A running function's variable could hold any of them.
+    if !crate::interpreter::can_read_locals() {
+        return Ok(vec![false; tensors.len()]);
+    }
     let _pause = CollectorPause::new(py);
     let mut walker = objects_only(py)?;
     let excused: FxHashSet<_> = containers.iter().filter_map(|container| walker.known(container.as_ptr())).collect();

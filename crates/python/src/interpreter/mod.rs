@@ -1,17 +1,23 @@
 //! Reads CPython's frames in place. The stable ABI offers them only under the GIL, which torch has given up by the time
 //! it allocates, and before 3.13 it offers their locals only by leaving a copy that keeps them alive.
 
+mod checking;
+
 use std::{
     ffi::{CStr, c_int},
-    sync::LazyLock,
+    sync::OnceLock,
 };
 
 use pyo3::{
+    exceptions::{PyException, PyRuntimeError},
     ffi::{self, PyObject},
     prelude::*,
 };
 
 use crate::interned::intern;
+
+pub const UNKNOWN_FRAMES: &str =
+    "elbowroom does not know this Python's frames. Use a standard build of CPython 3.10 to 3.15, or upgrade elbowroom";
 
 /// Byte offsets, from the headers of each version.
 #[derive(Clone, Copy)]
@@ -24,6 +30,8 @@ pub struct Layout {
     previous: usize,
     instruction: usize,
     locals: usize,
+    /// Only in 3.10, where the states above zero are the finished ones.
+    state: Option<usize>,
     /// In a code object. In 3.10 a frame has an index instead of a pointer into them.
     instructions: Option<usize>,
     file: usize,
@@ -39,6 +47,7 @@ const V3_13: Layout = Layout {
     previous: 8,
     instruction: 56,
     locals: 72,
+    state: None,
     instructions: Some(200),
     file: 112,
     name: 120,
@@ -52,6 +61,7 @@ const V3_10: Layout = Layout {
     previous: 24,
     instruction: 96,
     locals: 352,
+    state: Some(108),
     instructions: None,
     file: 104,
     name: 112,
@@ -59,23 +69,66 @@ const V3_10: Layout = Layout {
     first_line: 40,
 };
 
-/// `None` for a Python that is newer than this file.
+const NAME_IN_A_TYPE: usize = 24;
+
+/// What was seen to hold for the running interpreter.
+#[derive(Clone, Copy, Default)]
+struct Facts {
+    layout: Option<Layout>,
+    /// The collector is told of a frame only when its thread or generator has let it go.
+    tracks_only_finished_frames: bool,
+    /// A function's `f_locals` is a view, and no copy.
+    has_locals_proxy: bool,
+}
+
+static FACTS: OnceLock<Facts> = OnceLock::new();
+
+/// At import. Until then, and if the check cannot be run, nothing is read in place.
+pub fn prepare(py: Python<'_>) -> PyResult<()> {
+    let checked = py.import("sys")?.getattr("hexversion")?.extract::<u32>().and_then(|version| {
+        checking::check(py, Layout::of_version(version >> 16 & 0xff).filter(|_| size_of::<usize>() == 8))
+    });
+    match checked {
+        Ok(facts) => _ = FACTS.set(facts),
+        Err(error) if !error.is_instance_of::<PyException>(py) => return Err(error),
+        Err(_) => {}
+    }
+    Ok(())
+}
+
+/// `None` for a Python that is newer than this file, or whose frames are not as its version says.
 pub fn layout() -> Option<&'static Layout> {
-    static LAYOUT: LazyLock<Option<Layout>> = LazyLock::new(|| {
-        // SAFETY: it returns a static string, and needs no GIL.
-        let version = unsafe { CStr::from_ptr(ffi::Py_GetVersion()) }.to_string_lossy();
-        Some(match version.split('.').nth(1).filter(|_| size_of::<usize>() == 8)? {
-            "10" => V3_10,
-            "11" => {
-                Layout { innermost: &[56, 8], code: 32, previous: 48, instructions: Some(184), first_line: 72, ..V3_13 }
+    FACTS.get()?.layout.as_ref()
+}
+
+impl Layout {
+    fn of_version(minor: u32) -> Option<Self> {
+        Some(match minor {
+            10 => V3_10,
+            11 => {
+                Self { innermost: &[56, 8], code: 32, previous: 48, instructions: Some(184), first_line: 72, ..V3_13 }
             }
-            "12" => Layout { innermost: &[56, 0], instructions: Some(192), ..V3_13 },
-            "13" => V3_13,
-            "14" | "15" => Layout { locals: 80, instructions: Some(208), ..V3_13 },
+            12 => Self { innermost: &[56, 0], instructions: Some(192), ..V3_13 },
+            13 => V3_13,
+            14 | 15 => Self { locals: 80, instructions: Some(208), ..V3_13 },
             _ => return None,
         })
-    });
-    LAYOUT.as_ref()
+    }
+
+    /// The variable in each of a frame object's slots.
+    fn slot_names(&self, frame: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
+        let py = frame.py();
+        let code = frame.getattr(intern!(py, "f_code"))?;
+        let mut names: Vec<String> = code.getattr(intern!(py, "co_varnames"))?.extract()?;
+        for cell in code.getattr(intern!(py, "co_cellvars"))?.extract::<Vec<String>>()? {
+            // From 3.11 a captured argument keeps its own slot.
+            if self.from_object.is_none() || !names.contains(&cell) {
+                names.push(cell);
+            }
+        }
+        names.extend(code.getattr(intern!(py, "co_freevars"))?.extract::<Vec<String>>()?);
+        Ok(names)
+    }
 }
 
 unsafe extern "C" {
@@ -186,7 +239,6 @@ impl Running {
 
     /// That argument's class.
     pub fn first_arguments_class(&self) -> String {
-        const NAME_IN_A_TYPE: usize = 24;
         // SAFETY: the frame keeps the argument alive, and that keeps its type and the type's name.
         let name = unsafe {
             CStr::from_ptr(read(ffi::Py_TYPE(self.first_argument() as *mut PyObject) as usize, NAME_IN_A_TYPE))
@@ -200,25 +252,14 @@ impl Running {
     }
 }
 
-/// The names of a frame object's variables, and what each refers to. That is a cell for a captured variable.
+pub fn can_read_locals() -> bool {
+    FACTS.get().is_some_and(|facts| facts.layout.is_some() || facts.has_locals_proxy)
+}
+
+/// The names of a frame object's variables, and what each refers to. That may be a cell for a captured variable.
 pub fn locals(frame: &Bound<'_, PyAny>) -> PyResult<Vec<(String, *mut PyObject)>> {
-    let py = frame.py();
-    let Some(layout) = layout() else {
-        let items = frame.getattr(intern!(py, "f_locals"))?.call_method0(intern!(py, "items"))?;
-        let pair = |item: PyResult<Bound<'_, PyAny>>| {
-            item?.extract().map(|(name, value): (_, Bound<'_, PyAny>)| (name, value.as_ptr()))
-        };
-        return items.try_iter()?.map(pair).collect();
-    };
-    let code = frame.getattr(intern!(py, "f_code"))?;
-    let mut names: Vec<String> = code.getattr(intern!(py, "co_varnames"))?.extract()?;
-    for cell in code.getattr(intern!(py, "co_cellvars"))?.extract::<Vec<String>>()? {
-        // From 3.11 a captured argument keeps its own slot.
-        if layout.from_object.is_none() || !names.contains(&cell) {
-            names.push(cell);
-        }
-    }
-    names.extend(code.getattr(intern!(py, "co_freevars"))?.extract::<Vec<String>>()?);
+    let Some(layout) = layout() else { return locals_by_proxy(frame) };
+    let names = layout.slot_names(frame)?;
     let object = frame.as_ptr() as usize;
     // SAFETY: the frame has a slot for each name, and the GIL keeps them still.
     let slot = |at: usize| unsafe {
@@ -227,13 +268,33 @@ pub fn locals(frame: &Bound<'_, PyAny>) -> PyResult<Vec<(String, *mut PyObject)>
     Ok(names.into_iter().enumerate().map(|(at, name)| (name, slot(at))).filter(|local| !local.1.is_null()).collect())
 }
 
-/// Whether a frame object's call has returned or raised. `clear` would close a suspended generator.
-pub fn is_finished(frame: &Bound<'_, PyAny>) -> bool {
-    const STATE_IN_3_10: usize = 108;
-    if layout().is_some_and(|layout| layout.from_object.is_none()) {
-        // SAFETY: it is a frame of 3.10, whose states above zero are the finished ones.
-        return unsafe { read::<i8>(frame.as_ptr() as usize, STATE_IN_3_10) } > 0;
+fn locals_by_proxy(frame: &Bound<'_, PyAny>) -> PyResult<Vec<(String, *mut PyObject)>> {
+    const CO_OPTIMIZED: u32 = 1;
+    let py = frame.py();
+    if !can_read_locals() {
+        return Err(PyRuntimeError::new_err(format!("running functions' variables cannot be read: {UNKNOWN_FRAMES}")));
     }
-    // SAFETY: the object is alive. The collector is told of a frame when its thread or generator has let it go.
-    unsafe { ffi::PyObject_GC_IsTracked(frame.as_ptr()) != 0 }
+    // A module's or a class's are in a mapping of its own, which may run Python code.
+    if frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_flags"))?.extract::<u32>()? & CO_OPTIMIZED == 0 {
+        return Ok(Vec::new());
+    }
+    let items = frame.getattr(intern!(py, "f_locals"))?.call_method0(intern!(py, "items"))?;
+    let pair = |item: PyResult<Bound<'_, PyAny>>| {
+        item?.extract().map(|(name, value): (_, Bound<'_, PyAny>)| (name, value.as_ptr()))
+    };
+    items.try_iter()?.map(pair).collect()
+}
+
+/// Whether a frame object's call is known to have returned or raised. `clear` would close a suspended generator.
+pub fn is_finished(frame: &Bound<'_, PyAny>) -> bool {
+    match layout().and_then(|layout| layout.state) {
+        // SAFETY: it is a frame object, and the layout has been checked.
+        Some(state) => unsafe { read::<i8>(frame.as_ptr() as usize, state) > 0 },
+        None => FACTS.get().is_some_and(|facts| facts.tracks_only_finished_frames) && is_tracked(frame),
+    }
+}
+
+fn is_tracked(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: the object is alive.
+    unsafe { ffi::PyObject_GC_IsTracked(object.as_ptr()) != 0 }
 }
