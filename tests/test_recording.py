@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 
 import pytest
 from conftest import ELBOWROOM, PRELUDE
@@ -87,6 +88,48 @@ def test_after_a_kill_it_opens_and_says_so(shell):
         job.send_signal(signal.SIGKILL)
     assert report(shell, "a.elbow")["peak_live_bytes"] == 9 * 2**20
     assert "cut short" in report(shell, "a.elbow", kind="text")
+
+
+def test_a_running_recording_is_not_lost_to_another_of_the_same_name(shell):
+    source = """
+with elbowroom.record("a.elbow"):
+    block(9)
+    with pytest.raises(OSError, match="still running"), elbowroom.record("a.elbow"):
+        pass
+    print(flush=True), sys.stdin.read()
+"""
+    script = shell.write(PRELUDE + source, "first.py")
+    with shell.start(sys.executable, script, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        first.stdout.readline()
+        errors = shell.run("block(5)", "--record=a.elbow").stderr
+    (other,) = shell.directory.glob("a.pid*.elbow")
+    assert first.returncode == 0 and f"so this one writes {other}" in errors
+    assert [report(shell, name)["peak_live_bytes"] / 2**20 for name in ("a.elbow", other.name)] == [9, 5]
+
+
+def test_a_worker_that_outlives_a_recording_does_not_keep_its_name(shell):
+    source = """
+batches = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+for size in (9, 5):
+    with elbowroom.record("a.elbow"):
+        list(batches), block(size)
+assert elbowroom.report("a.elbow").peak_live_bytes // MiB == 5
+"""
+    shell.python(source)
+
+
+def test_the_files_of_an_earlier_run_with_more_ranks_are_not_mixed_in(shell):
+    source = """
+for ranks, size in [(3, 9), (2, 5)]:
+    for rank in range(ranks):
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+        with elbowroom.record("a.elbow"):
+            block(size)
+found = elbowroom.report("a.elbow")
+assert (found.peak_live_bytes, len(found.inputs)) == (5 * MiB, 2)
+assert elbowroom.report("a.rank2.elbow").peak_live_bytes == 9 * MiB
+"""
+    shell.python(source)
 
 
 def test_past_its_limit_it_keeps_the_peak(shell):

@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import pty
+import resource
 import shutil
 import subprocess
 
@@ -137,6 +138,33 @@ def test_an_output_whose_name_was_forgotten_costs_no_trace(shell):
         (shell.directory / name).write_bytes(contents)
         assert f"{name}: it is a trace" in shell.elbowroom("report", "-o", name, TRACE, code=2).stderr
         assert (shell.directory / name).read_bytes() == contents
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("model.pt", b"PK\3\4"),
+        ("results.csv", b"step,loss\n1,0.5\n"),
+        ("config.json", b'{"version": 1}'),
+        ("index.html", b"<!doctype html><title>My page</title>"),
+        ("profile.perfetto.json", b'{"traceEvents": []}'),
+    ],
+)
+def test_a_report_replaces_no_other_kind_of_file(shell, name, contents):
+    (shell.directory / name).write_bytes(contents)
+    assert (
+        f"{name}: it exists, and is not a report" in shell.elbowroom("report", trace(shell), "-o", name, code=2).stderr
+    )
+    assert (shell.directory / name).read_bytes() == contents
+
+
+def test_a_report_that_cannot_be_written_leaves_the_earlier_one(shell):
+    name = trace(shell)
+    shell.elbowroom("report", name, "-o", "out.html")
+    earlier = (shell.directory / "out.html").read_text()
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))  # noqa: E731
+    assert shell.elbowroom("report", name, "-o", "out.html", preexec_fn=limit, code=None).returncode != 0
+    assert (shell.directory / "out.html").read_text() == earlier
 
 
 @pytest.mark.parametrize("name", ["out.txt", "out.json", "out.html", "out.perfetto.json"])

@@ -94,6 +94,8 @@ def test_the_children_of_any_command_are_covered(shell):
     [
         (["--budget", "-1G", "x.py"], 2, "negative"),
         (["--budget", "lots", "x.py"], 2, "8GiB"),
+        (["--budget", "8", "x.py"], 2, "Add a unit, as in 8GiB"),
+        (["--summary", "out", "--record", "out", "x.py"], 2, "name the same file"),
         (["--device", "cuda:1", "x.py"], 2, "CUDA_VISIBLE_DEVICES"),
         (["--summary", "absent/out.json", "x.py"], 2, "writable directory"),
         (["--summary", "x.py", "config.yaml"], 2, "would replace the script"),
@@ -112,12 +114,49 @@ def test_bad_arguments_name_the_cause(shell, arguments, code, words):
         ("launch.SH", "torchrun train.py\n", "script"),
         ("lesson.ipynb", '{"cells": []}', "script"),
         ("trace.csv", "event,id,bytes\nalloc,0,512\n", "trace"),
+        ("config.json", '{"version": 1, "devices": [0, 1]}', "file"),
+        ("model.pt", "PK\3\4", "file"),
     ],
 )
 def test_a_summary_whose_name_was_forgotten_costs_no_file(shell, name, contents, kind):
     shell.write(contents, name)
     assert f"would replace the {kind} {name}" in shell.elbowroom("run", "--summary", name, "config.yaml", code=2).stderr
     assert (shell.directory / name).read_text() == contents
+
+
+def test_a_summary_named_by_the_variable_replaces_no_other_file(shell):
+    name = shell.write("lr: 3", "config.yaml")
+    job = shell.fork(
+        shell.write("import torch; torch.ones(9)"), shell.environment | {"ELBOWROOM": "1", "ELBOWROOM_SUMMARY": name}
+    )
+    assert "is not a summary" in job.stderr and (shell.directory / name).read_text() == "lr: 3"
+
+
+def test_a_run_that_cannot_start_leaves_the_earlier_runs_files(shell):
+    outputs = ["--summary", "out.json", "--record", "run.elbow"]
+    shell.run("block(1)", *outputs)
+    files = lambda: {path.name: path.read_bytes() for path in shell.directory.iterdir()}  # noqa: E731
+    earlier = files()
+    for rest, code in [(["absent.py"], 2), (["--", "no-such-command"], 127)]:
+        shell.elbowroom("run", *outputs, *rest, code=code)
+        assert files() == earlier
+    shell.elbowroom("run", "--summary", "out.json", "--record", "script.py", "script.py", code=2)
+    assert files() == earlier
+    shell.elbowroom("run", *outputs, "--", "true")
+    assert "run.elbow" not in files() and json.loads(files()["out.json"])["devices"] == []
+
+
+def test_a_budget_with_no_room_for_a_page_is_refused_wherever_it_is_given(shell):
+    source = """
+    for budget, remedy in [(8, "8GiB"), (8.0, "8GiB"), ("6000", "6000MiB"), ("1MiB", "larger size"), ("1e-6%", "80%")]:
+        with pytest.raises(ValueError, match=f"less than one page.*{remedy}"):
+            elbowroom.install(budget)
+    assert not elbowroom._native.is_installed()
+    """
+    shell.python(source)
+    job = shell.fork(shell.write(""), shell.environment | {"ELBOWROOM": "1", "ELBOWROOM_BUDGET": "8"}, code=1)
+    assert "ELBOWROOM_BUDGET" in job.stderr and "as in 8GiB" in job.stderr
+    assert "as in 8GiB" in shell.elbowroom("replay", "trace.csv", "--budget", "8", code=2).stderr
 
 
 def test_it_refuses_to_run_when_torch_would_not_load_it(shell):

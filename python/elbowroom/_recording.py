@@ -10,7 +10,7 @@ from pathlib import Path
 from elbowroom import _native
 from elbowroom._install import install_for_origins, noting_origins
 from elbowroom._results import Result
-from elbowroom._role import current_rank
+from elbowroom._role import current_rank, world_size
 from elbowroom._stats import follow_stock_allocator
 
 _Path = str | os.PathLike[str]
@@ -25,7 +25,8 @@ def recording(path: Path, limit: object, rank: int | None, is_lazy: bool) -> Ite
     with noting_origins():
         follow_stock_allocator()
         command = shlex.join([os.path.basename(sys.executable), *sys.orig_argv[1:]]).encode(errors="replace").decode()
-        recorder = _native.Recorder(path, None if limit is None else str(limit), rank, command, is_lazy)
+        size = None if rank is None else world_size()
+        recorder = _native.Recorder(path, None if limit is None else str(limit), rank, size, command, is_lazy)
         try:
             yield recorder
         finally:

@@ -1,5 +1,6 @@
 """Tells which processes of a job report: a lone one and ranks do, their workers do not."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -26,6 +27,16 @@ def current_rank() -> int | None:
         if rank.isdecimal() and (size is None or os.environ.get(size, "1") != "1"):
             return int(rank)
     return None
+
+
+def world_size() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    with contextlib.suppress(AttributeError, RuntimeError, ValueError):
+        if distributed is not None and distributed.is_initialized():
+            return int(distributed.get_world_size())
+    name = next((size or "WORLD_SIZE" for rank, size in _LAUNCHERS if rank in os.environ), "")
+    size = os.environ.get(name, "")
+    return int(size) if size.isdecimal() else None
 
 
 class Role:

@@ -8,7 +8,7 @@ use std::{
 };
 
 use clap::{Args, ValueEnum, ValueHint};
-use elbowroom_report::{InputError, Perfetto, with_ranks};
+use elbowroom_report::{InputError, Perfetto, is_other_than_a_report, replace, with_ranks};
 
 use crate::{
     Stop,
@@ -114,15 +114,17 @@ impl Report {
     }
 
     fn write(&self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Stop> {
-        let attempt = || {
-            let mut out = BufWriter::<Box<dyn Write>>::new(match &self.output {
-                Some(path) => Box::new(File::create(path)?),
-                None => Box::new(io::stdout().lock()),
-            });
-            content(&mut out)?;
-            out.flush()
+        let written = match &self.output {
+            Some(path) if is_other_than_a_report(path) => {
+                let problem = "it exists, and is not a report. Give -o another name, or delete it first";
+                return Err(Stop::bad_input(format!("{}: {problem}", path.display())));
+            }
+            Some(path) if path.exists() => replace(path, content),
+            // In place, since Ctrl-C would leave a hidden temporary file of any size.
+            Some(path) => File::create(path).and_then(|file| write_buffered(file, content)),
+            None => write_buffered(io::stdout().lock(), content),
         };
-        match attempt() {
+        match written {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 let name = self.output.as_deref().unwrap_or(Path::new("standard output"));
                 Err(Stop::bad_input(format!("{}: cannot write it: {error}", name.display())))
@@ -130,6 +132,11 @@ impl Report {
             _ => Ok(()),
         }
     }
+}
+
+fn write_buffered(out: impl Write, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let mut out = BufWriter::new(out);
+    content(&mut out).and_then(|()| out.flush())
 }
 
 /// Links count as the file that they lead to.

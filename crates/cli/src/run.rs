@@ -12,7 +12,8 @@ use std::{
 };
 
 use clap::{Args, ValueHint};
-use elbowroom_report::{Summary, SummaryFile};
+use elbowroom_report::{Summary, SummaryFile, is_other_than_a_summary};
+use elbowroom_trace::{check_recording_path, remove_finished_recording};
 
 use crate::{PARENT_VARIABLE, Settings, Stop, overwriting::casualty};
 
@@ -52,10 +53,10 @@ impl Run {
                     .into(),
             );
         }
-        if let Err(stop) = self.start_summary().and_then(|()| self.check_recording()) {
+        let mut command = self.command(arguments, python);
+        if let Err(stop) = self.prepare_outputs(can_start(&command, python)) {
             return stop;
         }
-        let mut command = self.command(arguments, python);
         let error = command.envs(self.settings.environment()).env_remove(PARENT_VARIABLE).exec();
         let name = command.get_program().display();
         let message = format!("cannot run {name}: {error}. After -- comes a command; a Python script needs no --");
@@ -75,47 +76,57 @@ impl Run {
         command
     }
 
-    /// Finds a bad path before the job starts. `--record train.py`, with the file forgotten, must not cost the script.
-    fn check_recording(&mut self) -> Result<(), Stop> {
-        let Some(named) = &mut self.settings.record else { return Ok(()) };
-        let refuse = |cause: &dyn std::fmt::Display| {
-            Stop::bad_input(format!(
-                "cannot write the recording {}: {cause}. Name a new file in a writable directory",
-                named.display()
-            ))
-        };
-        if elbowroom_trace::is_another_file(named) {
-            return Err(refuse(&"it exists, and is not a recording"));
+    /// Finds bad paths before the job starts. An earlier run's files go only once nothing stands in its way, so that
+    /// they neither pass for this run's nor are lost to a mistyped command.
+    fn prepare_outputs(&mut self, can_start: bool) -> Result<(), Stop> {
+        let Settings { summary, record, .. } = &mut self.settings;
+        summary.as_deref().map_or(Ok(()), check_summary)?;
+        if let Some(named) = record {
+            let checked = check_recording_path(named).and_then(|()| path::absolute(&named));
+            *named = checked.map_err(|error| unwritable("recording", named, &error))?;
         }
-        let existed = named.exists();
-        std::fs::File::options().append(true).create(true).open(&named).map_err(|error| refuse(&error.kind()))?;
-        // Left in place, an earlier run would pass for this one if this one wrote nothing, or only its ranks' files.
-        if !existed || named.symlink_metadata().is_ok_and(|file| file.is_file()) {
-            let _ = std::fs::remove_file(&named);
+        if let Some(named) = summary {
+            *named = path::absolute(&named).map_err(|error| unwritable("summary", named, &error))?;
+            if record.as_ref() == Some(named) {
+                return Err(Stop::bad_input("--summary and --record name the same file. Give each its own".into()));
+            }
+            if can_start || !named.exists() {
+                let started = SummaryFile::new(named.clone()).write(None, Summary::new(Vec::new()));
+                started.map_err(|error| unwritable("summary", named, &error))?;
+            }
         }
-        *named = path::absolute(&named).map_err(|error| refuse(&error))?;
+        record.iter().filter(|_| can_start).for_each(|named| remove_finished_recording(named));
         Ok(())
     }
+}
 
-    /// An empty summary finds a bad path before the job starts, and replaces an earlier run's figures.
-    fn start_summary(&mut self) -> Result<(), Stop> {
-        let Some(named) = &mut self.settings.summary else { return Ok(()) };
-        let is_named_as_script = named.extension().is_some_and(|ending| ending == "py");
-        if let Some(kind) = is_named_as_script.then_some("script").or_else(|| casualty(named)) {
-            let named = named.display();
-            return Err(Stop::bad_input(format!(
-                "the summary would replace the {kind} {named}. Give it a file of its own, as in --summary memory.json"
-            )));
-        }
-        let started = path::absolute(&named).and_then(|absolute| {
-            *named = absolute.clone();
-            SummaryFile::new(absolute).write(None, Summary::new(Vec::new()))
-        });
-        started.map_err(|error| {
-            let (named, cause) = (named.display(), error.kind());
-            Stop::bad_input(format!("cannot write the summary {named}: {cause}. Name a file in a writable directory"))
-        })
+/// `--summary train.py`, with the file forgotten, must not cost the script.
+fn check_summary(named: &Path) -> Result<(), Stop> {
+    let is_named_as_script = named.extension().is_some_and(|ending| ending == "py");
+    let kind = is_named_as_script.then_some("script").or_else(|| casualty(named));
+    let Some(kind) = kind.or_else(|| is_other_than_a_summary(named).then_some("file")) else { return Ok(()) };
+    Err(Stop::bad_input(format!(
+        "the summary would replace the {kind} {}. Give it a file of its own, as in --summary memory.json",
+        named.display()
+    )))
+}
+
+fn unwritable(what: &str, named: &Path, error: &io::Error) -> Stop {
+    // A system error's own text may name a temporary file.
+    let cause = if error.kind() == io::ErrorKind::AlreadyExists { error.to_string() } else { error.kind().to_string() };
+    let named = named.display();
+    Stop::bad_input(format!("cannot write the {what} {named}: {cause}. Name a new file in a writable directory"))
+}
+
+/// False if the program, or Python's script, does not exist.
+fn can_start(command: &Command, python: &Path) -> bool {
+    let program = command.get_program();
+    if program == python {
+        let script = command.get_args().next().filter(|word| !word.as_encoded_bytes().starts_with(b"-"));
+        return script.is_none_or(|script| Path::new(script).exists());
     }
+    let directories = search_path(python).or_else(|| env::var_os("PATH")).unwrap_or("/usr/bin:/bin".into());
+    Path::new(program).exists() || env::split_paths(&directories).any(|directory| directory.join(program).exists())
 }
 
 /// A `PATH` on which `python` and `torchrun` are those of elbowroom's environment, if it is not activated.

@@ -10,8 +10,13 @@ pub fn path_of_rank(named: &Path, rank: Option<u64>) -> PathBuf {
     let Some(rank) = rank.filter(|_| !named.starts_with("/dev") || named.starts_with("/dev/shm")) else {
         return named.to_owned();
     };
+    with_tag(named, &format!("rank{rank}"))
+}
+
+/// `NAME.TAG.EXT`.
+pub fn with_tag(named: &Path, tag: &str) -> PathBuf {
     let mut name = named.file_stem().unwrap_or_default().to_owned();
-    name.push(format!(".rank{rank}"));
+    name.push(format!(".{tag}"));
     if let Some(extension) = named.extension() {
         name.push(".");
         name.push(extension);
@@ -19,7 +24,8 @@ pub fn path_of_rank(named: &Path, rank: Option<u64>) -> PathBuf {
     named.with_file_name(name)
 }
 
-/// By rank, the files that were written in place of `named`. None if it exists itself.
+/// By rank, the files that were written in place of `named`. None if it exists itself. Those that an earlier run with
+/// more ranks has left are not among them.
 pub fn files_of_ranks(named: &Path) -> Vec<PathBuf> {
     let rank_of = |entry: fs::DirEntry| {
         let name = entry.file_name();
@@ -29,6 +35,10 @@ pub fn files_of_ranks(named: &Path) -> Vec<PathBuf> {
     let entries = (!named.exists()).then(|| fs::read_dir(named.with_file_name(".")).ok()).flatten();
     let mut ranks: Vec<u64> = entries.into_iter().flatten().flatten().filter_map(rank_of).collect();
     ranks.sort_unstable();
+    let first = ranks.first().and_then(|&rank| elbowroom_trace::first_header(&path_of_rank(named, Some(rank))));
+    if let Some(world_size) = first.and_then(|header| header.world_size.filter(|&size| header.rank < Some(size))) {
+        ranks.retain(|&rank| rank < world_size);
+    }
     ranks.into_iter().map(|rank| path_of_rank(named, Some(rank))).collect()
 }
 

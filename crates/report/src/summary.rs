@@ -1,16 +1,11 @@
 //! A process's figures: the lines at exit, `elbowroom.stats()` and the summary file.
 
-use std::{
-    fs::{self, Permissions},
-    io::{self, Write},
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-};
+use std::{fs, io, path::PathBuf};
 
 use elbowroom_core::{Bytes, Counters, Device, Limits};
 use serde::Serialize;
 
-use crate::path_of_rank;
+use crate::{is_other_than_a_summary, path_of_rank, replace};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -123,7 +118,11 @@ impl SummaryFile {
         if self.last.as_ref().is_some_and(|last| (last.0, &last.1) == (rank, &summary)) {
             return Ok(());
         }
-        replace(&path_of_rank(&self.named, rank), &summary.json())?;
+        let path = path_of_rank(&self.named, rank);
+        if is_other_than_a_summary(&path) {
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, "it exists, and is not a summary"));
+        }
+        replace(&path, |out| out.write_all(summary.json().as_bytes()))?;
         if rank.is_some() && self.last.as_ref().is_none_or(|last| last.0.is_none()) {
             // Now that there are ranks, drop the empty summary from the start, or this process's own from before.
             let obsolete = self.last.take().map_or(Summary::new(Vec::new()), |last| last.1).json();
@@ -134,16 +133,4 @@ impl SummaryFile {
         self.last = Some((rank, summary));
         Ok(())
     }
-}
-
-fn replace(path: &Path, text: &str) -> io::Result<()> {
-    // Renaming would replace a link, a pipe or /dev/null, and not write to it.
-    if fs::symlink_metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
-        return fs::write(path, text);
-    }
-    let mut builder = tempfile::Builder::new();
-    let builder = builder.prefix(".elbowroom-").permissions(Permissions::from_mode(0o666));
-    let mut file = builder.tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
-    file.write_all(text.as_bytes())?;
-    file.persist(path).map(drop).map_err(|error| error.error)
 }

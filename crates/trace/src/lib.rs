@@ -19,7 +19,9 @@ pub use error::TraceError;
 pub use event::{Change, Details, Event, Frame, Held, Phase, Site, SiteId, Skipped, Source};
 pub use gauges::{Gauges, Levels};
 pub use input::{is_input, open};
-pub use recording::{Header, RecordingWriter, SMALLEST_LIMIT, is_another_file};
+pub use recording::{
+    Header, RecordingWriter, SMALLEST_LIMIT, check_recording_path, first_header, remove_finished_recording,
+};
 pub use replay::{Failure, Replay, StepCost, replay, replay_file};
 
 /// Sources refuse more, so that their readers can add sizes up without overflow.

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     thread::{self, JoinHandle},
     time::Duration,
@@ -10,7 +10,7 @@ use std::{
 
 use elbowroom_cli::FileSize;
 use elbowroom_core::{Device, GIB};
-use elbowroom_report::path_of_rank;
+use elbowroom_report::{path_of_rank, with_tag};
 use elbowroom_trace::{Header, RecordingWriter};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
@@ -33,12 +33,32 @@ impl Job {
         path_of_rank(&self.named, self.header.rank)
     }
 
+    fn create(&self, path: &Path) -> io::Result<RecordingWriter> {
+        RecordingWriter::create(path, self.header.clone(), self.limit)
+    }
+
+    /// If another job is recording under the same name, this one takes `NAME.pidN.EXT`.
     fn open(&mut self) -> io::Result<&mut RecordingWriter> {
-        let writer = self
-            .writer
-            .take()
-            .map_or_else(|| RecordingWriter::create(&self.path(), self.header.clone(), self.limit), Ok)?;
+        let writer = match self.writer.take().map_or_else(|| self.create(&self.path()), Ok) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                let writer = self.create(&with_tag(&self.path(), &format!("pid{}", std::process::id())))?;
+                warn_of_other_name(&self.path(), &writer);
+                writer
+            }
+            writer => writer?,
+        };
         Ok(self.writer.insert(writer))
+    }
+
+    /// Gives the file its rank's name, if that is free.
+    fn rename(&mut self) -> io::Result<()> {
+        let path = self.path();
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        match writer.rename(&path) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => warn_of_other_name(&path, writer),
+            renamed => renamed?,
+        }
+        Ok(())
     }
 
     /// Each order is the process's rank. The recording ends when no more can come.
@@ -49,8 +69,7 @@ impl Job {
             let is_last = order == Err(RecvTimeoutError::Disconnected);
             if let Some(rank) = order.ok().filter(|&rank| self.header.rank != Some(rank)) {
                 self.header.rank = Some(rank);
-                let path = self.path();
-                self.writer.iter_mut().try_for_each(|writer| writer.rename(&path))?;
+                self.rename()?;
             }
             self.header.budget_bytes = main_budget();
             self.writer.iter_mut().try_for_each(|writer| writer.set_header(&self.header))?;
@@ -72,6 +91,11 @@ impl Job {
     }
 }
 
+fn warn_of_other_name(wanted: &Path, writer: &RecordingWriter) {
+    let (wanted, path) = (wanted.display(), writer.path().display());
+    stderr::say(&format!("elbowroom: warning: another process is recording to {wanted}, so this one writes {path}.\n"));
+}
+
 /// A percentage is known in bytes only once the device is open, and `install` may change the budget at any time.
 fn main_budget() -> Option<u64> {
     devices::all().max_by_key(|managed| managed.device != Device::Cpu)?.allocator.lock().limits().budget
@@ -90,14 +114,21 @@ pub struct Recorder {
 impl Recorder {
     /// Unless `is_lazy`, the file is made now, so that a bad path is the caller's error.
     #[new]
-    fn new(named: PathBuf, limit: Option<&str>, rank: Option<u64>, command: String, is_lazy: bool) -> PyResult<Self> {
+    fn new(
+        named: PathBuf,
+        limit: Option<&str>,
+        rank: Option<u64>,
+        world_size: Option<u64>,
+        command: String,
+        is_lazy: bool,
+    ) -> PyResult<Self> {
         let named = std::path::absolute(named)?;
         let limit = limit.map_or(Ok(GIB), |text| text.parse().map(|size: FileSize| size.bytes(&named)));
         let limit = limit.map_err(|error| PyValueError::new_err(format!("limit: {error}")))?;
-        let header = Header { rank, command: Some(command), budget_bytes: main_budget() };
+        let header = Header { rank, world_size, command: Some(command), budget_bytes: main_budget() };
         let mut job = Job { queue: 0, named, header, limit, writer: None };
         let path = job.path();
-        if let Err(error) = if is_lazy { Ok(()) } else { job.open().map(drop) } {
+        if let Err(error) = if is_lazy { Ok(()) } else { job.create(&path).map(|writer| job.writer = Some(writer)) } {
             let message = format!(
                 "cannot write the recording {}: {error}. Name a new file in a writable directory",
                 path.display()

@@ -21,6 +21,7 @@ use elbowroom_trace::{
     TraceError,
     analysis::{Analysis, DeviceAnalysis, Resolution, analyse_file},
 };
+pub(crate) use perfetto::PERFETTO_START;
 pub use perfetto::Perfetto;
 
 #[derive(Debug)]

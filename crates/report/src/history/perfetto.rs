@@ -26,6 +26,8 @@ struct Opened {
     details: Details,
 }
 
+pub(crate) const PERFETTO_START: &str = r#"{"displayTimeUnit":"ms","traceEvents":["#;
+
 impl Perfetto {
     /// Reads each file through, so that a bad one is refused before anything is written. `progress` gets to one half.
     pub fn open(paths: &[PathBuf], before: &[PathBuf], progress: &mut dyn FnMut(f64)) -> Result<Self, InputError> {
@@ -41,7 +43,7 @@ impl Perfetto {
 
     pub fn write(self, out: &mut dyn Write, progress: &mut dyn FnMut(f64)) -> io::Result<()> {
         let count = self.0.len() as f64;
-        write!(out, "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[")?;
+        out.write_all(PERFETTO_START.as_bytes())?;
         for (done, Opened { path, is_before, mut source, details }) in self.0.into_iter().enumerate() {
             let name = details.rank.map_or(path.display().to_string(), |rank| format!("rank {rank}"));
             let name = if is_before { format!("before: {name}") } else { name };

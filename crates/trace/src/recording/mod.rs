@@ -3,6 +3,7 @@
 mod columns;
 mod frames;
 mod guesses;
+mod locking;
 mod reader;
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,8 @@ use std::{fs::File, io::Read, path::Path};
 use serde::{Deserialize, Serialize};
 
 pub use frames::MAGIC;
-pub use reader::Recording;
+pub use locking::{check_recording_path, remove_finished_recording};
+pub use reader::{Recording, first_header};
 pub use writer::{RecordingWriter, SMALLEST_LIMIT};
 
 fn is_recording(path: &Path) -> bool {
@@ -22,13 +24,15 @@ fn is_recording(path: &Path) -> bool {
 }
 
 /// Whether recording to this path would destroy something else.
-pub fn is_another_file(path: &Path) -> bool {
+fn is_another_file(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) && !is_recording(path)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Header {
     pub rank: Option<u64>,
+    /// How many ranks the job had.
+    pub world_size: Option<u64>,
     pub command: Option<String>,
     pub budget_bytes: Option<u64>,
 }

@@ -43,6 +43,14 @@ impl Recording {
     }
 }
 
+/// The header that a recording starts with.
+pub fn first_header(path: &Path) -> Option<Header> {
+    let mut file = path.is_file().then(|| File::open(path).ok())??;
+    frames::check_signature(&mut file).ok()?;
+    let (kind, content, _) = frames::next_frame(&mut file).ok()??;
+    parsed(&content).ok().filter(|_| kind == Kind::Header)
+}
+
 /// Passes events on, and sees that they keep the promises of [`Event`].
 struct Checked<'a> {
     each: &'a mut dyn FnMut(&Event),
@@ -136,7 +144,7 @@ impl Source for Recording {
             }
             match kind {
                 Kind::Header => {
-                    Header { rank: details.rank, command: details.command, budget_bytes: details.budget_bytes } =
+                    Header { rank: details.rank, command: details.command, budget_bytes: details.budget_bytes, .. } =
                         parsed(&content)?
                 }
                 Kind::Sites => {

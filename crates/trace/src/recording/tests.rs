@@ -146,7 +146,10 @@ fn damage_behind_right_checksums_is_analysed_and_replayed_without_a_panic() {
     let gap = br#"{"nanos":7,"devices":{"3":{"events":9,"steps":2,"peak_live_bytes":18446744073709551615,
         "peak_reserved_bytes":5,"peak_spilled_bytes":0}}}"#;
     let whole = [
-        (Kind::Header, serde_json::to_vec(&Header { rank: Some(2), command: None, budget_bytes: Some(9) }).unwrap()),
+        (
+            Kind::Header,
+            serde_json::to_vec(&Header { rank: Some(2), budget_bytes: Some(9), ..Header::default() }).unwrap(),
+        ),
         (Kind::Sites, serde_json::to_vec(&[(1, site())]).unwrap()),
         (Kind::Events, columns::encode(&events)),
         (Kind::Gap, gap.to_vec()),

@@ -15,6 +15,7 @@ use serde::Serialize;
 use super::{
     Gap, Header, columns,
     frames::{Kind, frame, signature},
+    locking::{claim, lock},
 };
 use crate::{Change, Event, Phase, Site, SiteId, Skipped};
 
@@ -56,17 +57,19 @@ fn json(kind: Kind, value: &impl Serialize) -> io::Result<Vec<u8>> {
     frame(kind, &serde_json::to_vec(value)?)
 }
 
-fn spare_other_files(path: &Path) -> io::Result<()> {
-    match super::is_another_file(path) {
-        true => Err(io::Error::new(io::ErrorKind::AlreadyExists, "it exists, and is not a recording")),
-        false => Ok(()),
+impl Drop for RecordingWriter {
+    /// A forked worker that outlives the recording would otherwise keep the lock.
+    fn drop(&mut self) {
+        let _ = self.file.unlock();
     }
 }
 
 impl RecordingWriter {
     pub fn create(path: &Path, header: Header, limit: u64) -> io::Result<Self> {
-        spare_other_files(path)?;
-        let file = File::options().read(true).write(true).create(true).truncate(true).open(path)?;
+        let file = claim(path)?;
+        if file.metadata()?.is_file() {
+            file.set_len(0)?;
+        }
         let (sites, spans, devices, phase) = Default::default();
         let path = fs::canonicalize(path)?;
         let mut writer = Self { path, file, length: 0, limit, header, sites, spans, devices, phase };
@@ -74,10 +77,14 @@ impl RecordingWriter {
         Ok(writer)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// For a process that turns out to be a rank.
     pub fn rename(&mut self, path: &Path) -> io::Result<()> {
         if self.file.metadata()?.is_file() {
-            spare_other_files(path)?;
+            let _claimed = claim(path)?;
             fs::rename(&self.path, path)?;
             self.path = path.to_owned();
         }
@@ -188,6 +195,7 @@ impl RecordingWriter {
         let mut new =
             tempfile::Builder::new().prefix(".elbowroom-").tempfile_in(self.path.parent().unwrap_or(Path::new(".")))?;
         new.as_file().set_permissions(self.file.metadata()?.permissions())?;
+        lock(new.as_file())?;
         new.write_all(&signature())?;
         let mut ranges = Vec::new();
         for span in &self.spans {

@@ -1,0 +1,89 @@
+//! Puts a new summary or report in the place of an earlier one.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, BufReader, BufWriter, Read, Write},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
+
+/// Writes the whole file or, after any failure or kill, leaves what was there.
+pub fn replace(path: &Path, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let write = |file: &File| {
+        let mut out = BufWriter::new(file);
+        content(&mut out).and_then(|()| out.flush())
+    };
+    // Renaming would replace a link, a pipe or /dev/null, and not write to it.
+    let earlier = fs::symlink_metadata(path).ok();
+    if earlier.as_ref().is_some_and(|earlier| !earlier.is_file()) {
+        return write(&File::create(path)?);
+    }
+    let mut builder = tempfile::Builder::new();
+    let builder = builder.prefix(".elbowroom-").permissions(Permissions::from_mode(0o666));
+    let file = builder.tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
+    if let Some(earlier) = earlier {
+        // Renaming would also get round a file's being read-only.
+        File::options().append(true).open(path)?;
+        let _ = file.as_file().set_permissions(earlier.permissions());
+    }
+    write(file.as_file())?;
+    file.persist(path).map(drop).map_err(|error| error.error)
+}
+
+/// Whether writing a summary to this path would destroy something else.
+pub fn is_other_than_a_summary(path: &Path) -> bool {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    #[expect(dead_code, reason = "only the keys matter")]
+    struct Summary {
+        version: u32,
+        devices: Vec<Device>,
+    }
+    #[derive(Deserialize)]
+    #[expect(dead_code, reason = "only the keys matter")]
+    struct Device {
+        peak_live_bytes: u64,
+    }
+    has_contents(path) && !is_json::<Summary>(path)
+}
+
+/// Whether writing a report to this path would destroy something else. A report of any format may replace another.
+pub fn is_other_than_a_report(path: &Path) -> bool {
+    #[derive(Deserialize)]
+    #[expect(dead_code, reason = "only the keys matter")]
+    struct Report {
+        version: u32,
+        peak_live_bytes: IgnoredAny,
+        findings: IgnoredAny,
+        inputs: IgnoredAny,
+    }
+    if !has_contents(path) {
+        return false;
+    }
+    let mut head = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(1 << 13).read_to_end(&mut head));
+    let head = String::from_utf8_lossy(&head);
+    let is_page = head.starts_with("<!doctype html>") && head.contains("<title>elbowroom report</title>");
+    !(is_page || head.starts_with(crate::history::PERFETTO_START) || is_text_report(&head) || is_json::<Report>(path))
+}
+
+/// Its first line is like `run.elbow: 1024 events, 3 steps`.
+fn is_text_report(head: &str) -> bool {
+    let extent = head.lines().next().and_then(|line| line.rsplit_once(": "));
+    let events = extent.and_then(|(_, extent)| extent.split(", ").next()?.split_once(' '));
+    events.is_some_and(|(count, noun)| count.starts_with(char::is_numeric) && matches!(noun, "event" | "events"))
+}
+
+/// Reading a pipe or a terminal would wait, or take another reader's bytes.
+fn has_contents(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
+}
+
+fn is_json<T: DeserializeOwned>(path: &Path) -> bool {
+    File::open(path).is_ok_and(|file| serde_json::from_reader::<_, T>(BufReader::new(file)).is_ok())
+}
