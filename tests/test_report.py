@@ -97,6 +97,22 @@ def test_perfetto_gets_every_change_and_step(shell):
     assert steps[:2] == [("step 1", 0, 5), ("step 2", 5, 4)] and len(steps) == 40
 
 
+def test_the_page_does_not_grow_with_the_number_of_streams(shell):
+    def page_bytes(streams):
+        segments, history = [], []
+        for stream in range(streams):
+            address = 2**40 + stream * 2**22
+            block = {"address": address, "size": 2**20, "requested_size": 2**20, "state": "active_allocated"}
+            segments.append({"device": 0, "address": address, "total_size": 2**21, "stream": stream, "blocks": [block]})
+            for action, size in [("segment_alloc", 2**21), ("alloc", 2**20)]:
+                history.append({"action": action, "addr": address, "size": size, "stream": stream})
+        (shell.directory / "a.pickle").write_bytes(pickle.dumps({"segments": segments, "device_traces": [history]}))
+        assert report(shell, "a.pickle")["peak_live_bytes"] == streams * 2**20
+        return len(shell.elbowroom("report", "a.pickle", "--format", "html").stdout)
+
+    assert page_bytes(20_000) < 2 * page_bytes(5000)
+
+
 def test_absurd_sizes_and_an_empty_trace_are_reported(shell):
     rows = "".join(f"alloc,{number},{2**58},0\n" for number in range(3))
     figures = report(shell, shell.write("event,id,bytes,stream\n" + rows, "huge.csv"))
