@@ -1,7 +1,6 @@
 """`holders` and `why` name what keeps memory alive, and change nothing by looking."""
 
 import pytest
-import torch
 
 ROWS = """
 def rows():
@@ -284,6 +283,16 @@ assert sizes[:3] == [("scripted", 8), ("sliced", 4), ("arrays[*].base", 3)]
     shell.run(source)
 
 
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+def test_a_sparse_tensor_holds_its_indices_and_values(shell, layout):
+    source = f"""
+blocks = (2, 2) if {layout!r}.startswith("b") else None
+sparse = torch.ones(64, 64).to_sparse(layout=torch.sparse_{layout}, blocksize=blocks)
+assert [(row.path, row.live_bytes) for row in elbowroom.holders()] == [("sparse", figures()["live_bytes"])]
+"""
+    shell.run(source)
+
+
 def test_a_deep_graph_and_a_deep_list_overflow_no_stack(shell):
     source = """
 def main():
@@ -345,23 +354,36 @@ finally:
     shell.run(source, "--origins")
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.9."), reason="later tensors live as long as their objects")
-def test_looking_is_safe_while_other_threads_free_tensors_that_python_has_let_go(shell):
-    source = """
-stop = threading.Event()
-def train():
-    while not stop.is_set():
-        hidden = torch.ones(64, requires_grad=True)
-        for _ in range(3000):
-            hidden = hidden.sin()
-        hidden.sum().backward()
-threads = [threading.Thread(target=train) for _ in range(3)]
-[thread.start() for thread in threads]
-for _ in range(20):
-    elbowroom.holders(), time.sleep(0.003)
-stop.set(), [thread.join() for thread in threads]
+@pytest.mark.parametrize("freeing", ["run_backward", "drop"])
+def test_looking_is_safe_while_another_thread_frees_tensors_that_python_has_let_go(shell, freeing):
+    """On torch 2.9 such a tensor is half destroyed when its thread stops for the GIL, with its object still listed."""
+    source = f"""
+import ctypes
+def chain():
+    hidden = torch.ones(MiB // 4, requires_grad=True)
+    for _ in range(4):
+        hidden = hidden.sin()
+    return hidden.sum()
+def run_backward(started):
+    graphs[0].register_hook(lambda _: started.set())
+    graphs[0].backward()
+def drop(started):
+    started.set()
+    graphs.clear()
+sys.setswitchinterval(1000)
+sleep_with_the_gil = ctypes.PyDLL(None).usleep
+chain().backward(), elbowroom.holders()
+kept, sparse = chain(), torch.eye(4).to_sparse()
+for _ in range(5):
+    graphs, started = [chain()], threading.Event()
+    thread = threading.Thread(target={freeing}, args=[started])
+    thread.start(), started.wait()
+    sleep_with_the_gil(50_000)
+    elbowroom.holders()
+    thread.join()
+assert rows()["kept.grad_fn → 4 saved tensors"].live_bytes == 4 * MiB
 """
-    assert shell.run(source, "--quiet").stderr == ""
+    assert shell.run(ROWS + source, "--quiet").stderr == ""
 
 
 def test_looking_is_safe_while_another_thread_clears_gradients(shell):

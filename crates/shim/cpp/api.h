@@ -138,8 +138,20 @@ struct SavedFacts {
 struct Inspector {
   void (*tensor)(const void* tensor, TensorFacts* facts);
   void (*storage)(const void* storage, StorageFacts* facts);
+  void (*sparse)(const void* tensor, StorageFacts (*parts)[3]);
   void (*saved)(const void* saved_variable, SavedFacts* facts);  // Null where Python can read it.
-  bool (*may_vanish)(const void* tensor);  // Null where a Python object always keeps its tensor alive.
+  // Null where a Python object always keeps its tensor alive.
+  bool (*keep_alive)(void* tensor, void (*resurrect)(const void* context), const void* context);
+};
+
+enum class Mapping : uint8_t { None, PrivateFile, SharedFile, Watched };
+
+using Released = void (*)(void* address, uint64_t bytes);
+
+struct Mappings {
+  void* (*storage_of)(const void* tensor);
+  Mapping (*mapping_of)(void* storage);
+  bool (*watch_storage)(void* storage, uint64_t bytes, Released released);
 };
 
 struct AutogradPosition {
@@ -155,4 +167,5 @@ struct AutogradPosition {
 // Returns null, or why the shim could not be installed.
 ELBOWROOM_EXPORT const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks);
 ELBOWROOM_EXPORT void elbowroom_inspector(elbowroom::Inspector* inspector);
+ELBOWROOM_EXPORT void elbowroom_mappings(elbowroom::Mappings* mappings);
 ELBOWROOM_EXPORT void elbowroom_autograd_position(elbowroom::AutogradPosition* position);

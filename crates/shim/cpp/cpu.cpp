@@ -2,6 +2,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "errors.h"
+#include "mappings.h"
 #include "storages.h"
 #include "tensors.h"
 

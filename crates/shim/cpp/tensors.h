@@ -1,6 +1,10 @@
 // Reads a tensor's plain facts. Unlike Python's accessors, this makes no object, copies nothing and runs no override.
 #pragma once
 
+// Keeps the next two from including every operator.
+#define AT_PER_OPERATOR_HEADERS
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
 #include <c10/core/UndefinedTensorImpl.h>
 #if ELBOWROOM_TORCH < 210
 #include <torch/csrc/autograd/saved_variable.h>
@@ -16,6 +20,20 @@ inline void inspect_storage(const void* pointer, StorageFacts* facts) noexcept {
   const auto bytes = storage->sym_nbytes().maybe_as_int();
   if (!bytes || !(data.device().is_cpu() || data.device().is_cuda())) return;
   *facts = {data.get(), uint64_t(*bytes), data.device().is_cpu() ? kCpu : data.device().index()};
+}
+
+// Python's accessors for these give up the GIL, which would let other threads free what a walk is reading.
+inline void inspect_sparse(const void* pointer, StorageFacts (*parts)[3]) noexcept {
+  StorageFacts* next = *parts;
+  const auto add = [&](const at::Tensor& part) {
+    if (auto* storage = part.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl()) inspect_storage(storage, next++);
+  };
+  const auto* tensor = static_cast<const c10::TensorImpl*>(pointer);
+  if (const auto* coordinates = dynamic_cast<const at::SparseTensorImpl*>(tensor)) {
+    add(coordinates->indices()), add(coordinates->values());
+  } else if (const auto* compressed = dynamic_cast<const at::SparseCsrTensorImpl*>(tensor)) {
+    add(compressed->compressed_indices()), add(compressed->plain_indices()), add(compressed->values());
+  }
 }
 
 inline void inspect_tensor(const void* pointer, TensorFacts* facts) noexcept try {
@@ -56,16 +74,22 @@ inline void inspect_saved(const void* pointer, SavedFacts* facts) noexcept try {
 }
 
 // Once Python has let go of a tensor that native code holds, the tensor owns its Python object and not the reverse.
-// Another thread may be destroying it, and then stops only to wait for the GIL.
-inline bool may_vanish(const void* pointer) noexcept {
-  return static_cast<c10::TensorImpl*>(const_cast<void*>(pointer))->pyobj_slot()->owns_pyobj();
+// Any thread may then destroy it without the GIL, and stops only at the end, to wait for the GIL and release the object.
+// This has `resurrect` make the object the owner again. It returns false if the tensor is already being destroyed.
+inline bool keep_alive(void* pointer, void (*resurrect)(const void* context), const void* context) noexcept {
+  auto* tensor = static_cast<c10::TensorImpl*>(pointer);
+  if (!tensor->pyobj_slot()->owns_pyobj()) return true;
+  const auto held = c10::intrusive_ptr<c10::TensorImpl>::reclaim(c10::raw::weak_intrusive_ptr::lock(tensor));
+  if (held) resurrect(context);
+  return held && !tensor->pyobj_slot()->owns_pyobj();
 }
 #else
-constexpr auto inspect_saved = nullptr, may_vanish = nullptr;
+constexpr auto inspect_saved = nullptr, keep_alive = nullptr;
 #endif
 
 }  // namespace elbowroom
 
 void elbowroom_inspector(elbowroom::Inspector* inspector) {
-  *inspector = {&elbowroom::inspect_tensor, &elbowroom::inspect_storage, elbowroom::inspect_saved, elbowroom::may_vanish};
+  *inspector = {&elbowroom::inspect_tensor, &elbowroom::inspect_storage, &elbowroom::inspect_sparse,
+                elbowroom::inspect_saved, elbowroom::keep_alive};
 }

@@ -25,6 +25,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "beside_stock.h",
     "errors.h",
     "forwarding.h",
+    "mappings.h",
     "observers.h",
     "pool_source.h",
     "statistics.h",
@@ -121,10 +122,7 @@ fn arguments(kind: Kind, torch: &Torch, directory: &Path) -> Result<Command, Bui
         .arg(directory.join(OUTPUT))
         .arg("-L")
         .arg(torch.root.join("lib"))
-        .arg("-lc10");
-    if kind == Kind::Autograd {
-        arguments.arg("-ltorch_cpu");
-    }
+        .args(["-lc10", "-ltorch_cpu"]);
     if kind == Kind::Cuda {
         arguments.arg("-lc10_cuda");
         for header in ["cuda_runtime_api.h", "crt/host_config.h"] {

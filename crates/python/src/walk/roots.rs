@@ -101,7 +101,6 @@ impl<'py> Walker<'py> {
         // A backward pass frees saved tensors without the GIL. Only one that waits for the asker holds still.
         let has_one_engine = devices::all().filter(|managed| managed.device != Device::Cpu).count() <= 1;
         self.may_read_saved = other_backwards <= u32::from(asker.is_engine && has_one_engine);
-        self.torch.tensors_may_vanish = !self.may_read_saved;
         self.may_read_gradients = self.may_read_saved && !may_be_clearing;
         let roots: Vec<_> = self.scan.graph.nodes().filter(|node| self.entrances.contains_key(node)).collect();
         self.scan.graph.set_edges(ROOT, &roots);

@@ -10,9 +10,6 @@ use crate::{
     interned::intern,
 };
 
-const SPARSE_PARTS: [&[&str]; 3] =
-    [&["_indices", "_values"], &["crow_indices", "col_indices", "values"], &["ccol_indices", "row_indices", "values"]];
-
 /// Torch's native accessors. While this lives, no subclass and no mode can intercept them.
 pub struct Torch<'py> {
     inspector: &'static Inspector,
@@ -21,9 +18,8 @@ pub struct Torch<'py> {
     of_tensor: Object<'py>,
     tensor_pointer: Object<'py>,
     storage_pointer: Object<'py>,
+    resurrect: Object<'py>,
     guards: Vec<Object<'py>>,
-    /// Whether another thread's backward may be freeing tensors.
-    pub tensors_may_vanish: bool,
 }
 
 impl Drop for Torch<'_> {
@@ -44,10 +40,11 @@ impl<'py> Torch<'py> {
             inspector,
             tensor_pointer: of_tensor.get_item("_cdata")?,
             storage_pointer: native.getattr("StorageBase")?.getattr("_cdata")?,
+            // Only torch 2.9 needs it.
+            resurrect: of_tensor.call_method1("get", ("_fix_weakref",))?,
             of_tensor,
             native,
             guards: Vec::new(),
-            tensors_may_vanish: true,
         };
         for name in ["DisableTorchFunction", "_DisableTorchDispatch"] {
             let guard = torch.native.call_method0(name)?;
@@ -61,12 +58,21 @@ impl<'py> Torch<'py> {
         raw::read(&self.of_tensor.get_item(name).ok()?, tensor)
     }
 
-    /// The address of its `TensorImpl`, unless that may vanish during the walk.
+    /// The address of its `TensorImpl`, which then lives as long as the object. `None` if it is being destroyed.
     pub fn pointer(&self, tensor: &Object<'py>) -> Option<u64> {
         let pointer = raw::read(&self.tensor_pointer, tensor)?.extract().ok();
-        // SAFETY: the object is alive, and the GIL is held.
-        let may_vanish = |pointer| self.tensors_may_vanish && unsafe { self.inspector.may_vanish(pointer) };
-        pointer.filter(|&pointer| pointer != 0 && !may_vanish(pointer))
+        // SAFETY: it has just been read, and the GIL has been held since.
+        pointer
+            .filter(|&pointer| pointer != 0 && unsafe { self.inspector.keep_alive(pointer, tensor, &self.resurrect) })
+    }
+
+    /// The address of the `StorageImpl` of a tensor or a storage object.
+    pub fn storage_impl(&self, object: &Object<'py>) -> Option<u64> {
+        match self.pointer(object) {
+            // SAFETY: the Python object keeps its tensor alive.
+            Some(tensor) => unsafe { inspector::storage_of(tensor) },
+            None => raw::read(&self.storage_pointer, object)?.extract().ok().filter(|&pointer| pointer != 0),
+        }
     }
 
     pub(super) fn facts(&self, tensor: &Object<'py>) -> Option<(TensorFacts, Vec<i64>)> {
@@ -79,21 +85,12 @@ impl<'py> Torch<'py> {
     pub fn storages(&self, object: &Object<'py>) -> Vec<StorageFacts> {
         match self.facts(object) {
             Some((facts, _)) if facts.is_sparse => {
-                let part = |name: &&str| {
-                    Some(self.facts(&self.of_tensor.get_item(name).ok()?.call1((object,)).ok()?)?.0.storage)
-                };
-                SPARSE_PARTS.iter().find_map(|names| names.iter().map(part).collect()).unwrap_or_default()
+                // SAFETY: the Python object keeps its tensor alive.
+                self.pointer(object).map_or(Vec::new(), |tensor| unsafe { self.inspector.sparse(tensor) })
             }
             Some((facts, _)) => vec![facts.storage],
-            None => {
-                let pointer = raw::read(&self.storage_pointer, object).and_then(|pointer| pointer.extract().ok());
-                // SAFETY: the Python object keeps its storage alive.
-                pointer
-                    .filter(|&pointer| pointer != 0)
-                    .map(|pointer| unsafe { self.inspector.storage(pointer) })
-                    .into_iter()
-                    .collect()
-            }
+            // SAFETY: the Python object keeps its storage alive.
+            None => Vec::from_iter(self.storage_impl(object).map(|storage| unsafe { self.inspector.storage(storage) })),
         }
     }
 
