@@ -9,6 +9,7 @@ import sys
 
 from elbowroom import _native
 from elbowroom._following import follow_torch, narrow_mem_get_info
+from elbowroom._mapped import follow_mapped_files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ def install_with(settings: _native.Settings, origins: bool | None, for_origins: 
     global _keeps_origins
     _native.install(settings, TorchBuild(), for_origins or bool(origins))
     follow_torch()
+    follow_mapped_files()
     if _native.manages("cuda"):
         narrow_mem_get_info()
     if origins is not None and origins != _keeps_origins:
@@ -79,6 +81,7 @@ def install_to_watch(for_origins: bool = False) -> None:
     """Goes under both CPU and GPU tensors. A device that the user has not asked for gets no budget and never spills."""
     _native.install_to_watch(TorchBuild(), for_origins)
     follow_torch()
+    follow_mapped_files()
     adopt_cpu_tensors()
 
 

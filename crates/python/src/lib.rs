@@ -17,6 +17,7 @@ mod interpreter;
 mod interruption;
 mod leaks;
 mod looking;
+mod mapped;
 mod meters;
 mod moving;
 mod origins;
@@ -60,6 +61,7 @@ mod _native {
         },
         leaks::{GrowthWatch, LeakSearch},
         looking::{NoCollection, holders, holders_of, nearby_holders, unheld, why},
+        mapped::{count_mapping, count_slice},
         meters::{Meter, adopt_cpu_tensors},
         moving::{foreign_bytes, has_captured, is_managed, is_strained, others_are_waiting, park, rebalance, resume},
         origins::name_file,

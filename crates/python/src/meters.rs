@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 use crate::{
     devices, frames, helper, hooks,
     interruption::unless_failed,
-    looking,
+    looking, mapped,
     results::Shown,
     walk::{self, Asker},
     watch,
@@ -125,12 +125,18 @@ impl Excess {
 pub fn adopt_cpu_tensors(py: Python<'_>) -> PyResult<()> {
     devices::open(Device::Cpu).map_err(|fault| pyo3::exceptions::PyRuntimeError::new_err(fault.to_string()))?;
     HAS_ADOPTED.store(true, Ordering::Relaxed);
-    walk::for_each_tensor(py, |tensor| {
-        // SAFETY: the tensor is alive.
-        if let Some(storage) = unsafe { hooks::adopt(tensor) } {
-            let mut meters = meters();
-            meters.adopted_bytes += storage.bytes;
-            meters.adopted.insert(storage.address, storage.bytes);
+    walk::with_tensors_and_storages(py, |tensors, storages| {
+        let mut meters = meters();
+        // SAFETY: the tensors and the storages are alive.
+        let adopted = unsafe {
+            let allocated = tensors.iter().filter_map(|&tensor| hooks::adopt(tensor));
+            allocated.chain(mapped::adopt(tensors, storages))
+        };
+        for storage in adopted {
+            // Two storages may be the same slice of a file.
+            if meters.adopted.insert(storage.address, storage.bytes).is_none() {
+                meters.adopted_bytes += storage.bytes;
+            }
         }
     })
 }

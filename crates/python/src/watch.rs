@@ -32,6 +32,10 @@ pub fn set_origins(py: Python<'_>, is_on: bool) -> PyResult<()> {
     Ok(())
 }
 
+pub fn notes_origins() -> bool {
+    ORIGINS.load(Ordering::Relaxed) > 0
+}
+
 #[inline]
 pub fn is_watching() -> bool {
     WATCHERS.load(Ordering::Relaxed) > 0
@@ -39,7 +43,7 @@ pub fn is_watching() -> bool {
 
 #[inline(never)]
 pub fn allocated(managed: &Managed, address: Address, bytes: u64) {
-    if ORIGINS.load(Ordering::Relaxed) > 0 {
+    if notes_origins() {
         let (origin, phase) = origins::current(recorder::is_recording());
         let mut allocator = managed.allocator.lock();
         allocator.set_origin(address, origin);

@@ -13,12 +13,14 @@ from elbowroom._checkpoints.outcomes import CheckpointError, Loaded, listed
 from elbowroom._checkpoints.reading import Checkpoint, read
 from elbowroom._checkpoints.trees import owned, route_text, unreadable
 from elbowroom._checkpoints.weights import Weights
+from elbowroom._mapped import uncounted_mappings
 from elbowroom._parts import Parts, parts_of
 from elbowroom._tensors import storages_in
 
 _SCHEDULER_KEYS = ("lr_schedulers", "scheduler", "lr_scheduler")
 
 
+@uncounted_mappings
 def load_into(obj: Any, given: object) -> Loaded:
     parts = parts_of(obj, "load into")
     parts.require_trainers_model()

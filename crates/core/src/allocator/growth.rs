@@ -67,7 +67,7 @@ impl Allocator {
     /// The bytes of spill pages that could be added to the heap, under `limit`.
     pub(super) fn spill_room(&mut self, limit: u64) -> Result<u64, Fault> {
         let spare = self.driver.spare_bytes();
-        let allowed = limit.saturating_sub(self.driver.held(Tier::Spill) - spare);
+        let allowed = limit.saturating_sub(self.driver.held(Tier::Spill) - spare + self.mapped.spilled);
         Ok(if allowed == 0 { 0 } else { allowed.min(self.driver.backend.available(Tier::Spill)? + spare) })
     }
 

@@ -119,11 +119,17 @@ impl Allocator {
         }
         assert!(self.residence.blocks().all(|address| self.live.contains(*address)), "a freed block is remembered");
         let counters = &self.driver.counters;
-        assert_eq!(counters.reserved.current, self.driver.held(Tier::Device) + self.foreign.reserved);
-        assert_eq!(self.own_live, self.live.values().map(|block| block.requested).sum());
-        assert_eq!(counters.all().live.current, self.own_live + self.foreign.live());
         assert_eq!(
-            counters.spilled.current,
+            counters.reserved.current,
+            self.driver.held(Tier::Device) + self.foreign.reserved + self.mapped.reserved
+        );
+        assert_eq!(self.own_live, self.live.values().map(|block| block.requested).sum());
+        assert_eq!(
+            counters.all().live.current,
+            self.own_live + self.foreign.live() + self.mapped.reserved + self.mapped.spilled
+        );
+        assert_eq!(
+            counters.spilled.current - self.mapped.spilled,
             self.spilled_by_blocks() + self.lent.values().map(|block| block.requested).sum::<u64>()
         );
     }

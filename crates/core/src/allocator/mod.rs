@@ -4,6 +4,7 @@ mod arming;
 mod balance;
 mod growth;
 mod inspect;
+mod mapped;
 mod offload;
 mod place;
 mod relocate;
@@ -104,6 +105,7 @@ pub struct Allocator {
     residence: Residence,
     limits: Limits,
     foreign: Foreign,
+    mapped: mapped::Mapped,
     /// Live bytes without the foreign ones, and their peak since the cache was last emptied.
     own_live: u64,
     own_peak: u64,
@@ -140,6 +142,7 @@ impl Allocator {
             pending: Pending::default(),
             limits,
             foreign: Foreign::default(),
+            mapped: Default::default(),
             own_live: 0,
             own_peak: 0,
             recent_peak: 0,

@@ -11,6 +11,11 @@ impl Allocator {
         if !self.may_spill(bytes) {
             return Err(self.shortfall(requested, None));
         }
+        if self.spill_mapped(bytes)
+            && let Some(body) = self.place_request(lane, bytes)?
+        {
+            return Ok(self.admit(Block::new(body, requested, lane)));
+        }
         if self.is_beyond_both_tiers(bytes)? {
             return Err(self.shortfall(requested, Some(self.limits.spill)));
         }

@@ -41,7 +41,7 @@ impl Queue {
         // Totals from before the recording are not its own.
         self.levels.insert(device, (Levels { reserved: 0, spilled: 0, foreign: 0, ..Levels::of(allocator) }, 0));
         self.follow(device, allocator);
-        let mut blocks: Vec<_> = allocator.live_blocks().collect();
+        let mut blocks: Vec<_> = allocator.live_blocks().chain(allocator.mapped_blocks()).collect();
         blocks.sort_unstable_by_key(|block| block.serial);
         blocks.into_iter().for_each(|block| self.push(device, allocation(block)));
     }

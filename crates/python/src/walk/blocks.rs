@@ -1,7 +1,7 @@
 //! The blocks that a walk has to account for.
 
 use elbowroom_core::Device;
-use elbowroom_holders::{Block, Class, Node};
+use elbowroom_holders::{Block, Class, Node, ROOT};
 use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
 
@@ -9,25 +9,33 @@ use super::{Walker, require_memory};
 use crate::{devices, inspector::StorageFacts, interruption::call0_until_exit, origins};
 
 pub struct Blocks {
-    nodes: FxHashMap<(Device, u64), Node>,
+    /// By device, address and size.
+    nodes: FxHashMap<(Device, u64, u64), Node>,
     takes_others: bool,
     /// A storage may be a slice of another, as after DLPack or NumPy. These are the ends of the listed blocks.
     ends: Vec<((Device, u64), u64, Node)>,
+    /// The listed blocks are the first nodes after the root.
+    last_listed: Node,
 }
 
 impl Blocks {
     pub fn new(takes_others: bool) -> Self {
-        Self { nodes: FxHashMap::default(), takes_others, ends: Vec::new() }
+        Self { nodes: FxHashMap::default(), takes_others, ends: Vec::new(), last_listed: ROOT }
+    }
+
+    /// Whether the plan had the block, or else the walk added it.
+    pub fn is_listed(&self, block: Node) -> bool {
+        block <= self.last_listed
     }
 }
 
-/// Every live block: elbowroom's own, and those of the stock CUDA allocator.
+/// Every live block: elbowroom's own, mapped weights, and those of the stock CUDA allocator.
 pub fn live_blocks(py: Python<'_>) -> PyResult<Vec<Block>> {
     require_memory(0)?;
     let (mut own, mut has_foreign) = (Vec::new(), false);
     for managed in devices::all() {
         let allocator = managed.allocator.lock();
-        own.extend(allocator.live_blocks().map(|block| (managed.device, block)));
+        own.extend(allocator.live_blocks().chain(allocator.mapped_blocks()).map(|block| (managed.device, block)));
         has_foreign |= allocator.foreign().live() > 0;
     }
     let origins = origins::table();
@@ -67,6 +75,7 @@ impl Walker<'_> {
         for &block in blocks {
             let node = self.add_block(block);
             self.blocks.ends.push(((block.device, block.address), block.address + block.bytes, node));
+            self.blocks.last_listed = node;
         }
         self.blocks.ends.sort_unstable();
     }
@@ -74,7 +83,7 @@ impl Walker<'_> {
     fn add_block(&mut self, block: Block) -> Node {
         let node = self.add(None, Class::Block);
         self.scan.blocks.push((node, block));
-        self.blocks.nodes.insert((block.device, block.address), node);
+        self.blocks.nodes.insert((block.device, block.address, block.bytes), node);
         node
     }
 
@@ -87,7 +96,7 @@ impl Walker<'_> {
                 ends[ends.partition_point(|entry| entry.0 <= (device, address)).checked_sub(1)?];
             (owner == device && address < end).then_some(node)
         };
-        let known = self.blocks.nodes.get(&(device, address)).copied().or_else(around);
+        let known = self.blocks.nodes.get(&(device, address, bytes)).copied().or_else(around);
         // One of elbowroom's that is not listed was left out, or made by another thread just now.
         if known.is_some() || !self.blocks.takes_others || devices::owner_of(address).is_some() {
             return known;

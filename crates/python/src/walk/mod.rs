@@ -3,6 +3,7 @@
 mod blocks;
 mod names;
 mod natives;
+mod nesting;
 mod numbers;
 pub mod raw;
 mod roles;
@@ -92,8 +93,8 @@ pub struct Walker<'py> {
 }
 
 impl Drop for Walker<'_> {
-    /// Freeing a tensor may give up the GIL. Torch 2.9 crashes if another thread then destroys one that the walk still
-    /// refers to, so the objects that the walk alone holds go last.
+    /// Freeing a tensor may give up the GIL. Torch 2.9 crashes if another thread then finishes destroying one that the
+    /// walk still refers to, so the objects that the walk alone holds go last.
     fn drop(&mut self) {
         // SAFETY: the object is alive.
         self.objects.retain(|object| unsafe { ffi::Py_REFCNT(object.as_ptr()) } == 1);
@@ -113,12 +114,15 @@ fn objects_only(py: Python<'_>) -> PyResult<Walker<'_>> {
     scanned(py, Plan::new(Reach::Everything, Vec::new()))
 }
 
-/// Calls `visit` with the `TensorImpl` of every tensor that can be found, which is alive during the call.
-pub fn for_each_tensor(py: Python<'_>, visit: impl FnMut(u64)) -> PyResult<()> {
+/// Calls `visit` with every `TensorImpl` and every storage object's `StorageImpl` that can be found. They are alive
+/// during the call.
+pub fn with_tensors_and_storages<T>(py: Python<'_>, visit: impl FnOnce(&[u64], &[u64]) -> T) -> PyResult<T> {
     let _pause = CollectorPause::new(py);
-    let walker = objects_only(py)?;
-    walker.scan.tensors.keys().filter_map(|&node| walker.torch.pointer(&walker.objects[node as usize])).for_each(visit);
-    Ok(())
+    let Walker { scan, torch, objects, .. } = &objects_only(py)?;
+    let tensors: Vec<_> = scan.tensors.keys().filter_map(|&node| torch.pointer(&objects[node as usize])).collect();
+    let storages = scan.graph.nodes().filter(|&node| scan.class(node) == Class::Storage);
+    let storages: Vec<_> = storages.filter_map(|node| torch.storage_impl(&objects[node as usize])).collect();
+    Ok(visit(&tensors, &storages))
 }
 
 /// For each tensor, whether nothing refers to it but `containers` and the node that stores its gradient.
@@ -185,6 +189,7 @@ fn scanned(py: Python<'_>, plan: Plan) -> PyResult<Walker<'_>> {
         Reach::Glance => walker.glance(&stacks.stages),
         Reach::Everything => walker.expand_everything()?,
     }
+    walker.count_nested_storages_once();
     walker.note_work(&stacks, &plan.mentions);
     walker.add_native_holders();
     if plan.reach == Reach::Everything {

@@ -1,0 +1,75 @@
+"""Reports the CPU storages that torch maps from a file, since no allocator hears of them."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import sys
+
+from elbowroom import _native
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, ParamSpec, TypeVar
+
+    _Parameters = ParamSpec("_Parameters")
+    _Result = TypeVar("_Result")
+
+_is_counting = contextvars.ContextVar("is_counting", default=True)
+
+
+def uncounted_mappings(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """For a function that maps a file only to copy from it. It covers the calling thread."""
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        # In a context of its own, so that no interrupt can leave counting off.
+        context = contextvars.copy_context()
+        context.run(_is_counting.set, False)
+        return context.run(function, *args, **kwargs)
+
+    return call
+
+
+def follow_mapped_files() -> None:
+    """Does nothing until elbowroom is under the CPU's tensors."""
+    if _native.serves("cpu"):
+        _wrap_torch()
+
+
+@functools.cache
+def _wrap_torch() -> None:
+    import torch
+    from torch.jit._builtins import _register_builtin
+
+    storage: Any = torch.UntypedStorage
+    storage.from_file = staticmethod(_counting_mappings(storage.from_file))
+    storage.__getitem__ = _counting_slices(storage.__getitem__)
+    torch.from_file = _counting_mappings(torch.from_file)
+    # TorchScript knows an operator by the function object.
+    _register_builtin(torch.from_file, "aten::from_file")
+
+
+def _counting_mappings(from_file: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(from_file)
+    def map_and_count(*args: Any, **kwargs: Any) -> Any:
+        mapping = from_file(*args, **kwargs)
+        caller = sys._getframe().f_back
+        # `torch.load` goes on to cut a slice for each tensor, and those count.
+        if _is_counting.get() and not (caller and caller.f_globals.get("__name__") == "torch.serialization"):
+            _native.count_mapping(mapping)
+        return mapping
+
+    return map_and_count
+
+
+def _counting_slices(get_item: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(get_item)
+    def cut_and_count(storage: object, index: object) -> Any:
+        item = get_item(storage, index)
+        if isinstance(index, slice) and _is_counting.get():
+            _native.count_slice(storage, item)
+        return item
+
+    return cut_and_count
