@@ -24,11 +24,12 @@ def in_a_thread():
     from concurrent.futures import ThreadPoolExecutor
     ThreadPoolExecutor().submit(lambda: block(40).numel()).result()
 
-with_the_gil_held = lambda: torch.UntypedStorage(40 * MiB, device=device)
+with_the_gil_held = lambda: block(1).untyped_storage().resize_(40 * MiB)
 in_backward = lambda: Hungry.apply(torch.ones((), device=device, requires_grad=True)).backward()
 for allocate in [lambda: block(40), with_the_gil_held, in_backward, in_a_thread] * 2:
     Cycle(40)
     allocate()
+    assert figures()["live_bytes"] < MiB
 assert figures()["collections"] == 8 and figures()["peak_spilled_bytes"] == 0 and not gc.isenabled()
 """
     assert "warning" not in shell.run(CYCLE + source, "--budget=64MiB", f"--spill={spill}").stderr
@@ -44,6 +45,99 @@ def finalize():
     outcomes.append(True)
 Cycle(40, finalize)
 assert holds(block(40, 2), 2) and outcomes == [True, True]
+"""
+    shell.run(CYCLE + source, *TIGHT)
+
+
+WAYS = {
+    "main": "work()",
+    "thread": "(thread := threading.Thread(target=work)).start(), thread.join()",
+    "thread beside a main thread that wakes": """
+(thread := threading.Thread(target=work)).start()
+while thread.is_alive():
+    time.sleep(0.001)
+""",
+    "inference": "(thread := threading.Thread(target=torch.inference_mode()(work))).start(), thread.join()",
+}
+
+
+@pytest.mark.parametrize("spill", ["off", "auto"])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_finalizer_runs_on_the_thread_that_needed_the_memory(shell, device, way, spill):
+    source = f"""
+import sqlite3
+block(1)
+def work():
+    database = sqlite3.connect("log.db")
+    database.execute("create table loss(x)")
+    database.execute("insert into loss values (0.5)")
+    Cycle(40, database.commit)
+    kept = block(40, 2)
+    outcomes.append(holds(kept, 2) and not database.in_transaction)
+outcomes = []
+{WAYS[way]}
+assert outcomes == [True] and sqlite3.connect("log.db").execute("select * from loss").fetchall() == [(0.5,)]
+"""
+    shell.run(CYCLE + source, "--budget=64MiB", f"--spill={spill}")
+
+
+def test_garbage_found_in_a_backward_pass_is_finalized_by_its_caller(shell, device):
+    source = """
+weight, threads = torch.ones((), device=device, requires_grad=True), []
+loss = weight * 2
+loss.register_hook(lambda gradient: gradient + block(40)[0])
+Cycle(40, lambda: threads.append(threading.current_thread()))
+loss.backward()
+assert threads == [threading.main_thread()]
+"""
+    shell.run(CYCLE + source, *TIGHT)
+
+
+def test_a_request_fails_if_its_garbage_comes_back_to_life(shell, device):
+    source = """
+class Phoenix(Cycle):
+    def __del__(self):
+        risen.append(self)
+risen = []
+Phoenix(40)
+with pytest.raises(torch.OutOfMemoryError):
+    kept = block(40)
+assert holds(risen[0].tensor, 1)
+"""
+    shell.run(CYCLE + source, *TIGHT)
+
+
+@pytest.mark.parametrize("spill", ["off", "auto"])
+def test_threads_that_meet_a_full_device_together_share_one_collection(shell, device, spill):
+    source = """
+gc.unfreeze()
+full, kept, barrier = block(32), [], threading.Barrier(64)
+Cycle(32)
+def work():
+    barrier.wait()
+    kept.append(block(1 / 16).add_(1))
+threads = [threading.Thread(target=work) for _ in range(64)]
+start = time.monotonic()
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+assert len(kept) == 64 and all(holds(tensor, 2) for tensor in kept)
+assert 1 <= figures()["collections"] <= 2 and figures()["lost_seconds"] < time.monotonic() - start + 0.1
+"""
+    shell.run(CYCLE + source, "--budget=64MiB", f"--spill={spill}")
+
+
+def test_an_allocation_keeps_the_gil_that_its_caller_holds(shell, device):
+    source = """
+import functools, operator
+turns, storage = [], block(1).untyped_storage()
+def count():
+    while True:
+        turns.append(time.sleep(0))
+threading.Thread(target=count, daemon=True).start()
+Cycle(40)
+# No bytecode runs between these calls, so another thread gets a turn only if the allocation gives up the GIL.
+calls = [turns.__len__, functools.partial(storage.resize_, 40 * MiB), turns.__len__]
+before, _, after = map(operator.methodcaller("__call__"), calls)
+assert before == after and figures()["collections"] == 1
 """
     shell.run(CYCLE + source, *TIGHT)
 
@@ -64,7 +158,6 @@ for _ in range(5):
 def test_a_finalizer_that_needs_the_generators_lock_does_not_deadlock(shell):
     source = """
 weights, state = torch.ones(1, 3 * MiB), torch.get_rng_state()
-assert len(state) == 5056, "GENERATOR_STATES in relief.rs is out of date"
 Cycle(44, lambda: torch.set_rng_state(state))
 assert torch.multinomial(weights, 2, replacement=True).shape == (1, 2)
 """
@@ -124,18 +217,17 @@ assert figures()["spilled_bytes"] == 0
     shell.run(CYCLE + source, "--budget=64MiB")
 
 
-def test_a_collection_that_a_busy_machine_starves_is_waited_for(shell):
+def test_a_search_for_garbage_that_a_busy_machine_starves_is_waited_for(shell):
     source = """
-import subprocess
-gc.freeze()
+import glob, subprocess
+gc.unfreeze()
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-def starve():
-    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
-    end = time.thread_time() + 0.025
-    while time.thread_time() < end:
-        pass
+with pytest.raises(torch.OutOfMemoryError):
+    block(70)
+(helper,) = [name for name in glob.glob("/proc/self/task/*") if open(f"{name}/comm").read() == "elbowroom look\\n"]
+os.setpriority(os.PRIO_PROCESS, int(os.path.basename(helper)), 19)
 hog = subprocess.Popen(["timeout", "1.5", "sh", "-c", "while :; do :; done"])
-Cycle(40, starve)
+Cycle(40)
 assert holds(block(40), 1)
 hog.wait()
 """

@@ -40,7 +40,7 @@ def test_just_enough_goes_out_and_comes_back_as_shapes_change(shell, device):
     )
 
 
-def test_a_job_that_fits_has_no_hooks_and_no_threads_for_spilling(shell, device):
+def test_a_job_that_fits_has_no_seam_and_no_threads_for_spilling(shell, device):
     source = """
     import glob
     step(1), step(1)
@@ -93,6 +93,126 @@ def test_writes_that_autograd_cannot_see_have_their_usual_effect(shell, device):
         return WEIGHT.grad.item()
     plain = gradient()
     assert is_armed() and [gradient(), gradient()] == [plain, plain] and figures()["spill_moved_bytes"] > 0
+    """
+    run(shell, source)
+
+
+MEDDLING = {
+    "data of a result changed in place": """
+        saved = forward(layers=0).relu_()
+        loss = saved.sin().sum() + forward().sum()
+        saved.data = saved.data * 3
+    """,
+    "data of a view": """
+        saved = forward(layers=0)[1:]
+        loss = saved.sin().sum() + forward().sum()
+        saved.data = saved.data * 3
+    """,
+    "unfrozen before a double backward": """
+        inputs, frozen = forward(layers=0), torch.ones(MiB, device=device)
+        score = (inputs * frozen).sin().sum() + forward().sum()
+        frozen.requires_grad_()
+        loss = torch.autograd.grad(score, inputs, create_graph=True)[0].square().sum()
+        loss.backward()
+        return frozen.grad.sum().item()
+    """,
+    "swap_tensors": """
+        saved = torch.ones(MiB, device=device)
+        loss = (saved * WEIGHT).sum() + forward().sum()
+        torch.utils.swap_tensors(saved, torch.zeros(MiB, device=device))
+    """,
+    "detach_": """
+        saved = forward(layers=0)
+        loss = saved.sin().sum() + forward().sum()
+        saved.detach_()
+    """,
+    "in place": """
+        saved = forward(layers=0)
+        loss = saved.sin().sum() + forward().sum()
+        saved.add_(1)
+    """,
+    "hooks on one saved tensor": """
+        result = forward(layers=1)
+        loss = result.sum() + forward().sum()
+        result.grad_fn._raw_saved_self.register_hooks(lambda saved: saved * 2, lambda packed: packed)
+    """,
+    "a write through the node": """
+        result = forward(layers=1)
+        loss = result.sum() + forward(layers=6).sum()
+        result.grad_fn._saved_self.data.mul_(3)
+        loss = loss + forward().sum()
+    """,
+    "a write through a weak reference": """
+        import weakref
+        saved = forward(layers=0)
+        loss, reference = saved.sin().sum(), weakref.ref(saved)
+        del saved
+        loss = loss + forward(layers=6).sum()
+        reference().data.mul_(3)
+        loss = loss + forward().sum()
+    """,
+}
+
+
+def test_autograd_means_the_same_under_pressure(shell, device):
+    functions = "".join(
+        f"def case_{index}():{body}    loss.backward()\n        return WEIGHT.grad.item()\n"
+        for index, body in enumerate(MEDDLING.values())
+    )
+    source = f"""
+def outcome(case):
+    WEIGHT.grad = None
+    try:
+        return case()
+    except RuntimeError as error:
+        return str(error)
+cases = [globals()[f"case_{{index}}"] for index in range({len(MEDDLING)})]
+stock = [outcome(case) for case in cases]
+assert [type(found) for found in stock].count(str) == 3, stock
+elbowroom.install("80MiB" if device == "cpu" else torch.cuda.memory_allocated() + 80 * MiB)
+step(), step()
+for name, case, expected in zip({list(MEDDLING)}, cases, stock):
+    moved = figures()["spill_moved_bytes"]
+    assert outcome(case) == expected and figures()["spill_moved_bytes"] > moved, name
+assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+"""
+    shell.python(TRAINING + functions + source)
+
+
+def test_a_tensor_whose_address_the_program_has_read_keeps_it(shell, device):
+    source = """
+    step(), step()
+    result = forward(layers=1)
+    address = result.grad_fn._saved_self.data_ptr()
+    loss = result.sum() + forward().sum()
+    assert result.grad_fn._saved_self.data_ptr() == address and figures()["spilled_bytes"] > 0
+    """
+    run(shell, source)
+
+
+SAVERS = {
+    "checkpoint": "torch.utils.checkpoint.checkpoint(torch.sin, hidden, use_reentrant=False)",
+    "reentrant checkpoint": "torch.utils.checkpoint.checkpoint(torch.sin, hidden, use_reentrant=True)",
+    "compiled": "compiled(hidden)",
+    "view": "hidden.view(64, -1).t().sin().t().flatten()",
+    "in place on a view": "(hidden + 1).view(64, -1).tanh_().flatten()",
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_what_is_saved_in_other_ways_is_offloaded_too(shell, device, saver):
+    source = f"""
+    import torch.utils.checkpoint
+    compiled = torch.compile(lambda hidden: hidden.sin(), backend="aot_eager")
+    for _ in range(3):
+        hidden = forward(layers=0)
+        for _ in range(30):
+            hidden = {SAVERS[saver]}
+        before = figures()["spill_moved_bytes"]
+        hidden.sum().backward()
+    assert figures()["spill_moved_bytes"] - before > 30 * MiB
+    del hidden
+    assert figures()["live_bytes"] < 4 * MiB
     """
     run(shell, source)
 
@@ -216,13 +336,16 @@ def test_a_custom_function_that_raises_or_is_compiled_leaves_offloading_on(shell
     run(shell, source)
 
 
-def test_compiled_autograd_falls_back_on_spill_pages(shell):
+def test_compiled_autograd_runs_while_offloading_is_on(shell):
     source = """
+    gradients = []
     for _ in range(3):
         loss = forward().sum()
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
             loss.backward()
-    assert not is_armed() and figures()["peak_spilled_bytes"] > 0
+        gradients.append(WEIGHT.grad.item())
+        WEIGHT.grad = None
+    assert len(set(gradients)) == 1 and figures()["peak_spilled_bytes"] > 0
     """
     run(shell, source)
 

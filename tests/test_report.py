@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import pty
+import resource
 import shutil
 import subprocess
 
@@ -96,6 +97,22 @@ def test_perfetto_gets_every_change_and_step(shell):
     assert steps[:2] == [("step 1", 0, 5), ("step 2", 5, 4)] and len(steps) == 40
 
 
+def test_the_page_does_not_grow_with_the_number_of_streams(shell):
+    def page_bytes(streams):
+        segments, history = [], []
+        for stream in range(streams):
+            address = 2**40 + stream * 2**22
+            block = {"address": address, "size": 2**20, "requested_size": 2**20, "state": "active_allocated"}
+            segments.append({"device": 0, "address": address, "total_size": 2**21, "stream": stream, "blocks": [block]})
+            for action, size in [("segment_alloc", 2**21), ("alloc", 2**20)]:
+                history.append({"action": action, "addr": address, "size": size, "stream": stream})
+        (shell.directory / "a.pickle").write_bytes(pickle.dumps({"segments": segments, "device_traces": [history]}))
+        assert report(shell, "a.pickle")["peak_live_bytes"] == streams * 2**20
+        return len(shell.elbowroom("report", "a.pickle", "--format", "html").stdout)
+
+    assert page_bytes(20_000) < 2 * page_bytes(5000)
+
+
 def test_absurd_sizes_and_an_empty_trace_are_reported(shell):
     rows = "".join(f"alloc,{number},{2**58},0\n" for number in range(3))
     figures = report(shell, shell.write("event,id,bytes,stream\n" + rows, "huge.csv"))
@@ -137,6 +154,33 @@ def test_an_output_whose_name_was_forgotten_costs_no_trace(shell):
         (shell.directory / name).write_bytes(contents)
         assert f"{name}: it is a trace" in shell.elbowroom("report", "-o", name, TRACE, code=2).stderr
         assert (shell.directory / name).read_bytes() == contents
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("model.pt", b"PK\3\4"),
+        ("results.csv", b"step,loss\n1,0.5\n"),
+        ("config.json", b'{"version": 1}'),
+        ("index.html", b"<!doctype html><title>My page</title>"),
+        ("profile.perfetto.json", b'{"traceEvents": []}'),
+    ],
+)
+def test_a_report_replaces_no_other_kind_of_file(shell, name, contents):
+    (shell.directory / name).write_bytes(contents)
+    assert (
+        f"{name}: it exists, and is not a report" in shell.elbowroom("report", trace(shell), "-o", name, code=2).stderr
+    )
+    assert (shell.directory / name).read_bytes() == contents
+
+
+def test_a_report_that_cannot_be_written_leaves_the_earlier_one(shell):
+    name = trace(shell)
+    shell.elbowroom("report", name, "-o", "out.html")
+    earlier = (shell.directory / "out.html").read_text()
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))  # noqa: E731
+    assert shell.elbowroom("report", name, "-o", "out.html", preexec_fn=limit, code=None).returncode != 0
+    assert (shell.directory / "out.html").read_text() == earlier
 
 
 @pytest.mark.parametrize("name", ["out.txt", "out.json", "out.html", "out.perfetto.json"])

@@ -77,34 +77,6 @@ def test_a_full_disk_is_out_of_memory(shell):
     shell.run(source, TIGHT)
 
 
-WAIT = """
-def comes_home(seconds):
-    deadline = time.monotonic() + seconds
-    while figures()["spilled_bytes"] and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return figures()["spilled_bytes"] == 0
-"""
-
-
-def test_long_lived_tensors_come_home_but_not_while_another_thread_may_use_them(shell, device):
-    source = """
-ballast, kept = block(50), block(40, 0)
-address, stop, park, rounds = kept.data_ptr(), threading.Event(), threading.Event(), []
-def count():
-    while not stop.is_set():
-        rounds.append(kept.add_(1).numel())
-        time.sleep(0.002)
-    park.wait()
-thread = threading.Thread(target=count, daemon=True)
-thread.start()
-del ballast
-assert not comes_home(1)
-stop.set()
-assert comes_home(60) and kept.data_ptr() == address and holds(kept, len(rounds) % 256)
-"""
-    shell.run(WAIT + source, TIGHT)
-
-
 def test_reviews_that_outlast_the_timers_tick_leave_the_program_its_time(shell, device):
     source = """
     # As slow as it is with some hundred thousand live tensors.

@@ -32,7 +32,7 @@ def park(*objects: object) -> Moved:
     reasons = {
         "it shares pages with tensors that were not named, another process or a network card may be using it, or the "
         "spill limit is reached": left,
-        "the stock allocator holds it: it is older than elbowroom.install(), or in a graph's pool": foreign,
+        "elbowroom did not allocate it: it is older than install(), mapped from a file, or in a pool": foreign,
     }
     return Moved(moved, left + foreign, tuple(reason for reason, size in reasons.items() if size))
 

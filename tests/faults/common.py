@@ -23,10 +23,10 @@ def step():
 STOCK = step()
 torch.cuda.empty_cache()
 is_sound = lambda: step() == STOCK
-top_hooks = lambda: torch._C._autograd._top_saved_tensors_default_hooks(True)
+is_offloading = elbowroom._native.is_offloading
 def start_offloading():
     elbowroom.install(budget="16MiB")
-    assert is_sound() and is_sound() and top_hooks()
+    assert is_sound() and is_sound() and is_offloading()
 def assert_nothing_is_held():
     gc.collect()
     elbowroom.reclaim()

@@ -58,9 +58,9 @@ def test_a_sticky_cuda_error_reaches_the_user_and_nothing_hangs(shell, spill):
         table[index]
         torch.cuda.synchronize()
     for fail in [lambda: block(256), torch.cuda.empty_cache, elbowroom.park, step]:
-        with pytest.raises(RuntimeError, match="CUDA error: device-side assert triggered") as caught:
+        with pytest.raises(torch.AcceleratorError, match="CUDA error: device-side assert triggered") as caught:
             fail()
-        assert not isinstance(caught.value, torch.OutOfMemoryError)
+        assert caught.value.error_code == 710
     del caught, lent[:2]
     time.sleep(3)
     del graph

@@ -71,24 +71,21 @@ def test_ctrl_c_while_offloading(shell, device):
     for _ in interrupt(train, 25, 0.05):
         pass
     moved = figures()["spill_moved_bytes"]
-    assert is_sound() and is_sound() and top_hooks() and figures()["spill_moved_bytes"] > moved
+    assert is_sound() and is_sound() and is_offloading() and figures()["spill_moved_bytes"] > moved
     assert_nothing_is_held()
     """
     run(shell, INTERRUPTS, source)
 
 
-def test_ctrl_c_in_the_review_of_a_step_leaves_the_users_hooks(shell, device):
+def test_ctrl_c_in_the_review_of_a_step(shell, device):
     source = """
     elbowroom.install(budget="16MiB")
     spilled, weight = block(18, 5), torch.ones((), device=device, requires_grad=True)
     def overflow():
         block(1)
         (weight * weight).backward()
-    hooks = (lambda tensor: tensor.detach(), lambda tensor: tensor)
-    with torch.autograd.graph.saved_tensors_hooks(*hooks):
-        for _ in interrupt_everywhere(overflow):
-            assert top_hooks() == hooks
-    assert top_hooks() not in (None, hooks) and holds(spilled, 5)
+    for _ in interrupt_everywhere(overflow):
+        assert holds(spilled, 5)
     del spilled
     assert is_sound()
     """

@@ -96,3 +96,19 @@ def test_a_review_that_keeps_failing_says_so_once(shell):
     assert holds(kept, 2)
     """
     assert shell.python(source).stderr.count("ZeroDivisionError") == 1
+
+
+def test_a_panic_in_the_timers_review_reaches_the_program(shell):
+    source = """
+    elbowroom.install(budget="16MiB")
+    (Panic,) = [kind for kind in BaseException.__subclasses__() if kind.__name__ == "PanicException"][:1]
+    def panic():
+        raise Panic("in the middle of a move")
+    elbowroom._native.end_step = panic
+    with pytest.raises((RuntimeError, Panic)):
+        kept = block(18, 2)
+        for _ in range(3000):
+            time.sleep(0.01)
+    os._exit(0)
+    """
+    shell.python(source)

@@ -110,7 +110,7 @@ def test_running_out_of_spill_pages_while_offloading_or_parking(shell, device, c
         {LIMITS_ON_SPILLING[cause]}
     allow(8)
     Net()(layers=16).backward()
-    assert top_hooks()
+    assert is_offloading()
     with pytest.raises(torch.OutOfMemoryError, match="no room to spill"):
         step()
     gc.collect()

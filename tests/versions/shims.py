@@ -62,7 +62,7 @@ def check_offloading():
         for _ in range(24):
             hidden = hidden.sin()
         hidden.sum().backward()
-    assert torch._C._autograd._top_saved_tensors_default_hooks(True), "offloading is off"
+    assert _native.is_offloading(), "offloading is off"
     assert elbowroom.stats()["devices"][0]["spill_moved_bytes"] > 50 * MiB
 
 

@@ -38,4 +38,4 @@ pub use ladder::{NoRelief, Relief};
 pub use limits::{Bound, Limits, Refusal, Shortfall};
 pub use pace::Pace;
 pub use shared::{Locked, Poisoned, Shared};
-pub use size::{Bytes, GIB, MIB, Size, SizeError};
+pub use size::{Budget, Bytes, GIB, MIB, Size, SizeError};

@@ -145,7 +145,10 @@ fn open_first(device: Device) -> Result<&'static Managed, Fault> {
             (Box::new(host), share)
         }
         Device::Cuda(index) => {
-            let cuda = Cuda::open(index)?;
+            let mut cuda = Cuda::open(index)?;
+            if std::env::var_os("ELBOWROOM_TEST_OLD_DRIVER").is_some() {
+                cuda.do_without_record_all();
+            }
             let share = cuda.auto_spill_limit();
             crate::publishing::start();
             (Box::new(cuda), share)

@@ -18,6 +18,7 @@ mod interruption;
 mod kept_locals;
 mod leaks;
 mod looking;
+mod mapped;
 mod meters;
 mod moving;
 mod origins;
@@ -61,6 +62,7 @@ mod _native {
         install::{Settings, install, install_to_watch, is_installed, load_inspector, manages, serves},
         leaks::{GrowthWatch, LeakSearch},
         looking::{NoCollection, holders, holders_of, nearby_holders, unheld, why},
+        mapped::{count_mapping, count_slice},
         meters::{Meter, adopt_cpu_tensors},
         moving::{foreign_bytes, has_captured, is_managed, is_strained, park, rebalance, resume},
         origins::name_file,
@@ -89,7 +91,8 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::fork::register_handlers();
-        crate::interned::prepare(module.py())
+        crate::interned::prepare(module.py())?;
+        crate::interpreter::prepare(module.py())
     }
 
     #[pyfunction]

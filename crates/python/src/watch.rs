@@ -25,11 +25,15 @@ fn count(counter: &AtomicU32, is_up: bool) {
 pub fn set_origins(py: Python<'_>, is_on: bool) -> PyResult<()> {
     if is_on {
         crate::sources::learn_directories(py)?;
-        origins::prepare(py)?;
+        origins::prepare(py);
     }
     count(&ORIGINS, is_on);
     set_watching(is_on);
     Ok(())
+}
+
+pub fn notes_origins() -> bool {
+    ORIGINS.load(Ordering::Relaxed) > 0
 }
 
 #[inline]
@@ -39,7 +43,7 @@ pub fn is_watching() -> bool {
 
 #[inline(never)]
 pub fn allocated(managed: &Managed, address: Address) {
-    if ORIGINS.load(Ordering::Relaxed) > 0 {
+    if notes_origins() {
         let (origin, phase) = origins::current(recorder::is_recording());
         let mut allocator = managed.allocator.lock();
         allocator.set_origin(address, origin);

@@ -25,6 +25,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "beside_stock.h",
     "errors.h",
     "forwarding.h",
+    "mappings.h",
     "nodes.h",
     "observers.h",
     "operators.h",
@@ -124,10 +125,7 @@ fn arguments(kind: Kind, torch: &Torch, directory: &Path) -> Result<Command, Bui
         .arg(directory.join(OUTPUT))
         .arg("-L")
         .arg(torch.root.join("lib"))
-        .arg("-lc10");
-    if kind == Kind::Autograd {
-        arguments.arg("-ltorch_cpu");
-    }
+        .args(["-lc10", "-ltorch_cpu"]);
     if kind == Kind::Autograd {
         arguments.arg("-ltorch_python");
     }

@@ -21,6 +21,7 @@ from elbowroom._checkpoints.shards import require_own_shards
 from elbowroom._checkpoints.signals import held_signals
 from elbowroom._checkpoints.trees import dotted, owned, tensors, unreadable
 from elbowroom._checkpoints.weights import Weights
+from elbowroom._mapped import uncounted_mappings
 from elbowroom._parts import Parts, parts_of
 from elbowroom._tensors import storages_in
 
@@ -28,6 +29,7 @@ _READ_ATTEMPTS = 3
 _SCHEDULER_KEYS = ("lr_schedulers", "scheduler", "lr_scheduler")
 
 
+@uncounted_mappings
 def load_into(obj: Any, given: object, key: object) -> Loaded:
     parts = parts_of(obj, "load into")
     parts.require_trainers_model()

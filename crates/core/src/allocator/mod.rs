@@ -6,6 +6,7 @@ mod borrowing;
 mod exposure;
 mod growth;
 mod inspect;
+mod mapped;
 mod offload;
 mod place;
 mod relocate;
@@ -113,6 +114,7 @@ pub struct Allocator {
     residence: Residence,
     limits: Limits,
     foreign: Foreign,
+    mapped: mapped::Mapped,
     /// Live bytes without the foreign ones, and their peak since the cache was last emptied.
     own_live: u64,
     own_peak: u64,
@@ -149,6 +151,7 @@ impl Allocator {
             pending: Pending::default(),
             limits,
             foreign: Foreign::default(),
+            mapped: Default::default(),
             own_live: 0,
             own_peak: 0,
             recent_peak: 0,
