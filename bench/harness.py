@@ -123,6 +123,12 @@ def steps(workload: Callable[[], Iterator[float]], allocator: str, **settings: A
         torch.cuda.reset_peak_memory_stats()
 
 
+def quietly(items: Iterator[Any]) -> Iterator[Any]:
+    """Without the warnings about spilling."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    yield from items
+
+
 def take(count: int, items: Iterator[Any]) -> Iterator[list[Any]]:
     yield [next(items) for _ in range(count)]
 

@@ -16,12 +16,14 @@ import predicting
 import reading
 import results
 import spilling
+import streams
 import torch
 
 SECTIONS = {
     "traces": fitting.traces,
     "workloads": fitting.workloads,
     "allocate": fitting.allocate,
+    "prefetcher": streams.prefetcher,
     "startup": fitting.startup,
     "budgets": spilling.budgets,
     "peers": spilling.peers,

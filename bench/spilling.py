@@ -1,7 +1,6 @@
 """Jobs that do not fit, beside the same jobs with room to spare."""
 
 import contextlib
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +9,21 @@ from typing import Any
 import elbowroom
 import torch
 import workloads
-from harness import MIB, WORKLOADS, Figures, Job, card, in_rotation, once, peak_live, steps, table, take, verdict
+from harness import (
+    MIB,
+    WORKLOADS,
+    Figures,
+    Job,
+    card,
+    in_rotation,
+    once,
+    peak_live,
+    quietly,
+    steps,
+    table,
+    take,
+    verdict,
+)
 from torch import nn
 
 SHARES = (0.9, 0.8, 0.66)
@@ -37,12 +50,6 @@ def _bandwidth() -> Iterator[float]:
     yield GIB / min(_timed(lambda: (host.copy_(device, True), device.copy_(host, True))) for _ in range(4))
 
 
-def _quietly(items: Iterator[Any]) -> Iterator[Any]:
-    """Without the warnings about spilling."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    yield from items
-
-
 def _runs(name: str, budgets: list[int | None], free: int) -> list[list[Figures]]:
     """The budgets take turns if the card has room for them all, and otherwise run one after another."""
     at_once = len(budgets) * peak_live(name) + 16 * GIB < free
@@ -50,7 +57,7 @@ def _runs(name: str, budgets: list[int | None], free: int) -> list[list[Figures]
     for group in [budgets] if at_once else [[budget] for budget in budgets]:
         with contextlib.ExitStack() as stack:
             jobs = [
-                stack.enter_context(Job(_quietly, steps(WORKLOADS[name], "elbowroom", budget=budget)))
+                stack.enter_context(Job(quietly, steps(WORKLOADS[name], "elbowroom", budget=budget)))
                 for budget in group
             ]
             runs += in_rotation(jobs, STEPS.get(name, 20))
@@ -181,7 +188,7 @@ def _park() -> Iterator[list[float]]:
 
 def scenarios(_: list[str]) -> None:
     def run(workload: Callable[[], Iterator[float]], count: int, **settings: Any) -> list[Figures]:
-        figures: list[Figures] = once(_quietly, take(count, steps(workload, "elbowroom", **settings)))
+        figures: list[Figures] = once(quietly, take(count, steps(workload, "elbowroom", **settings)))
         return figures
 
     def slowdown(tight: list[Figures], roomy: list[Figures]) -> str:

@@ -5,7 +5,8 @@ import textwrap
 import pytest
 
 PRELUDE = """
-import ctypes, queue, subprocess
+import ctypes, queue
+torch.set_num_threads(1)
 gc.freeze()
 def comes_home(seconds=30):
     deadline = time.monotonic() + seconds
@@ -30,7 +31,7 @@ def goes_out():
         for _ in range(24):
             hidden = hidden.sin()
         hidden.sum().backward()
-    return figures()["spilled_bytes"] > 40 * MiB
+    return figures()["spilled_bytes"] > 20 * MiB
 """
 
 

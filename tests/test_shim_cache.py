@@ -23,12 +23,12 @@ def works():
     elbowroom.install()
     assert holds(block(4, 3), 3) and figures()["peak_live_bytes"] >= 4 * MiB
 def keep_real_shims():
-    elbowroom.install(origins=True)
+    elbowroom.install()
     for path in {line.split(maxsplit=5)[5].strip() for line in open("/proc/self/maps") if "/shim-" in line}:
         shutil.copy(path, "cpu.so" if hasattr(ctypes.CDLL(path), "elbowroom_install") else "autograd.so")
 assert finish(start(keep_real_shims)) == 0
 
-def compiler(first=""):
+def compiler(first="", only="cpu"):
     script = Path("a compiler").absolute()
     script.write_text(f"""#!/bin/sh
         for word; do
@@ -36,12 +36,12 @@ def compiler(first=""):
             [ "$last" = -o ] && output=$word; last=$word
         done
         echo $kind >> builds
-        {first}
+        case $kind in {only}) {first};; esac
         cp $kind.so "$output"
     """)
     script.chmod(0o755)
     os.environ["CXX"] = str(script)
-builds = lambda: Path("builds").read_text().split()
+builds = lambda kind="cpu": Path("builds").read_text().split().count(kind)
 def wait_for(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -62,30 +62,29 @@ def run(shell):
 
 def test_eight_ranks_share_one_real_build_from_paths_with_spaces(run):
     run("""
-    compiler('exec c++ "$@"')
+    compiler('exec c++ "$@"', only="*")
     Path("tôrch here").symlink_to(Path(torch.__file__).parent)
     torch.__file__ = os.path.abspath("tôrch here/__init__.py")
-    assert [finish(rank) for rank in [start(works) for _ in range(8)]] == [0] * 8 and builds() == ["cpu"]
+    assert [finish(rank) for rank in [start(works) for _ in range(8)]] == [0] * 8 and builds() == builds("autograd") == 1
     """)
 
 
 def test_shims_are_built_side_by_side(run):
     run("""
-    compiler("timeout 60 sh -c 'until [ $(wc -l < builds) = 2 ]; do sleep 0.01; done' || exit")
-    with elbowroom.record("run.elbow"):
-        assert sorted(builds()) == ["autograd", "cpu"]
+    compiler("timeout 60 sh -c 'until [ $(wc -l < builds) = 2 ]; do sleep 0.01; done' || exit", only="*")
+    works()
     """)
 
 
 def test_a_half_written_cache_is_mended(run):
     run("""
     assert finish(start()) == 0
-    (shim,) = cache.glob("*.so")
+    (shim,) = [path for path in cache.glob("*.so") if path.read_bytes() == Path("cpu.so").read_bytes()]
     length = shim.with_suffix(".length")
     damages = [lambda: os.truncate(shim, 2000), lambda: os.truncate(length, 0), shim.unlink, length.unlink]
     for count, damage in enumerate(damages, 2):
         damage()
-        assert finish(start(works)) == 0 and len(builds()) == count
+        assert finish(start(works)) == 0 and builds() == count
     """)
 
 
@@ -98,9 +97,10 @@ def test_a_killed_build_blocks_nobody_and_is_cleared_away(run):
     compiler()
     assert finish(start(works)) == 0
     os.kill(int(Path("pid").read_text()), signal.SIGKILL)
-    (scratch,) = cache.glob("scratch-*")
+    scratch, *_ = cache.glob("scratch-*")
     os.utime(scratch, (0, time.time() - 2 * 3600))
-    elbowroom.install(origins=True)
+    torch.version.git_version = "another build"
+    elbowroom.install()
     assert not scratch.exists()
     """)
 
@@ -109,17 +109,17 @@ def test_each_torch_has_its_own_shim(run):
     run("""
     version = torch.__version__
     for torch.__version__, count in [(version, 1), (version + ".post1", 2), (version, 2)]:
-        assert finish(start(works)) == 0 and len(builds()) == count
+        assert finish(start(works)) == 0 and builds() == count
     torch.version.git_version = "a nightly"
-    assert finish(start(works)) == 0 and len(builds()) == 3
+    assert finish(start(works)) == 0 and builds() == 3
     """)
 
 
 def test_a_home_that_cannot_be_written_is_passed_over(run):
     run("""
     home.touch()  # Unlike a mode, this stops root too.
-    assert [finish(start(works)), finish(start(works))] == [0, 0] and builds() == ["cpu"]
-    assert len(list(spare.glob("*.so"))) == 1
+    assert [finish(start(works)), finish(start(works))] == [0, 0] and builds() == builds("autograd") == 1
+    assert len(list(spare.glob("*.so"))) == 2
     """)
 
 
@@ -138,9 +138,9 @@ def test_nothing_is_loaded_from_where_others_can_write(run):
     run("""
     os.umask(0)
     assert finish(start()) == 0
-    assert [path.stat().st_mode & 0o077 for path in [cache, *cache.glob("*.so")]] == [0, 0]
+    assert [path.stat().st_mode & 0o077 for path in [cache, *cache.glob("*.so")]] == [0, 0, 0]
     cache.chmod(0o770)
-    assert finish(start(works)) == 0 and len(builds()) == 2 and spare.stat().st_mode & 0o077 == 0
+    assert finish(start(works)) == 0 and builds() == 2 and spare.stat().st_mode & 0o077 == 0
     spare.chmod(0o707)
     with pytest.raises(RuntimeError, match="another user can write to it. Set XDG_CACHE_HOME"):
         elbowroom.install()
@@ -152,7 +152,7 @@ def test_ctrl_c_ends_the_wait_and_the_build_and_leaves_nothing(run):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts without it.
     compiler('touch "$TMPDIR/part.s"; sleep 200 & echo $! > pid.new; mv pid.new pid; wait')
     builder = start()
-    wait_for(Path("pid").exists)
+    wait_for(lambda: Path("pid").exists() and list(cache.glob("*.length")))
     def wait():
         sys.stderr.isatty = lambda: True
         elbowroom.install()
@@ -162,13 +162,14 @@ def test_ctrl_c_ends_the_wait_and_the_build_and_leaves_nothing(run):
     for child in (waiter, builder):
         os.kill(child, signal.SIGINT)
         assert finish(child) == 130
-    assert time.monotonic() - began < 20 and [path.suffix for path in cache.iterdir()] == [".lock"]
+    assert time.monotonic() - began < 20 and not list(cache.glob("scratch-*"))
+    assert len(list(cache.glob("*.so"))) == 1
     command = Path(f"/proc/{int(Path('pid').read_text())}/cmdline")
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         wait_for(lambda: not command.read_text())
     compiler()
     works()
-    assert builds() == ["cpu", "cpu"] and not Path("part.s").exists()
+    assert builds() == 2 and not Path("part.s").exists()
     """)
 
 

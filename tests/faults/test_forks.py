@@ -77,16 +77,21 @@ def test_fork_while_another_thread_has_paused_the_collector(shell, start):
 
 def test_fork_while_another_thread_installs(shell):
     source = """
-    elbowroom.install()
-    assert in_a_child(int) == 0  # A thread's first fork waits for any library that is loading.
-    # The next shim is one that says when it is being loaded, and takes its time.
+    import ctypes, shutil
+    def keep_real_shims():
+        elbowroom.install()
+        for path in {line.split(maxsplit=5)[5].strip() for line in open("/proc/self/maps") if "/shim-" in line}:
+            shutil.copy(path, "cpu.so" if hasattr(ctypes.CDLL(path), "elbowroom_install") else "autograd.so")
+    assert in_a_child(keep_real_shims) == 0  # A thread's first fork also waits for any library that is loading.
+    # These shims stand in front of the real ones, say when they are being loaded, and take their time.
     reader, writer = os.pipe()
     with open("slow.cpp", "w") as file:
         file.write(f'#include <unistd.h>\\nint loaded = (write({writer}, "!", 1), usleep(300000));')
     with open("compiler", "w") as file:
-        file.write(f'while [ "$1" != -o ]; do shift; done; {os.getenv("CXX", "c++")} -shared -fPIC slow.cpp -o "$2"')
+        file.write('while [ "$1" != -o ]; do real=$PWD/$(basename "./$1" .cpp).so; shift; done; ')
+        file.write(f'{os.getenv("CXX", "c++")} -shared -fPIC slow.cpp -Wl,--no-as-needed "$real" -o "$2"')
     os.environ.update(CXX="sh compiler", XDG_CACHE_HOME=os.getcwd())
-    threading.Thread(target=elbowroom.install, kwargs={"origins": True}).start()
+    threading.Thread(target=elbowroom.install).start()
     def install_again():
         signal.alarm(10)
         elbowroom.install(budget="16MiB")

@@ -16,14 +16,14 @@ use std::{
 };
 
 use elbowroom_core::{Device, Settlement, Shortfall, Stopped};
-use elbowroom_holders::{Cause, Holder, Moment};
+use elbowroom_holders::Moment;
 use pyo3::{ffi, prelude::*};
 
 use crate::{
     abi::unless_panic,
     devices::{self, Managed},
     failure::{self, Place},
-    helper, hooks, interpreter,
+    garbage, hooks, interpreter,
     interruption::{call0_until_exit, with_the_gil},
     looking, moving, pressure, recovery, seam,
     walk::Asker,
@@ -41,21 +41,11 @@ pub struct State {
     round: u64,
     /// For the warning that follows if collecting does not help: the holders at the first request, and its serial number.
     glances: BTreeMap<Device, Option<(Moment, u64)>>,
-    /// The last search for garbage: its device, when it ended, and the bytes that it found.
-    last_search: Option<(Device, Instant, u64)>,
-    /// By device, the newest block when a collection last freed less than was expected.
-    survivors: BTreeMap<Device, u64>,
 }
 
 /// Nothing else is locked while this is held.
 pub fn state() -> MutexGuard<'static, State> {
-    static STATE: Mutex<State> = Mutex::new(State {
-        wanted_since: None,
-        round: 0,
-        glances: BTreeMap::new(),
-        last_search: None,
-        survivors: BTreeMap::new(),
-    });
+    static STATE: Mutex<State> = Mutex::new(State { wanted_since: None, round: 0, glances: BTreeMap::new() });
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -79,12 +69,6 @@ fn is_main_thread() -> bool {
 
 /// Called inside an allocation.
 pub fn schedule(device: Device) {
-    state().wanted_since.get_or_insert_with(Instant::now);
-    IS_WANTED.store(true, SeqCst);
-    // SAFETY: it may be called from any thread.
-    if unsafe { !ffi::PyGILState_GetThisThreadState().is_null() } {
-        ASKED_AT.set(Some((state().round, current_site())));
-    }
     let (has_borrowed, may_spill, serial) = devices::get(device).map_or((false, false, 0), |managed| {
         let allocator = managed.allocator.lock();
         (allocator.has_borrowed_blocks(), allocator.may_spill(0), allocator.serial())
@@ -97,11 +81,20 @@ pub fn schedule(device: Device) {
         let glance = failure::glance_at(device).map(|moment| (moment, serial));
         state().glances.entry(device).and_modify(|entry| *entry = glance);
     }
-    if is_main_thread() {
-        queue_on_main_thread();
-    }
     if has_borrowed || !is_main_thread() {
         pressure::activate();
+    }
+    {
+        let mut state = state();
+        state.wanted_since.get_or_insert_with(Instant::now);
+        IS_WANTED.store(true, SeqCst);
+        // SAFETY: it may be called from any thread.
+        if unsafe { !ffi::PyGILState_GetThisThreadState().is_null() } {
+            ASKED_AT.set(Some((state.round, current_site())));
+        }
+    }
+    if is_main_thread() {
+        queue_on_main_thread();
     }
 }
 
@@ -139,9 +132,13 @@ pub fn before_operator(is_above_kernels: bool) {
     let Some(asked_at) = asked_at() else { return };
     // The operator that asked may have begun before the seam did. It has ended if Python has moved on since.
     let has_ended = || is_above_kernels || asked_at.is_some_and(|asked_at| current_site() != Some(asked_at));
-    if !is_main_thread() && !seam::is_in_backward() && !pressure::is_exiting() && has_ended() {
+    if !is_main_thread()
+        && !seam::is_in_backward()
+        && has_ended()
+        && let Some(turn) = Turn::take()
+    {
         // Nothing can be raised from here. The next request that does not fit will fail by itself.
-        with_the_gil(|py| collect(py, false).unwrap_or_else(|error| error.write_unraisable(py, None)));
+        with_the_gil(|py| turn.collect(py, false).unwrap_or_else(|error| error.write_unraisable(py, None)));
     }
 }
 
@@ -157,56 +154,68 @@ pub fn reset_in_child() {
 
 /// Collects if a request is waiting for that. `may_raise` says that the request was this thread's, so that it can be told if it still does not fit.
 pub fn collect(py: Python<'_>, may_raise: bool) -> PyResult<()> {
-    struct Running;
-    impl Drop for Running {
-        fn drop(&mut self) {
-            IS_COLLECTING.set(false);
-            IS_RUNNING.store(false, SeqCst);
+    Turn::take().map_or(Ok(()), |turn| turn.collect(py, may_raise))
+}
+
+/// The right to run the collection that is wanted, which one thread has at a time.
+struct Turn;
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        IS_COLLECTING.set(false);
+        IS_RUNNING.store(false, SeqCst);
+    }
+}
+
+impl Turn {
+    fn take() -> Option<Self> {
+        // A finalizer could break a graph capture.
+        let is_capturing = || devices::all().any(|managed| managed.allocator.lock().is_capturing());
+        if !IS_WANTED.load(SeqCst) || pressure::is_exiting() || is_capturing() || IS_RUNNING.swap(true, SeqCst) {
+            return None;
         }
+        IS_COLLECTING.set(true);
+        Some(Self)
     }
-    // A finalizer could break a graph capture.
-    let must_wait = || pressure::is_exiting() || devices::all().any(|managed| managed.allocator.lock().is_capturing());
-    if !IS_WANTED.load(SeqCst) || must_wait() || IS_RUNNING.swap(true, SeqCst) {
-        return Ok(());
-    }
-    let _running = Running;
-    IS_COLLECTING.set(true);
-    let live = |managed: &Managed| managed.allocator.lock().counters().all().live.current;
-    let (start, before) =
-        (Instant::now(), devices::all().map(|managed| (managed.device, live(managed))).collect::<Vec<_>>());
-    if !run_the_collector(py)? {
-        return Ok(());
-    }
-    before.iter().filter(|entry| entry.0 != Device::Cpu).for_each(|entry| hooks::trim_foreign(entry.0.index()));
-    let (took, mut settlements) = (start.elapsed(), Vec::new());
-    let needs_a_stop =
-        |allocator: &elbowroom_core::Allocator| allocator.has_borrowed_blocks() && !allocator.can_return_unseen();
-    IS_WANTED.store(false, SeqCst);
-    let glances = {
-        let mut state = state();
-        (state.wanted_since, state.last_search, state.round) = (None, None, state.round + 1);
-        std::mem::take(&mut state.glances)
-    };
-    moving::automatically(py, needs_a_stop, |managed, allocator, stopped: Option<Stopped>| {
-        let before = before.iter().find(|entry| entry.0 == managed.device).map_or(0, |entry| entry.1);
-        let freed = before.saturating_sub(allocator.counters().all().live.current);
-        allocator.settle(freed, took, stopped).map(|settlement| settlements.push((managed, settlement)))
-    })?;
-    let mut result = Ok(());
-    for (managed, settlement) in settlements {
-        match settlement {
-            Settlement::Spilled if managed.allocator.lock().holds_spill_pages() => {
-                let glance = glances.get(&managed.device).and_then(Option::as_ref);
-                pressure::note_spill(
-                    managed.device,
-                    glance.map_or(Place::Blind, |glance| Place::Later(py, &glance.0, glance.1)),
-                );
+
+    fn collect(self, py: Python<'_>, may_raise: bool) -> PyResult<()> {
+        let live = |managed: &Managed| managed.allocator.lock().counters().all().live.current;
+        let (start, before) =
+            (Instant::now(), devices::all().map(|managed| (managed.device, live(managed))).collect::<Vec<_>>());
+        if !run_the_collector(py)? {
+            return Ok(());
+        }
+        before.iter().filter(|entry| entry.0 != Device::Cpu).for_each(|entry| hooks::trim_foreign(entry.0.index()));
+        let (took, mut settlements) = (start.elapsed(), Vec::new());
+        let needs_a_stop =
+            |allocator: &elbowroom_core::Allocator| allocator.has_borrowed_blocks() && !allocator.can_return_unseen();
+        let glances = {
+            let mut state = state();
+            IS_WANTED.store(false, SeqCst);
+            (state.wanted_since, state.round) = (None, state.round + 1);
+            std::mem::take(&mut state.glances)
+        };
+        moving::automatically(py, needs_a_stop, |managed, allocator, stopped: Option<Stopped>| {
+            let before = before.iter().find(|entry| entry.0 == managed.device).map_or(0, |entry| entry.1);
+            let freed = before.saturating_sub(allocator.counters().all().live.current);
+            allocator.settle(freed, took, stopped).map(|settlement| settlements.push((managed, settlement)))
+        })?;
+        let mut result = Ok(());
+        for (managed, settlement) in settlements {
+            match settlement {
+                Settlement::Spilled if managed.allocator.lock().holds_spill_pages() => {
+                    let glance = glances.get(&managed.device).and_then(Option::as_ref);
+                    pressure::note_spill(
+                        managed.device,
+                        glance.map_or(Place::Blind, |glance| Place::Later(py, &glance.0, glance.1)),
+                    );
+                }
+                Settlement::Refused(shortfall) => result = Err(refuse(py, managed, &shortfall)?),
+                _ => {}
             }
-            Settlement::Refused(shortfall) => result = Err(refuse(py, managed, &shortfall)?),
-            _ => {}
         }
+        result.or_else(|error| if may_raise { Err(error) } else { Ok(()) })
     }
-    result.or_else(|error| if may_raise { Err(error) } else { Ok(()) })
 }
 
 /// Returns false if a collection was under way already, in which case Python starts no other.
@@ -222,38 +231,8 @@ fn run_the_collector(py: Python<'_>) -> PyResult<bool> {
 
 fn refuse(py: Python<'_>, managed: &Managed, shortfall: &Shortfall) -> PyResult<PyErr> {
     let (device, serial) = (managed.device, managed.allocator.lock().serial());
-    state().survivors.insert(device, serial);
+    garbage::note_survivors(py, device, serial);
     let moment = looking::glance(py, Asker::this_thread(), |block| block.device == device).ok();
     let message = failure::message(device, shortfall, moment);
     Ok(PyErr::from_value(py.import("torch")?.getattr("OutOfMemoryError")?.call1((message,))?))
-}
-
-/// The bytes that a collection would free, for an allocation on this thread. The heap is walked only if
-/// `is_worth_a_walk`, and once for all the threads that ask at the same time.
-pub fn garbage(device: Device, is_worth_a_walk: impl FnOnce() -> bool) -> u64 {
-    let (asked, asker) = (Instant::now(), Asker::this_thread());
-    // A notebook's last error is then let go of first.
-    let takes_tracebacks = devices::get(device).is_some_and(|managed| managed.allocator.lock().is_expecting_garbage());
-    let search = move |py: Python<'_>| {
-        let (shared, survivors) = {
-            let state = state();
-            let shared = state.last_search.filter(|search| search.0 == device && search.1 >= asked);
-            (shared, state.survivors.get(&device).copied().unwrap_or(0))
-        };
-        if let Some((.., bytes)) = shared {
-            return bytes;
-        }
-        let is_garbage =
-            |holder: &&Holder| holder.cause == Cause::Cycle || (takes_tracebacks && holder.cause == Cause::Traceback);
-        // The collector cannot see through every autograd node.
-        let bytes_of = |holder: &Holder| {
-            let blocks = holder.blocks.iter().filter(|block| !holder.is_in_graph_cycle || block.serial > survivors);
-            blocks.map(|block| block.bytes).sum::<u64>()
-        };
-        let bytes =
-            looking::holders_on(py, asker, device).unwrap_or_default().iter().filter(is_garbage).map(bytes_of).sum();
-        state().last_search = Some((device, Instant::now(), bytes));
-        bytes
-    };
-    if takes_tracebacks || is_worth_a_walk() { helper::ask(search).unwrap_or(0) } else { 0 }
 }

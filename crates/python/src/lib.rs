@@ -8,6 +8,7 @@ mod failure;
 mod fitting;
 mod fork;
 mod frames;
+mod garbage;
 mod helper;
 mod hooks;
 mod inspector;

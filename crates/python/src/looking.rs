@@ -61,11 +61,11 @@ fn mentions(py: Python<'_>) -> PyResult<FxHashMap<usize, Vec<String>>> {
     places.into_iter().map(|place| Ok((place.0.as_ptr() as usize, names_in_use.call1(place)?.extract()?))).collect()
 }
 
-/// The holders of a device's blocks, from a walk of everything.
-pub fn holders_on(py: Python<'_>, asker: Asker, device: Device) -> PyResult<Vec<Holder>> {
+/// The holders of those live blocks that are `wanted`.
+pub fn holders_within(py: Python<'_>, asker: Asker, reach: Reach, wanted: impl Fn(&Block) -> bool) -> PyResult<Moment> {
     let _pause = CollectorPause::new(py);
-    let blocks = live_blocks(py)?.into_iter().filter(|block| block.device == device).collect();
-    Ok(moment(py, Plan { asker, ..Plan::new(Reach::Everything, blocks) })?.holders)
+    let blocks = live_blocks(py)?.into_iter().filter(wanted).collect();
+    moment(py, Plan { asker, ..Plan::new(reach, blocks) })
 }
 
 /// Walks everything, for the holders of what a glance did not reach and is still live. Returns them too.

@@ -8,7 +8,7 @@ use elbowroom_holders::Moment;
 use crate::{
     collecting, devices,
     failure::{self, Place},
-    frames, helper, hooks, pressure,
+    frames, garbage, helper, hooks, pressure,
 };
 
 pub struct ProcessRelief {
@@ -45,13 +45,10 @@ impl Relief for ProcessRelief {
     }
 
     fn garbage(&self, wanted: u64) -> u64 {
-        collecting::garbage(self.device, || {
-            let Some(moment) = self.moment() else { return false };
-            // What a glance reaches is no garbage.
-            let unreached: u64 = moment.unexplained().map(|block| block.bytes).sum();
-            self.moment.replace(Some(Box::new(moment)));
-            unreached >= wanted
-        })
+        let Some(moment) = self.moment() else { return 0 };
+        let garbage = garbage::bytes(self.device, &moment, wanted);
+        self.moment.replace(Some(Box::new(moment)));
+        garbage
     }
 
     fn may_have_old_garbage(&self) -> bool {

@@ -49,7 +49,9 @@ pub fn is_other_than_a_summary(path: &Path) -> bool {
     struct Device {
         peak_live_bytes: u64,
     }
-    has_contents(path) && !is_json::<Summary>(path)
+    // A `.json` file that does not parse is what a failed run or a script's placeholder leaves.
+    let is_broken = || path.extension().is_some_and(|suffix| suffix == "json") && !starts_as_json(path);
+    has_contents(path) && !is_json::<Summary>(path) && !is_broken()
 }
 
 /// Whether writing a report to this path would destroy something else. A report of any format may replace another.
@@ -82,6 +84,12 @@ fn is_text_report(head: &str) -> bool {
 /// Reading a pipe or a terminal would wait, or take another reader's bytes.
 fn has_contents(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
+}
+
+/// True of JSON Lines too.
+fn starts_as_json(path: &Path) -> bool {
+    let first = |file| serde_json::Deserializer::from_reader(BufReader::new(file)).into_iter::<IgnoredAny>().next();
+    File::open(path).map_or(true, |file| matches!(first(file), Some(Ok(_))))
 }
 
 fn is_json<T: DeserializeOwned>(path: &Path) -> bool {

@@ -77,7 +77,8 @@ impl Fields {
     }
 
     /// Calls `visit` with each `SavedVariable`, which holds still meanwhile. There are none if the node is running.
-    pub fn for_each_variable(&mut self, py: Python<'_>, saver: &Saver, mut visit: impl FnMut(Pointer)) {
+    /// Returns whether they are a checkpoint's inputs, which are read by the nodes that follow and not by their own.
+    pub fn for_each_variable(&mut self, py: Python<'_>, saver: &Saver, mut visit: impl FnMut(Pointer)) -> bool {
         type Use<'a> = &'a mut dyn FnMut(*mut PyObject);
         unsafe extern "C" fn call(with: *mut c_void, node: *mut PyObject) {
             // SAFETY: it is the closure below.
@@ -91,11 +92,16 @@ impl Fields {
         };
         let (watch, kind) = match saver {
             Saver::Node { watch, kind } => (*watch, *kind),
-            Saver::Standalone(saved) => return saved.bind(py).upgrade().iter().for_each(open),
+            Saver::Standalone(saved) => {
+                saved.bind(py).upgrade().iter().for_each(open);
+                return true;
+            }
         };
+        let mut is_checkpoint = false;
         let mut with: Use = &mut |node| {
             // SAFETY: it is a new reference, or null with an error set.
             let Ok(node) = (unsafe { Bound::from_owned_ptr_or_err(py, node) }) else { return };
+            is_checkpoint = node.get_type().name().is_ok_and(|name| name == "_NoopSaveInputsBackward");
             let fields = self.0.entry(kind).or_insert_with(|| fields_of(&node).unwrap_or_default());
             for value in
                 fields.iter().filter(|_| is_trusted(&node)).filter_map(|field| raw::read(field.bind(py), &node))
@@ -108,6 +114,7 @@ impl Fields {
         };
         // SAFETY: the watch came from `watch_node`, and the GIL is held.
         unsafe { (table().with_node)(watch, call, (&raw mut with).cast()) };
+        is_checkpoint
     }
 }
 

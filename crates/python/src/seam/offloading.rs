@@ -3,7 +3,10 @@
 //! Autograd is left alone: it has no hook of ours, and keeps the very tensors that it would have kept. Only the address
 //! in a storage changes, and only while nothing can be holding it.
 
-use std::{collections::BTreeSet, sync::Mutex};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Mutex,
+};
 
 use elbowroom_core::Device;
 use pyo3::{prelude::*, types::PyWeakrefReference};
@@ -16,7 +19,7 @@ use super::{
     table,
     table::{NodeKey, Pointer},
 };
-use crate::{devices, frames, hooks, interruption::with_the_gil, pressure};
+use crate::{devices, frames, hooks, inspector, interruption::with_the_gil, pressure};
 
 /// A block that the program still holds is looked at again after twice as many operators each time, up to this.
 const LONGEST_WAIT: u64 = 256;
@@ -49,6 +52,8 @@ struct Tracker {
     /// The nodes found since the last sweep, and for each thread the newest from before it.
     seen: FxHashSet<NodeKey>,
     floors: FxHashMap<u64, u64>,
+    /// The savers of checkpoints' inputs, by their thread and the first sequence number within the checkpoint.
+    checkpoints: BTreeMap<(u64, u64), Vec<NodeKey>>,
     blocks: FxHashMap<BlockKey, Block>,
     looks: BTreeSet<(u64, BlockKey)>,
     tick: u64,
@@ -111,7 +116,8 @@ pub fn note_saved_tensor(saved: &Bound<'_, PyAny>) {
 pub(super) fn before_node(key: NodeKey, keeps_graph: bool) {
     attached(|tracker, py| {
         tracker.advance(py);
-        tracker.recall(key, keeps_graph);
+        tracker.recall_checkpoint(key);
+        tracker.recall(key, keeps_graph, true);
     });
 }
 
@@ -141,8 +147,8 @@ impl Tracker {
     fn add(&mut self, py: Python<'_>, key: NodeKey, saver: Saver) {
         let mut addresses = Vec::new();
         // SAFETY: the variable holds still during the visit.
-        self.fields
-            .for_each_variable(py, &saver, |variable| addresses.push(unsafe { (table().saved_address)(variable) }));
+        let note = |variable| addresses.push(unsafe { (table().saved_address)(variable) });
+        let is_checkpoint = self.fields.for_each_variable(py, &saver, note);
         let mut saved = Vec::new();
         for (managed, address) in addresses.into_iter().filter_map(|at| Some((devices::owner_of(at)?, at))) {
             // A search may start between two passes. Its own must fail as they would with no offloading.
@@ -159,10 +165,21 @@ impl Tracker {
         }
         if !saved.is_empty() {
             self.nodes.insert(key, Node { saver, saved });
+            if let Some(position) = inspector::autograd_position().filter(|_| is_checkpoint) {
+                self.checkpoints.entry((position.thread, position.next_sequence)).or_default().push(key);
+            }
         }
     }
 
-    fn recall(&mut self, key: NodeKey, keeps_graph: bool) {
+    /// The newest checkpoint that began before this node either contains it, or is the next to be run again.
+    fn recall_checkpoint(&mut self, NodeKey { thread, sequence }: NodeKey) {
+        let Some((_, savers)) = self.checkpoints.range_mut((thread, 0)..=(thread, sequence)).next_back() else {
+            return;
+        };
+        std::mem::take(savers).into_iter().for_each(|saver| self.recall(saver, true, false));
+    }
+
+    fn recall(&mut self, key: NodeKey, keeps_graph: bool, is_used_now: bool) {
         let Some(saved) = self.nodes.get(&key).map(|node| node.saved.clone()) else { return };
         for (device, serial) in saved {
             let block = serial.and_then(|serial| self.blocks.get_mut(&(device, serial)));
@@ -173,7 +190,7 @@ impl Tracker {
             if let Some(managed) = devices::get(device) {
                 let stream = hooks::current_stream(device);
                 // After a failure the tensor is still valid where it is.
-                let _ = managed.allocator.lock().recall_saved(serial, is_last, stream);
+                let _ = managed.allocator.lock().recall_saved(serial, is_last && is_used_now, stream);
             }
         }
         if !keeps_graph {
@@ -237,6 +254,7 @@ impl Tracker {
             *floor = key.sequence.max(*floor);
         }
         self.nodes.retain(|_, node| node.saver.is_alive(py));
+        self.checkpoints.retain(|_, savers| savers.iter().any(|saver| self.nodes.contains_key(saver)));
         self.blocks.retain(|&(device, serial), block| {
             block.savers.retain(|saver| self.nodes.contains_key(saver));
             if let Some(managed) = devices::get(device).filter(|_| block.savers.is_empty()) {

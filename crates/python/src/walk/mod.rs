@@ -46,6 +46,8 @@ const LOOK_AHEAD: usize = 8;
 pub enum Reach {
     /// What the running frames and the user's globals lead to, in a time that does not depend on the heap's size.
     Glance,
+    /// What any module or frame leads to, nearest first, until the blocks are found or a bounded time has passed.
+    Roots,
     Everything,
 }
 
@@ -187,6 +189,7 @@ fn scanned(py: Python<'_>, plan: Plan) -> PyResult<Walker<'_>> {
     let stacks = walker.add_roots(&modules, &plan)?;
     match plan.reach {
         Reach::Glance => walker.glance(&stacks.stages),
+        Reach::Roots => walker.search_from_roots(plan.blocks.len()),
         Reach::Everything => walker.expand_everything()?,
     }
     walker.count_nested_storages_once();
@@ -262,6 +265,21 @@ impl<'py> Walker<'py> {
                     if is_queued.insert(next) {
                         queues[usize::from(nearness == 0)].push_back((next, nearness));
                     }
+                }
+            }
+        }
+    }
+
+    fn search_from_roots(&mut self, mut blocks: usize) {
+        let mut queue = VecDeque::from_iter(self.scan.graph.edges(ROOT).iter().copied());
+        let (mut is_queued, mut edges, mut budget) = (FxHashSet::from_iter(queue.clone()), Vec::new(), NEAR_BUDGET);
+        while let Some(node) = queue.pop_front().filter(|_| blocks > 0 && budget > 0) {
+            budget = budget.saturating_sub(1 + self.expand(node, &mut edges));
+            for &next in edges.iter().filter(|&&next| is_queued.insert(next)) {
+                match self.scan.class(next) {
+                    Class::Block => blocks = blocks.saturating_sub(1),
+                    Class::Tensor | Class::Operation | Class::Model | Class::Optimizer => queue.push_front(next),
+                    _ => queue.push_back(next),
                 }
             }
         }
