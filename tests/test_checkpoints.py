@@ -428,7 +428,7 @@ def test_lightning(shell, device):
         elbowroom.load(lightning.Trainer(logger=False), "ours.ckpt")
 
     if averaging := getattr(lightning.pytorch.callbacks, "WeightAveraging", None):
-        elbowroom.save(fitted(Task(), 1, [averaging()]), "averaged.ckpt")
+        elbowroom.save(fitted(Task(), 1, [averaging(use_buffers=False)]), "averaged.ckpt")
         saved = torch.load("averaged.ckpt")
         saved["state_dict"] = {name: value + 1 for name, value in saved["state_dict"].items()}
         torch.save(saved, "averaged.ckpt")

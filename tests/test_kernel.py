@@ -31,3 +31,19 @@ assert run["errors"] == ["OutOfMemoryError", "KeyboardInterrupt"] * 3 and run["r
 assert run["last"] == run["first"] and max(run[TOO_BIG] + run[ENDLESS]) < run["first"] + 2**16, run
 """
     shell.call(sys.executable, shell.write(source))
+
+
+def test_a_notebook_gets_its_model_back_beside_the_kernels_own_threads(shell, device):
+    source = f"""
+import nbclient, nbformat
+cells = '''
+import time, elbowroom, torch; elbowroom.install("100MiB")
+spilled = lambda: elbowroom.stats()["devices"][0]["spilled_bytes"]
+burst = torch.ones(96 << 18, device="{device}")
+model = torch.nn.Linear(4096, 4096, device="{device}"); assert spilled()
+del burst
+assert any(time.sleep(0.01) or not spilled() for _ in range(3000))
+'''
+nbclient.execute(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells.splitlines()))), timeout=200)
+"""
+    shell.call(sys.executable, shell.write(source))

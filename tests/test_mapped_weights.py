@@ -228,3 +228,17 @@ found = elbowroom.holders()
 assert found.live_bytes == figures()["live_bytes"] == sum(weight.nbytes for weight in model.parameters()), found
 """
     shell.python(source)
+
+
+def test_copies_that_torch_makes_without_its_allocator_count_too(shell):
+    source = """
+    import copy, pickle
+    kept = block(16, 3)
+    copies = [copy.deepcopy(kept), pickle.loads(pickle.dumps(kept))]
+    assert figures()["live_bytes"] == 48 * MiB and all(holds(tensor, 3) for tensor in copies)
+    assert list(torch.UntypedStorage([1, 2])) == [1, 2] and torch.UntypedStorage(9, device="meta").device.type == "meta"
+    for make in (lambda: torch.UntypedStorage(20 * MiB), lambda: torch.UntypedStorage().resize_(20 * MiB)):
+        with pytest.raises(torch.OutOfMemoryError):
+            make()
+    """
+    shell.run(source, "--budget=64MiB", "--spill=off")

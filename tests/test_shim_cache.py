@@ -65,7 +65,8 @@ def test_eight_ranks_share_one_real_build_from_paths_with_spaces(run):
     compiler('exec c++ "$@"', only="*")
     Path("tôrch here").symlink_to(Path(torch.__file__).parent)
     torch.__file__ = os.path.abspath("tôrch here/__init__.py")
-    assert [finish(rank) for rank in [start(works) for _ in range(8)]] == [0] * 8 and builds() == builds("autograd") == 1
+    assert [finish(rank) for rank in [start(works) for _ in range(8)]] == [0] * 8
+    assert builds() == builds("autograd") == 1
     """)
 
 

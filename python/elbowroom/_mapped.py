@@ -1,4 +1,4 @@
-"""Reports the CPU storages that torch maps from a file, since no allocator hears of them."""
+"""Reports the CPU storages that torch makes without its allocator: mapped files, and bare storages."""
 
 from __future__ import annotations
 
@@ -45,10 +45,22 @@ def _wrap_torch() -> None:
 
     storage: Any = torch.UntypedStorage
     storage.from_file = staticmethod(_counting_mappings(storage.from_file))
+    storage.__new__ = staticmethod(_from_our_allocator(storage.__new__))
     storage.__getitem__ = _counting_slices(storage.__getitem__)
     torch.from_file = _counting_mappings(torch.from_file)
     # TorchScript knows an operator by the function object.
     _register_builtin(torch.from_file, "aten::from_file")
+
+
+def _from_our_allocator(new: Callable[..., Any]) -> Callable[..., Any]:
+    """`deepcopy` and `pickle` make bare storages, for which torch ignores the CPU allocator that is set."""
+
+    def make(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if "allocator" not in kwargs and (device is None or str(device) == "cpu"):
+            return new(cls, *args, allocator=_native.cpu_allocator(), **kwargs)
+        return new(cls, *args, device=device, **kwargs)
+
+    return make
 
 
 def _counting_mappings(from_file: Callable[..., Any]) -> Callable[..., Any]:

@@ -30,8 +30,8 @@ def park(*objects: object) -> Moved:
     blocks, foreign = _blocks(objects)
     moved, left = _native.park(blocks)
     reasons = {
-        "it shares pages with tensors that were not named, another process or a network card may be using it, or the "
-        "spill limit is reached": left,
+        "it shares pages with tensors that were not named, were sent to another process or are registered with a "
+        "network card, or the spill limit is reached": left,
         "elbowroom did not allocate it: it is older than install(), mapped from a file, or in a pool": foreign,
     }
     return Moved(moved, left + foreign, tuple(reason for reason, size in reasons.items() if size))
@@ -43,7 +43,7 @@ def resume(*objects: object) -> Moved:
     No other thread may use the device during the call.
     """
     moved, left = _native.resume(_blocks(objects)[0])
-    reason = "the device has no room for it, or another process or a network card may be using it"
+    reason = "the device has no room for it, or it was sent to another process or is registered with a network card"
     return Moved(moved, left, (reason,) if left else ())
 
 

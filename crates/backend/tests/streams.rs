@@ -86,6 +86,19 @@ fn an_offload_comes_after_every_reader_and_writer() {
     }
 }
 
+#[test]
+fn a_fetch_comes_after_the_readers_of_the_memory_that_it_takes() {
+    for lacks_record_all in [false, true] {
+        let (backend, allocator) = gpu(Some(64 * MIB), GIB, lacks_record_all);
+        let (serial, _) = save(&allocator, allocate(&allocator, 64, MAIN));
+        let block = allocate(&allocator, 64, MAIN);
+        backend.device().write(UNKNOWN, block..block + 64 * MIB, 7);
+        allocator.lock().free(block);
+        allocator.lock().recall_saved(Some(serial), true, MAIN).unwrap();
+        assert_eq!(allocator.lock().saved_address(serial), Some(block));
+    }
+}
+
 /// The simulated device panics if the caller blocks behind the collective.
 #[test]
 fn nothing_waits_behind_a_pending_collective_while_it_can_spill() {

@@ -7,8 +7,8 @@ use std::{
 };
 
 use elbowroom_core::{
-    Address, Bound, Class, Device, Fault, Foreign, Gauge, Limits, Locked, Peaks, Poisoned, Refusal, SegmentBlock,
-    Shortfall, Stream, Tier,
+    Address, Bound, Class, Device, Exposure, Fault, Foreign, Gauge, Limits, Locked, Peaks, Poisoned, Refusal,
+    SegmentBlock, Shortfall, Stream, Tier,
 };
 
 use crate::{
@@ -68,6 +68,7 @@ pub struct Api {
     free: extern "C" fn(Address, &mut i32) -> u64,
     size_of: extern "C" fn(Address) -> u64,
     record_stream: extern "C" fn(Address, Stream) -> bool,
+    note_export: extern "C" fn(Address),
     last_error: extern "C" fn(&mut i32, &mut bool) -> *const c_char,
     is_open: extern "C" fn(i32) -> bool,
     act: extern "C" fn(i32, Action) -> bool,
@@ -89,6 +90,7 @@ pub static API: Api = Api {
     free,
     size_of,
     record_stream,
+    note_export,
     last_error,
     is_open,
     act,
@@ -190,6 +192,12 @@ extern "C" fn record_stream(address: Address, stream: Stream) -> bool {
     let Some(managed) = devices::owner_of(address) else { return false };
     // A pool's blocks may lie on lent pages, and are then the stock allocator's all the same.
     unless_panic(|| managed.allocator.lock().record_stream(address, stream)).unwrap_or(true)
+}
+
+extern "C" fn note_export(address: Address) {
+    unless_panic(|| {
+        devices::owner_of(address).map(|managed| managed.allocator.lock().expose(address, Exposure::Exported))
+    });
 }
 
 extern "C" fn last_error(driver_code: &mut i32, out_of_memory: &mut bool) -> *const c_char {

@@ -33,23 +33,29 @@ pub fn note_survivors(py: Python<'_>, device: Device, serial: u64) {
     findings(py).entry(device).or_default().survivors = serial;
 }
 
+/// A look that finds no path to a block may still name it, from its size alone.
+fn unreached(moment: &Moment) -> impl Iterator<Item = &Block> {
+    let is_guess = |holder: &&Holder| matches!(holder.cause, Cause::Unexplained | Cause::Workspace | Cause::Autocast);
+    moment.holders.iter().filter(is_guess).flat_map(|holder| &holder.blocks)
+}
+
 /// For an allocation on this thread, which has had a `glance`. It may return 0 for less than `wanted`. What any look
 /// reaches is no garbage, so the quick ones come first. Threads that ask at the same time share one whole walk.
 pub fn bytes(device: Device, glance: &Moment, wanted: u64) -> u64 {
     let (asked, asker) = (Instant::now(), Asker::this_thread());
     // A notebook lets go of its last error before it collects.
     let takes_tracebacks = devices::get(device).is_some_and(|managed| managed.allocator.lock().is_expecting_garbage());
-    let is_enough = move |moment: &Moment| moment.unexplained().map(|block| block.bytes).sum::<u64>() >= wanted;
+    let is_enough = move |moment: &Moment| unreached(moment).map(|block| block.bytes).sum::<u64>() >= wanted;
     if !takes_tracebacks && !is_enough(glance) {
         return 0;
     }
-    let unreached: FxHashSet<_> = glance.unexplained().map(Block::identity).collect();
+    let missed: FxHashSet<_> = unreached(glance).map(Block::identity).collect();
     let search = move |py: Python<'_>| {
         let Findings { last, survivors } = findings(py).get(&device).copied().unwrap_or_default();
         if let Some((_, bytes)) = last.filter(|last| last.0 >= asked) {
             return Ok(bytes);
         }
-        let is_unreached = |block: &Block| unreached.contains(&block.identity());
+        let is_unreached = |block: &Block| missed.contains(&block.identity());
         if !takes_tracebacks && !is_enough(&looking::holders_within(py, asker, Reach::Roots, is_unreached)?) {
             return Ok(0);
         }

@@ -13,6 +13,7 @@ pub struct Hooks {
     trim_foreign: Option<extern "C" fn(i32)>,
     current_stream: Option<extern "C" fn(i32) -> Stream>,
     adopt: Option<unsafe extern "C" fn(u64) -> bool>,
+    allocator: usize,
 }
 
 static HOOKS: [OnceLock<Hooks>; 2] = [const { OnceLock::new() }; 2];
@@ -29,6 +30,12 @@ pub fn trim_foreign(device: i32) {
     if let Some(trim) = HOOKS[Kind::Cuda as usize].get().and_then(|hooks| hooks.trim_foreign) {
         trim(device);
     }
+}
+
+/// The address of the `c10::Allocator` that serves the CPU, or 0.
+#[pyo3::pyfunction]
+pub fn cpu_allocator() -> usize {
+    HOOKS[Kind::Cpu as usize].get().map_or(0, |hooks| hooks.allocator)
 }
 
 /// The calling thread's.

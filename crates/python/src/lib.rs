@@ -60,6 +60,7 @@ mod _native {
         failure::complete_diagnosis,
         fitting::{BatchSearch, suspend_relief, suspend_spilling},
         frames::{is_running, running_instances},
+        hooks::cpu_allocator,
         install::{Settings, install, install_to_watch, is_installed, load_inspector, manages, serves},
         leaks::{GrowthWatch, LeakSearch},
         looking::{NoCollection, holders, holders_of, nearby_holders, unheld, why},

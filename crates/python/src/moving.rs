@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use crate::{
     devices::{self, Managed},
     pressure,
+    seam::exports,
     stopping::Stop,
 };
 
@@ -67,7 +68,7 @@ pub fn automatically(
     let could_use_a_stop = |(managed, peers): &(&Managed, Peers)| {
         !peers.has_workers && peers.lock(managed).is_some_and(|allocator| needs_a_stop(&allocator))
     };
-    let stop = devices.iter().any(could_use_a_stop).then(|| Stop::attempt(py)).flatten();
+    let stop = (exports::are_watched() && devices.iter().any(could_use_a_stop)).then(|| Stop::attempt(py)).flatten();
     let mut stopped = stop.as_ref().map_or(Stopped::Nobody, Stop::extent);
     // A peer's kernels may be using this device's memory.
     if stop.is_some()

@@ -47,25 +47,23 @@ pub struct Stop {
 impl Stop {
     pub fn attempt(py: Python<'_>) -> Option<Self> {
         let (mut state, start) = (STATE.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
-        if !state.pace.is_due(start) || seam::is_in_backward() || !exports::are_watched() {
+        if !state.pace.is_due(start) || seam::is_in_backward() {
             return None;
         }
-        let (gate, threads) = (ClosedGate::new(), other_threads()?);
-        let mut awake: Vec<_> = threads.clone();
-        loop {
-            // Only now can no thread enter an operator after it has been seen asleep.
-            if gate.has_drained() {
-                awake.retain(|&thread| Task::read(thread).is_some_and(|task| !task.is_asleep));
-            }
-            if awake.is_empty() && gate.has_drained() {
-                break;
+        let gate = ClosedGate::new();
+        let is_asleep = |&thread: &i32| Task::read(thread).is_none_or(|task| task.is_asleep);
+        let threads = loop {
+            // Only once the gate has drained can no thread enter an operator after it has been seen asleep.
+            let threads = other_threads()?;
+            if gate.has_drained() && threads.iter().all(is_asleep) {
+                break threads;
             }
             if start.elapsed() > PATIENCE {
                 state.pace.note(start, Instant::now());
                 return None;
             }
             thread::sleep(NAP);
-        }
+        };
         // Such a frame cannot end while this thread has the GIL.
         if exports::is_launching_elsewhere(py) {
             return None;

@@ -79,6 +79,7 @@ struct Api {
   uint64_t (*free)(void* address, int32_t* device);
   uint64_t (*size_of)(const void* address);
   bool (*record_stream)(void* address, Stream stream);  // False if the address is not elbowroom's.
+  void (*note_export)(void* address);
   const char* (*last_error)(int32_t* driver_code, bool* out_of_memory);  // The code is 0 unless the driver failed.
   bool (*is_open)(int32_t device);
   bool (*act)(int32_t device, Action action);
@@ -103,6 +104,7 @@ struct Hooks {
   Stream (*current_stream)(int32_t device);  // The calling thread's.
   // Has an older tensor's memory go through `free` too. Returns false if it is not the stock allocator's.
   bool (*adopt)(const void* tensor);
+  void* allocator;  // The c10::Allocator.
 };
 
 // crates/python/src/inspector.rs is the other side of the rest. The caller zeroes the facts.

@@ -49,6 +49,7 @@ const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks
   elbowroom::stock = c10::GetCPUAllocator();
   // Never destroyed: tensors outlive static destructors.
   auto* allocator = new elbowroom::CpuAllocator;
+  hooks->allocator = static_cast<c10::Allocator*>(allocator);
   c10::SetCPUAllocator(allocator, 1);
   if (c10::GetCPUAllocator() != allocator) return "another library has replaced torch's CPU allocator. Use only one";
   return nullptr;

@@ -39,7 +39,10 @@ class CudaAllocator final : public BesideStock {
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t handle) override {
     const Stream current = to_stream(c10::cuda::getCurrentCUDAStream());
     const Stream named{reinterpret_cast<uint64_t>(handle), current.device, true};
-    return serve(current.device, bytes, named.handle == current.handle ? current : named);
+    void* address = serve(current.device, bytes, named.handle == current.handle ? current : named);
+    // It has no tensor, so no operator shows who uses it.
+    api->note_export(address);
+    return address;
   }
 
   void raw_delete(void* address) override {

@@ -47,9 +47,7 @@ impl Allocator {
     pub fn seal_saved(&mut self, serial: u64, seal: Seal) -> bool {
         let may_take = self.saved.get(serial).is_some_and(|entry| entry.seal.is_none() && entry.place != Place::Pinned);
         if may_take {
-            self.saved.seals += 1;
-            let sealed_at = self.saved.seals;
-            self.saved.update(serial, |entry| (entry.seal, entry.sealed_at) = (Some(seal), sealed_at));
+            self.saved.update(serial, |entry| entry.seal = Some(seal));
         }
         may_take
     }
@@ -170,15 +168,6 @@ impl Allocator {
         self.saved.update(serial, |entry| entry.place = Place::Pinned);
     }
 
-    /// Waits for all work that may use the blocks sealed so far. Returns false if it has stalled.
-    pub(super) fn settle_saved(&mut self, lane: Lane) -> Result<bool, Fault> {
-        let is_done = self.driver.drain(self.lanes.lasting_stream(lane))?;
-        if is_done {
-            self.saved.settled_seals = self.saved.seals;
-        }
-        Ok(is_done)
-    }
-
     fn track(&mut self, address: Address, stream: Stream) -> Option<u64> {
         let block = self.live.get(address).filter(|block| block.requested >= SMALLEST)?;
         let must_stay = stream.transient
@@ -197,7 +186,7 @@ impl Allocator {
         };
         self.saved.clock += 1;
         let (urgency, has_moved) = (self.saved.clock, known.is_some_and(|entry| entry.has_moved));
-        let entry = Entry { place, urgency, address, bytes, seal: None, sealed_at: 0, sent_at: 0, has_moved };
+        let entry = Entry { place, urgency, address, bytes, seal: None, has_moved };
         self.saved.insert(serial, entry);
         self.driver.has_spilled = true;
         Some(serial)
@@ -289,10 +278,9 @@ impl Allocator {
     }
 
     fn start_moving(&mut self, serial: u64, to: Tier, place: Place) -> Result<bool, Fault> {
-        let (Entry { address, sealed_at, .. }, seals) = (self.saved.entry(serial), self.saved.seals);
-        let started = self.start_transfer(address, to, sealed_at <= self.saved.settled_seals)?;
+        let started = self.start_transfer(self.saved.entry(serial).address, to)?;
         if started {
-            self.saved.update(serial, |entry| (entry.place, entry.sent_at) = (place, seals));
+            self.saved.update(serial, |entry| entry.place = place);
         }
         Ok(started)
     }
@@ -304,12 +292,8 @@ impl Allocator {
 
     /// Cancels the move instead if the tensor has been reached meanwhile. Returns false if the copy has stalled.
     fn finish_moving(&mut self, serial: u64, place: Place) -> Result<bool, Fault> {
-        let Entry { address: from, seal, sent_at, sealed_at, .. } = self.saved.entry(serial);
+        let Entry { address: from, seal, .. } = self.saved.entry(serial);
         let Some(to) = self.await_transfer(from)? else { return Ok(false) };
-        // A copy off the device began behind a fence or a drain, unless the block was settled already.
-        if place == Place::Away && sealed_at > self.saved.settled_seals {
-            self.saved.settled_seals = sent_at;
-        }
         if seal.is_some_and(|seal| seal.storages.repoint(seal.ticket, to)) {
             self.finish_transfer(from);
             self.saved.update(serial, |entry| (entry.place, entry.address, entry.has_moved) = (place, to, true));

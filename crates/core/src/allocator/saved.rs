@@ -42,10 +42,6 @@ pub(super) struct Entry {
     pub(super) address: Address,
     pub(super) bytes: u64,
     pub(super) seal: Option<Seal>,
-    /// The count of seals when it got its own.
-    pub(super) sealed_at: u64,
-    /// The count of seals when its transfer began.
-    pub(super) sent_at: u64,
     /// A copy put it where it is, which only its own stream has waited for.
     pub(super) has_moved: bool,
 }
@@ -58,9 +54,6 @@ pub(super) struct Saved {
     queues: [BTreeSet<(i64, u64)>; 5],
     bytes: [u64; 5],
     pub(super) clock: i64,
-    pub(super) seals: u64,
-    /// All work that was queued before this many seals is done.
-    pub(super) settled_seals: u64,
     /// The blocks that have lost their seal or been freed, until the framework asks.
     pub(super) changed: Vec<u64>,
     pub(super) forecast: Forecast,

@@ -15,9 +15,11 @@ pub(super) struct Transfer {
 }
 
 impl Allocator {
-    /// Starts copying the block, which nothing may use from now on. `is_settled` says that all work that ever used it
-    /// is known to be done. Returns whether it could.
-    pub(super) fn start_transfer(&mut self, address: Address, to: Tier, is_settled: bool) -> Result<bool, Fault> {
+    /// Starts copying the block, which nothing may use from now on. Returns whether it could.
+    ///
+    /// The stock allocator would reuse neither the block's memory nor the copy's at this point, so any stream may still
+    /// be using them. The copy therefore comes after all the work that the device has.
+    pub(super) fn start_transfer(&mut self, address: Address, to: Tier) -> Result<bool, Fault> {
         let Some(&Block { requested, lane, .. }) = self.live.get(address) else { return Ok(false) };
         let stream = match self.driver.backend.copy_stream(to) {
             // Another process may have left no memory for a stream. Spill pages need none.
@@ -30,12 +32,10 @@ impl Allocator {
         };
         let Some(body) = body else { return Ok(false) };
         let copy = Block::new(body, requested, lane);
-        // Only copies off the device wait behind a fence, so a fetch is never stuck behind a stalled one.
-        let fence = if to == Tier::Spill { self.driver.backend.record_all() } else { Ok(None) };
+        let fence = self.driver.backend.record_all();
         let is_ordered = match &fence {
             Ok(Some(fence)) => self.driver.backend.hold(stream, *fence).map(|()| true),
-            Ok(None) if is_settled => Ok(true),
-            Ok(None) => self.settle_saved(lane),
+            Ok(None) => self.driver.drain(self.lanes.lasting_stream(lane)),
             Err(fault) => Err(fault.clone()),
         };
         let (fence, gives_way) = (fence.ok().flatten(), to == Tier::Spill && self.saved.has_a_new_shape());
@@ -125,7 +125,7 @@ impl Allocator {
         stream: Stream,
         gives_way: bool,
     ) -> Result<Event, Fault> {
-        // The lane comes after the last use of the copy's memory. No fence covers another device's streams.
+        // No fence covers another device's streams, nor the lane's waits for them.
         let guests = self.guests.get(&address).cloned().unwrap_or_default();
         for user in
             guests.into_iter().filter(|guest| guest.device != stream.device).chain([self.lanes.stream(copy.lane)])

@@ -8,6 +8,7 @@ use std::{
 };
 
 use super::{Need, need};
+use crate::helper::holds_the_gil;
 
 const NAP: Duration = Duration::from_micros(500);
 
@@ -25,7 +26,8 @@ pub(super) fn enter() {
         return;
     }
     INSIDE.fetch_add(1, SeqCst);
-    while IS_CLOSED.load(SeqCst) {
+    // Whoever closed it needs the GIL back to open it.
+    while IS_CLOSED.load(SeqCst) && !holds_the_gil() {
         INSIDE.fetch_sub(1, SeqCst);
         while IS_CLOSED.load(SeqCst) {
             thread::sleep(NAP);

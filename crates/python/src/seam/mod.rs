@@ -50,11 +50,13 @@ pub fn switch() -> MutexGuard<'static, Switch> {
 }
 
 pub fn register(shim: &'static Library) -> Result<(), libloading::Error> {
-    let mut filled = MaybeUninit::uninit();
+    let (mut filled, _switch) = (MaybeUninit::uninit(), switch());
     // SAFETY: the shim was built from this version's sources, where it has this signature and fills every field.
     unsafe {
         shim.get::<unsafe extern "C" fn(*mut Table)>("elbowroom_seam")?(filled.as_mut_ptr());
-        TABLE.get_or_init(|| filled.assume_init());
+        if TABLE.set(filled.assume_init()).is_ok() && NEEDS.load(Relaxed) != 0 {
+            (table().listen)(Some(&LISTENER));
+        }
     }
     Ok(())
 }
@@ -76,9 +78,9 @@ fn set_need(_: &Switch, need: Need, is_needed: bool) {
     let before = NEEDS.load(Relaxed);
     let after = if is_needed { before | need as u8 } else { before & !(need as u8) };
     NEEDS.store(after, Relaxed);
-    if (before == 0) != (after == 0) {
+    if let Some(table) = TABLE.get().filter(|_| (before == 0) != (after == 0)) {
         // SAFETY: the switch is held, and the calls alternate.
-        unsafe { (table().listen)((after != 0).then_some(&LISTENER)) };
+        unsafe { (table.listen)((after != 0).then_some(&LISTENER)) };
     }
 }
 
