@@ -3,8 +3,8 @@
 use super::Allocator;
 use crate::{
     Address, Bound, Fault, Geometry, MIB, Refusal, Shortfall, Tier,
-    heap::{Site, pool},
-    streams::Lane,
+    placement::heap::{Site, pool},
+    placement::streams::Lane,
 };
 
 /// Left on the device for the driver and libraries, which load kernels and make handles as the job goes.

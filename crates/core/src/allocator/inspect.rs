@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Block, Body};
-use crate::{Address, Stream, Tier, heap::owner};
+use crate::{Address, Stream, Tier, placement::heap::owner};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

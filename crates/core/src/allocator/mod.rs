@@ -1,21 +1,31 @@
 //! One device's allocator. This file has its state and the fast path: a best fit among the stream's free memory.
 
+#[path = "../policy/activations/switch.rs"]
 mod arming;
+#[path = "../policy/long_lived/balance.rs"]
 mod balance;
+#[path = "../policy/garbage.rs"]
 mod borrowing;
+#[path = "pins.rs"]
 mod exposure;
 mod growth;
 mod inspect;
 mod mapped;
+#[path = "../policy/activations/offload.rs"]
 mod offload;
 mod place;
 mod relocate;
+#[path = "../policy/residence.rs"]
 mod residence;
+#[path = "../policy/activations/saved.rs"]
 mod saved;
+#[path = "ipc.rs"]
 mod sharing;
 mod shrink;
+#[path = "overflow.rs"]
 mod spill;
 mod transfer;
+#[path = "stream_reuse.rs"]
 mod waiting;
 
 use std::ops::Range;
@@ -37,14 +47,14 @@ use transfer::Transfer;
 
 use crate::{
     Address, Backend, Counters, Fault, Foreign, GIB, Geometry, Limits, Refusal, Stream, Tier,
-    address_map::AddressMap,
-    driver::Driver,
-    heap::{Heap, pool},
     ladder::Backoff,
-    layout::ExtentId,
-    slack::Slack,
-    streams::{Lane, Lanes, Pending},
-    views::{View, Views},
+    movement::driver::Driver,
+    placement::address_map::AddressMap,
+    placement::heap::{Heap, pool},
+    placement::layout::ExtentId,
+    placement::slack::Slack,
+    placement::streams::{Lane, Lanes, Pending},
+    placement::views::{View, Views},
 };
 
 /// Addresses to reserve, as a multiple of the device's size: half for the heap and half for views.

@@ -1,7 +1,9 @@
 //! Finds memory for a request that no free extent of its stream fits, by the cheapest means first.
 
 use super::{Allocator, Body, Stitched};
-use crate::{Fault, Tier, heap::pool, layout::Pool, stitch::Plan, streams::Lane};
+use crate::{
+    Fault, Tier, placement::heap::pool, placement::layout::Pool, placement::stitch::Plan, placement::streams::Lane,
+};
 
 impl Allocator {
     /// For the program's own requests, which may also have the memory of saved tensors that are on their way out.

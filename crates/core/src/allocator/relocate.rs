@@ -9,9 +9,9 @@ use rustc_hash::FxHashSet;
 use super::{Allocator, Block, Body, Exposure};
 use crate::{
     Address, Fault, Page, Tier,
-    driver::Driver,
-    layout::ExtentId,
-    remap::{Chunk, WAVES, remap, return_unseen, scratch_bytes},
+    movement::driver::Driver,
+    movement::remap::{Chunk, WAVES, remap, return_unseen, scratch_bytes},
+    placement::layout::ExtentId,
 };
 
 /// A move of this many of the largest pages joins them in pairs, so that the driver's calls keep up with the copy.

@@ -1,7 +1,9 @@
 //! Gives idle pages back.
 
 use super::Allocator;
-use crate::{Backend, Bound, Fault, Limits, Tier, heap::pool, slack::Slack, streams::Lane};
+use crate::{
+    Backend, Bound, Fault, Limits, Tier, placement::heap::pool, placement::slack::Slack, placement::streams::Lane,
+};
 
 impl Allocator {
     /// Waits for the device, then gives back every page with no live block on it. Does nothing during capture.

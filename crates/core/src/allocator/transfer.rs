@@ -3,7 +3,9 @@
 //! Until a transfer is finished the block stays valid where it is, so cancelling loses nothing.
 
 use super::{Allocator, Block, Body};
-use crate::{Address, Event, Fault, Stream, Tier, heap::pool, stitch::Plan, streams::Lane};
+use crate::{
+    Address, Event, Fault, Stream, Tier, placement::heap::pool, placement::stitch::Plan, placement::streams::Lane,
+};
 
 pub(super) struct Transfer {
     /// Holds the copy's memory, and counts in no figure.

@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use crate::{
     Address,
-    heap::Heap,
-    layout::{ExtentId, Pool},
+    placement::heap::Heap,
+    placement::layout::{ExtentId, Pool},
 };
 
 /// Smaller holes are many, and could add little.

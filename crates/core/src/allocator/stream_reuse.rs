@@ -5,7 +5,7 @@
 //! has queued. That costs overlap, so it is done only when the heap cannot grow.
 
 use super::{Allocator, Body};
-use crate::{Backend, Fault, Stream, Tier, heap::pool, stitch::Plan, streams::Lane};
+use crate::{Backend, Fault, Stream, Tier, placement::heap::pool, placement::stitch::Plan, placement::streams::Lane};
 
 /// With more lanes than this to draw on, their memory is merged first, so that no request visits them all twice.
 const MOST_LANES: usize = 8;

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Address,
-    forecast::{Forecast, is_the_same_peak},
+    policy::activations::forecast::{Forecast, is_the_same_peak},
 };
 
 /// The framework's side of a move. Called under the allocator's lock, so it must not block or run user code.

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     Address,
-    treaps::{Key, NONE, Treaps},
+    placement::treaps::{Key, NONE, Treaps},
 };
 
 /// Sizes are multiples of the smallest alignment, so bins need be no narrower.

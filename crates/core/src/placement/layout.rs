@@ -5,7 +5,7 @@ use std::{
     ops::{Index, Range},
 };
 
-use crate::{Address, free_index::FreeIndex};
+use crate::{Address, placement::free_index::FreeIndex};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ExtentId(NonZeroU32);

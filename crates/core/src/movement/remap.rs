@@ -4,7 +4,7 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use crate::{Address, Event, Fault, Page, Stream, Tier, driver::Driver};
+use crate::{Address, Event, Fault, Page, Stream, Tier, movement::driver::Driver};
 
 /// Copies that run while the driver maps the next chunks.
 const IN_FLIGHT: usize = 4;

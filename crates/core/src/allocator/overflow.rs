@@ -1,7 +1,9 @@
 //! Serves a request that the device has no room for.
 
 use super::{Allocator, Block, Body};
-use crate::{Address, Fault, Refusal, Stream, Tier, heap::pool, stitch::Plan, streams::Lane};
+use crate::{
+    Address, Fault, Refusal, Stream, Tier, placement::heap::pool, placement::stitch::Plan, placement::streams::Lane,
+};
 
 impl Allocator {
     /// Allocates what `allocate` refused: in the place of saved tensors if there are any, and otherwise on what is

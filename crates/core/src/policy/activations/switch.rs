@@ -1,7 +1,7 @@
 //! Decides, after each forward and backward pass, whether the next should offload, and readies the heap for it.
 
 use super::Allocator;
-use crate::{Fault, GIB, Tier, forecast::is_the_same_peak, heap::pool};
+use crate::{Fault, GIB, Tier, placement::heap::pool, policy::activations::forecast::is_the_same_peak};
 
 /// Calm passes to stay armed for when shapes vary, since the next large one may come at any time.
 const PATIENCE: u32 = 256;

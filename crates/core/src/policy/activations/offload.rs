@@ -9,7 +9,7 @@ use super::{
     Allocator, Body, Exposure, Seal,
     saved::{Entry, Place},
 };
-use crate::{Address, Fault, MIB, Stream, Tier, heap::pool, streams::Lane};
+use crate::{Address, Fault, MIB, Stream, Tier, placement::heap::pool, placement::streams::Lane};
 
 /// Smaller tensors cost more in driver calls than they free.
 const SMALLEST: u64 = 128 << 10;

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, ops::Range};
 
 use crate::{
     Address, Fault, Page, Tier,
-    driver::Driver,
-    layout::{ExtentId, Layout, Pool},
-    streams::Lane,
+    movement::driver::Driver,
+    placement::layout::{ExtentId, Layout, Pool},
+    placement::streams::Lane,
 };
 
 /// Free memory of one tier that `lane` may use at once.

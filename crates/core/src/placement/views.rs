@@ -9,9 +9,9 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Address, Event, Fault, Loan, Page, Tier,
-    driver::Driver,
-    heap::Heap,
-    layout::{ExtentId, Layout, Pool},
+    movement::driver::Driver,
+    placement::heap::Heap,
+    placement::layout::{ExtentId, Layout, Pool},
 };
 
 const UNUSED: Pool = Pool(0);

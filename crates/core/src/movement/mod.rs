@@ -1,0 +1,4 @@
+//! The driver calls that make, map and replace pages.
+
+pub mod driver;
+pub mod remap;

@@ -1,0 +1,11 @@
+//! Which addresses and pages a block gets. `docs/architecture.md` explains the design.
+
+pub mod address_map;
+mod free_index;
+pub mod heap;
+pub mod layout;
+pub mod slack;
+pub mod stitch;
+pub mod streams;
+mod treaps;
+pub mod views;
