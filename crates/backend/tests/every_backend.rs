@@ -14,13 +14,15 @@ use std::{
     thread,
 };
 
-use elbowroom_core::{Address, Allocator, Bound, Exposure, Limits, MIB, NoRelief, Refusal, Shared, Stream};
+use elbowroom_core::{
+    Address, Bound, Exposure, Limits, MIB, Manager, NoHandler, Refusal, Request, SharedManager, Stream,
+};
 use rigs::{CudaRig, HostRig, OldCudaRig, Rig, SimulatedRig};
 use soak::nothing_drifts_in_a_soak;
 
 struct Bench<R> {
     rig: R,
-    allocator: Shared,
+    allocator: SharedManager,
     stream: Stream,
 }
 
@@ -34,12 +36,12 @@ struct Filled {
 impl<R: Rig> Bench<R> {
     fn new(budget: Option<u64>, spill: u64) -> Self {
         let rig = R::default();
-        let allocator = Shared::new(Allocator::new(rig.backend(), Limits { budget, cap: None, spill }).unwrap());
+        let allocator = SharedManager::new(Manager::new(rig.backend(), Limits { budget, cap: None, spill }).unwrap());
         Self { stream: rig.new_stream(), rig, allocator }
     }
 
     fn try_fill(&self, bytes: u64, stream: Stream) -> Result<Filled, Refusal> {
-        let address = self.allocator.allocate(bytes, stream, &NoRelief)?;
+        let address = self.allocator.allocate(Request::new(bytes, stream), &NoHandler)?;
         assert!(address.is_multiple_of(self.allocator.lock().geometry().alignment));
         let block = Filled { range: address..address + bytes, pattern: (address / 64 % 251 + bytes % 5) as u8, stream };
         self.rig.fill(stream, block.range.clone(), block.pattern);
@@ -135,7 +137,7 @@ fn a_reader_that_announces_nothing_is_waited_for_before_another_stream_gets_the_
             bench.check(&block);
             (0..2).for_each(|_| bench.rig.expect(reader, block.range.clone(), block.pattern));
             bench.allocator.lock().free(block.range.start).unwrap();
-            let batch = bench.allocator.allocate(32 * MIB, loader, &NoRelief).unwrap();
+            let batch = bench.allocator.allocate(Request::new(32 * MIB, loader), &NoHandler).unwrap();
             bench.rig.fill(loader, batch..batch + 32 * MIB, !block.pattern);
             bench.allocator.lock().free(batch).unwrap();
         }
@@ -160,7 +162,7 @@ fn parked_blocks_keep_their_addresses_and_contents<R: Rig>() {
     blocks.extend([21 * MIB + 100, 3000].map(|bytes| bench.fill(bytes)));
     let live = bench.allocator.lock().counters().all().live.current;
     for chosen in [Some(&[blocks[6].range.start][..]), None, None] {
-        bench.allocator.lock().park(chosen, 128 * MIB, Exposure::Captured).unwrap();
+        bench.allocator.lock().long_lived().park(chosen, 128 * MIB, Exposure::Captured).unwrap();
         let counters = *bench.allocator.lock().counters();
         match chosen {
             Some(_) => assert!((10 * MIB..=21 * MIB + 100).contains(&counters.spilled.current)),
@@ -171,7 +173,7 @@ fn parked_blocks_keep_their_addresses_and_contents<R: Rig>() {
             block.pattern = block.pattern.wrapping_add(1);
             bench.rig.fill(block.stream, block.range.clone(), block.pattern);
         }
-        bench.allocator.lock().resume(chosen, Exposure::Captured).unwrap();
+        bench.allocator.lock().long_lived().resume(chosen, Exposure::Captured).unwrap();
         assert_eq!(bench.allocator.lock().counters().spilled.current, 0);
         bench.allocator.lock().validate();
     }

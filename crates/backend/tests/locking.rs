@@ -4,7 +4,10 @@
 use std::time::Duration;
 
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, Allocator, GIB, Limits, MIB, NoRelief, Relief, Settlement, Shared, Stopped, Stream};
+use elbowroom_core::{
+    Address, CollectionOutcome, GIB, Limits, MIB, Manager, NoHandler, OutOfMemoryHandler, Request, SharedManager,
+    Stopped, Stream,
+};
 use shuttle::{
     Runner,
     scheduler::{PctScheduler, RandomScheduler},
@@ -16,14 +19,14 @@ const BUDGET: u64 = 16 * MIB;
 const GARBAGE: u64 = 12 * MIB;
 
 struct Process {
-    allocator: Shared,
+    allocator: SharedManager,
     /// Blocks that only a collection frees, under a lock that stands for the GIL.
     garbage: Mutex<Vec<Address>>,
 }
 
-impl Relief for Process {
-    fn trim_foreign(&self) {
-        self.allocator.lock().set_foreign(Default::default());
+impl OutOfMemoryHandler for Process {
+    fn trim_stock(&self) {
+        self.allocator.lock().set_stock_usage(Default::default());
     }
 
     fn may_collect(&self) -> bool {
@@ -42,27 +45,27 @@ impl Process {
         let freed = garbage.len() as u64 * GARBAGE;
         for block in garbage.drain(..) {
             self.allocator.lock().free(block).unwrap();
-            if let Ok(scratch) = self.allocator.allocate(512, Stream::new(9), &NoRelief) {
+            if let Ok(scratch) = self.allocator.allocate(Request::new(512, Stream::new(9)), &NoHandler) {
                 self.allocator.lock().free(scratch).unwrap();
             }
         }
         let settlement = self.allocator.lock().settle(freed, Duration::ZERO, Some(Stopped::Framework)).unwrap();
-        assert!(!matches!(settlement, Settlement::Refused(_)));
+        assert!(!matches!(settlement, CollectionOutcome::Refused(_)));
     }
 }
 
 fn scenario(spill: u64) {
     let limits = Limits { budget: Some(BUDGET), cap: None, spill };
-    let mut allocator = Allocator::new(Box::new(Simulated::new(GIB)), limits).unwrap();
-    allocator.set_foreign(elbowroom_core::Foreign { reserved: 2 * MIB, ..Default::default() });
-    let garbage = Mutex::new(vec![allocator.allocate(GARBAGE, Stream::new(0)).unwrap()]);
-    let process = Arc::new(Process { allocator: Shared::new(allocator), garbage });
+    let mut allocator = Manager::new(Box::new(Simulated::new(GIB)), limits).unwrap();
+    allocator.set_stock_usage(elbowroom_core::StockUsage { reserved: 2 * MIB, ..Default::default() });
+    let garbage = Mutex::new(vec![allocator.allocate(Request::new(GARBAGE, Stream::new(0))).unwrap()]);
+    let process = Arc::new(Process { allocator: SharedManager::new(allocator), garbage });
     let worker = |handle| {
         let process = process.clone();
         thread::spawn(move || {
             // The live blocks always fit, so garbage must never cause a failure.
-            let first = process.allocator.allocate(4 * MIB, Stream::new(handle), &*process).unwrap();
-            let is_borrowing = process.allocator.lock().is_borrowing();
+            let first = process.allocator.allocate(Request::new(4 * MIB, Stream::new(handle)), &*process).unwrap();
+            let is_borrowing = process.allocator.lock().garbage().is_borrowing();
             if is_borrowing {
                 process.collect();
             }

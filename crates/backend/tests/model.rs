@@ -18,8 +18,8 @@ fn operation() -> impl Strategy<Value = Operation> {
     prop_oneof![
         24 => (bytes, stream()).prop_map(|(bytes, stream)| Operation::Allocate { bytes, stream }),
         18 => any::<usize>().prop_map(Operation::Free),
-        6 => (any::<usize>(), 0..STREAMS.len()).prop_map(|(block, stream)| Operation::Lend { block, stream }),
-        3 => (any::<usize>(), 0..PEER_STREAMS.len()).prop_map(|(block, stream)| Operation::LendToPeer { block, stream }),
+        6 => (any::<usize>(), 0..STREAMS.len()).prop_map(|(block, stream)| Operation::RecordStream { block, stream }),
+        3 => (any::<usize>(), 0..PEER_STREAMS.len()).prop_map(|(block, stream)| Operation::RecordPeerStream { block, stream }),
         10 => (any::<usize>(), prop::option::of(stream())).prop_map(|(block, stream)| Operation::ReadUnannounced { block, stream }),
         1 => (any::<usize>(), 0..4usize).prop_map(|(block, degree)| Operation::Expose { block, degree }),
         1 => (any::<usize>(), stream()).prop_map(|(block, stream)| Operation::Touch { block, stream }),
@@ -33,7 +33,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         1 => any::<u64>().prop_map(Operation::Resume),
         1 => Just(Operation::EmptyCache),
         1 => Just(Operation::ToggleCapture),
-        1 => (0..20 * MIB).prop_map(Operation::ForeignHolds),
+        1 => (0..20 * MIB).prop_map(Operation::StockHolds),
         1 => (0..2 * CAPACITY).prop_map(Operation::OthersHold),
     ]
 }

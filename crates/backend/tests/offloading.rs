@@ -4,7 +4,9 @@
 use std::{cell::Cell, sync::Mutex, time::Duration};
 
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, Allocator, GIB, Limits, MIB, Relief, Seal, Shared, Storages, Stream};
+use elbowroom_core::{
+    Address, GIB, Limits, MIB, Manager, OutOfMemoryHandler, Request, Seal, SharedManager, Storages, Stream,
+};
 
 const MAIN: Stream = Stream::new(0);
 const LAYERS: usize = 64;
@@ -14,10 +16,15 @@ const LAYERS: usize = 64;
 struct Activations(Mutex<Vec<Address>>);
 
 impl Storages for Activations {
-    fn repoint(&self, layer: u64, to: Address) -> bool {
+    unsafe fn repoint(&self, layer: u64, to: Address) -> bool {
         self.0.lock().unwrap()[layer as usize] = to;
         true
     }
+}
+
+fn seal(storages: &'static dyn Storages, ticket: u64) -> Seal {
+    // SAFETY: these storages are only numbers in a table.
+    unsafe { Seal::new(storages, ticket) }
 }
 
 #[derive(Default)]
@@ -27,7 +34,7 @@ struct Collector {
     is_scheduled: Cell<bool>,
 }
 
-impl Relief for Collector {
+impl OutOfMemoryHandler for Collector {
     fn may_collect(&self) -> bool {
         true
     }
@@ -44,7 +51,7 @@ impl Relief for Collector {
 
 struct Job {
     backend: Simulated,
-    allocator: Shared,
+    allocator: SharedManager,
     activations: &'static Activations,
     collector: Collector,
     is_armed: bool,
@@ -56,13 +63,13 @@ impl Job {
     fn new() -> Self {
         let (backend, limits) =
             (Simulated::new(64 * GIB), Limits { budget: Some(8 * GIB), cap: None, spill: 16 * GIB });
-        let allocator = Shared::new(Allocator::new(Box::new(backend.clone()), limits).unwrap());
+        let allocator = SharedManager::new(Manager::new(Box::new(backend.clone()), limits).unwrap());
         let (activations, collector) = (Box::leak(Box::default()), Collector::default());
         Self { backend, allocator, activations, collector, is_armed: false, gradient_bytes: 0 }
     }
 
     fn allocate(&self, bytes: u64) -> Address {
-        let block = self.allocator.allocate(bytes, MAIN, &self.collector).unwrap();
+        let block = self.allocator.allocate(Request::new(bytes, MAIN), &self.collector).unwrap();
         if self.collector.is_scheduled.take() {
             self.allocator.lock().settle(0, Duration::from_millis(100), None).unwrap();
         }
@@ -85,17 +92,16 @@ impl Job {
             let block = self.allocate(layer_bytes);
             self.activations.0.lock().unwrap().push(block);
             let mut allocator = self.allocator.lock();
-            let serial = self.is_armed.then(|| allocator.note_saved(block, MAIN)).flatten();
-            serials
-                .push(serial.filter(|&serial| {
-                    allocator.seal_saved(serial, Seal { storages: self.activations, ticket: layer })
-                }));
+            let serial = self.is_armed.then(|| allocator.activations().note_saved(block, MAIN)).flatten();
+            serials.push(
+                serial.filter(|&serial| allocator.activations().seal_saved(serial, seal(self.activations, layer))),
+            );
         }
         let temporary = self.allocate(surge);
         self.allocator.lock().free(temporary);
         for serial in serials.into_iter().rev() {
             let mut allocator = self.allocator.lock();
-            allocator.recall_saved(serial, true, MAIN).unwrap();
+            allocator.activations().recall_saved(serial, true, MAIN).unwrap();
             allocator.free(self.activations.0.lock().unwrap().pop().unwrap()).unwrap();
         }
     }
@@ -164,7 +170,7 @@ fn a_pass_that_offloads_too_little_collects_only_for_old_garbage() {
         assert_eq!((job.collector.looks.get(), job.collections() - before), (1, u64::from(has_old_garbage)));
     }
     job.collector = Collector::default();
-    job.allocator.lock().expect_garbage();
+    job.allocator.lock().garbage().expect();
     let before = job.collections();
     job.step(160 * MIB, 3 * GIB);
     assert_eq!((job.collector.looks.get(), job.collections() - before), (0, 1));

@@ -4,42 +4,49 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, Allocator, GIB, Limits, MIB, NoRelief, Roles, Seal, Shared, Stopped, Storages, Stream};
+use elbowroom_core::{
+    Address, GIB, Limits, MIB, Manager, NoHandler, Request, Roles, Seal, SharedManager, Stopped, Storages, Stream,
+};
 
 const MAIN: Stream = Stream::new(0);
 const SIDE: Stream = Stream::new(1);
 /// The allocator never hears of it.
 const UNKNOWN: Stream = Stream::new(2);
 
-fn gpu(budget: Option<u64>, spill: u64, lacks_record_all: bool) -> (Simulated, Shared) {
+fn gpu(budget: Option<u64>, spill: u64, lacks_record_all: bool) -> (Simulated, SharedManager) {
     let backend = Simulated::new(64 * GIB);
     backend.device().lacks_record_all = lacks_record_all;
-    let allocator = Allocator::new(Box::new(backend.clone()), Limits { budget, cap: None, spill }).unwrap();
-    (backend, Shared::new(allocator))
+    let allocator = Manager::new(Box::new(backend.clone()), Limits { budget, cap: None, spill }).unwrap();
+    (backend, SharedManager::new(allocator))
 }
 
-fn allocate(allocator: &Shared, mib: u64, stream: Stream) -> Address {
-    allocator.allocate(mib * MIB, stream, &NoRelief).unwrap()
+fn allocate(allocator: &SharedManager, mib: u64, stream: Stream) -> Address {
+    allocator.allocate(Request::new(mib * MIB, stream), &NoHandler).unwrap()
 }
 
 struct Activation(AtomicU64);
 
 impl Storages for Activation {
-    fn repoint(&self, _: u64, to: Address) -> bool {
+    unsafe fn repoint(&self, _: u64, to: Address) -> bool {
         self.0.store(to, Relaxed);
         true
     }
 }
 
-fn save(allocator: &Shared, block: Address) -> (u64, &'static Activation) {
+fn seal(storages: &'static dyn Storages, ticket: u64) -> Seal {
+    // SAFETY: these storages are only numbers in a table.
+    unsafe { Seal::new(storages, ticket) }
+}
+
+fn save(allocator: &SharedManager, block: Address) -> (u64, &'static Activation) {
     let (activation, mut allocator) = (&*Box::leak(Box::new(Activation(block.into()))), allocator.lock());
-    let serial = allocator.note_saved(block, MAIN).unwrap();
-    assert!(allocator.seal_saved(serial, Seal { storages: activation, ticket: 0 }));
+    let serial = allocator.activations().note_saved(block, MAIN).unwrap();
+    assert!(allocator.activations().seal_saved(serial, seal(activation, 0)));
     (serial, activation)
 }
 
 #[test]
-fn a_busy_guest_is_waited_on_only_when_memory_is_out() {
+fn a_busy_second_stream_is_waited_on_only_when_memory_is_out() {
     for (budget, waits) in [(None, false), (Some(100 * MIB), true)] {
         let (backend, allocator) = gpu(budget, 0, false);
         let block = allocate(&allocator, 100, MAIN);
@@ -80,7 +87,7 @@ fn an_offload_comes_after_every_reader_and_writer() {
         assert_eq!(allocate(&allocator, 64, MAIN), block);
         backend.device().write(MAIN, block..block + 64 * MIB, 8);
         allocator.lock().free(block);
-        allocator.lock().recall_saved(Some(serial), true, SIDE).unwrap();
+        allocator.lock().activations().recall_saved(Some(serial), true, SIDE).unwrap();
         let back = activation.0.load(Relaxed);
         assert!(backend.device().holds(SIDE, back..back + 64 * MIB, 7));
     }
@@ -94,8 +101,8 @@ fn a_fetch_comes_after_the_readers_of_the_memory_that_it_takes() {
         let block = allocate(&allocator, 64, MAIN);
         backend.device().write(UNKNOWN, block..block + 64 * MIB, 7);
         allocator.lock().free(block);
-        allocator.lock().recall_saved(Some(serial), true, MAIN).unwrap();
-        assert_eq!(allocator.lock().saved_address(serial), Some(block));
+        allocator.lock().activations().recall_saved(Some(serial), true, MAIN).unwrap();
+        assert_eq!(allocator.lock().activations().saved_address(serial), Some(block));
     }
 }
 
@@ -104,23 +111,23 @@ fn a_fetch_comes_after_the_readers_of_the_memory_that_it_takes() {
 fn nothing_waits_behind_a_pending_collective_while_it_can_spill() {
     for lacks_record_all in [false, true] {
         let (backend, allocator) = gpu(Some(128 * MIB), GIB, lacks_record_all);
-        let [buffer, lent] = [32, 16].map(|mib| allocate(&allocator, mib, MAIN));
+        let [buffer, recorded] = [32, 16].map(|mib| allocate(&allocator, mib, MAIN));
         let (other, saved) = (allocate(&allocator, 16, SIDE), allocate(&allocator, 64, MAIN));
         backend.device().write(MAIN, saved..saved + 64 * MIB, 7);
         let collective = backend.device().launch(UNKNOWN, buffer..buffer + 1);
         backend.device().stalled = Some(collective);
-        allocator.lock().record_stream(lent, UNKNOWN);
-        [lent, other].into_iter().for_each(|block| _ = allocator.lock().free(block));
+        allocator.lock().record_stream(recorded, UNKNOWN);
+        [recorded, other].into_iter().for_each(|block| _ = allocator.lock().free(block));
         for _ in 0..6 {
             let (serial, activation) = save(&allocator, saved);
             let temporaries = [16, 64].map(|mib| allocate(&allocator, mib, MAIN));
             let mut allocator = allocator.lock();
             allocator.free(temporaries[1]);
-            allocator.recall_saved(Some(serial), true, MAIN).unwrap();
+            allocator.activations().recall_saved(Some(serial), true, MAIN).unwrap();
             assert!(activation.0.load(Relaxed) == saved && backend.device().holds(MAIN, saved..saved + 64 * MIB, 7));
             allocator.end_pass().unwrap();
-            if allocator.end_step().unwrap() {
-                allocator.rebalance(&Roles::default(), Stopped::Everybody).unwrap();
+            if allocator.long_lived().end_step().unwrap() {
+                allocator.long_lived().rebalance(&Roles::default(), Stopped::Everybody).unwrap();
             }
             assert!(!backend.device().follows(MAIN, collective), "the stream that the peer waits for is stuck");
         }
@@ -169,7 +176,7 @@ fn the_driver_calls_for_each_stream_do_not_grow_with_their_number() {
     for budget in [None, Some(64 * MIB)] {
         let (backend, allocator) = gpu(budget, 0, false);
         for handle in 0..20_000 {
-            let block = allocator.allocate(512, Stream::new(handle), &NoRelief).unwrap();
+            let block = allocator.allocate(Request::new(512, Stream::new(handle)), &NoHandler).unwrap();
             allocator.lock().free(block);
         }
         assert!(backend.device().calls < 20_000 * 12);

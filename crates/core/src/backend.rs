@@ -25,9 +25,9 @@ pub struct Page {
     pub tier: Tier,
 }
 
-/// A page as a view borrows it.
+/// A page as a view maps it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Loan {
+pub struct Alias {
     pub page: Page,
     /// Where the page is mapped in the heap.
     pub home: Address,
@@ -114,12 +114,12 @@ pub trait Backend: Send {
     fn unmap(&mut self, at: Address, page: Page) -> Result<(), Fault>;
 
     /// Maps a page of the heap into a view. The contents of the used part need not survive.
-    fn lend(&mut self, at: Address, loan: &Loan) -> Result<(), Fault> {
-        self.map(at, loan.page)
+    fn map_alias(&mut self, at: Address, alias: &Alias) -> Result<(), Fault> {
+        self.map(at, alias.page)
     }
 
-    /// Comes before the `unmap` of a lent page. Without aliasing, its used part is still free at home.
-    fn take_back(&mut self, _at: Address, _loan: &Loan) {}
+    /// Comes before the `unmap` of a page of a view. Without aliasing, its used part is still free in the heap.
+    fn release_alias(&mut self, _at: Address, _loan: &Alias) {}
 
     /// Makes a range of whole mapped pages readable and writable, by this device and its peers.
     fn grant(&mut self, range: Range<Address>) -> Result<(), Fault>;
@@ -154,7 +154,11 @@ pub trait Backend: Send {
 
     /// Turns the spill page at `at` into device memory while other threads go on reading and writing it. Only the
     /// contents of `live` are kept. The page may be destroyed once this has been done at each of its addresses.
-    fn return_unseen(&mut self, _at: Address, _page: Page, _live: &[Range<Address>]) -> Result<(), Fault> {
+    ///
+    /// # Safety
+    /// `page` must be mapped at `at`, and `live` must cover all of it that is in use.
+    #[expect(unsafe_code)]
+    unsafe fn return_unseen(&mut self, _at: Address, _page: Page, _live: &[Range<Address>]) -> Result<(), Fault> {
         Err(Fault::Failed("this memory cannot move while it is in use".into()))
     }
 
@@ -162,19 +166,33 @@ pub trait Backend: Send {
     fn copy_stream(&mut self, to: Tier) -> Result<Stream, Fault>;
 
     /// Queues a copy between ranges that do not overlap. They need no alignment.
-    fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
+    ///
+    /// # Safety
+    /// Both ranges must stay mapped until the copy has ended, and nothing else may use the target meanwhile.
+    #[expect(unsafe_code)]
+    unsafe fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
 
     /// `copy` from the device to spill pages, a little slower, for when `grant` will be called before it has ended.
-    fn copy_giving_way(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
-        self.copy(stream, from, to, bytes)
+    ///
+    /// # Safety
+    /// As for `copy`.
+    #[expect(unsafe_code)]
+    unsafe fn copy_giving_way(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.copy(stream, from, to, bytes) }
     }
 
-    /// The speed of `copy`, in bytes a second. Others may be writing the source, and the target is unused.
-    fn measure_copy(&mut self, from: Address, to: Address, bytes: u64) -> Result<u64, Fault> {
+    /// The speed of `copy`, in bytes a second. Others may be writing the source.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    #[expect(unsafe_code)]
+    unsafe fn measure_copy(&mut self, from: Address, to: Address, bytes: u64) -> Result<u64, Fault> {
         let stream = self.copy_stream(Tier::Spill)?;
         let mut time = |copies| {
             let start = self.now();
-            (0..copies).try_for_each(|_| self.copy(stream, from, to, bytes))?;
+            // SAFETY: passed on to the caller.
+            (0..copies).try_for_each(|_| unsafe { self.copy(stream, from, to, bytes) })?;
             let event = self.record(stream)?;
             let finished = self.finish(event);
             self.recycle(event);

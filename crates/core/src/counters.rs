@@ -36,7 +36,7 @@ impl Gauge {
 /// The blocks of one size class.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Class {
+pub struct SizeClass {
     pub blocks: Gauge,
     pub live: Gauge,
     pub allocated: Gauge,
@@ -56,22 +56,22 @@ pub struct Tally {
 /// What another allocator in this process holds on the device. It counts in every figure and against the budget.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Foreign {
+pub struct StockUsage {
     /// Small, then large.
-    pub classes: [ForeignClass; 2],
+    pub classes: [StockSizeClass; 2],
     pub reserved: u64,
     pub segments: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct ForeignClass {
+pub struct StockSizeClass {
     pub blocks: u64,
     pub live: u64,
     pub allocated: u64,
 }
 
-impl Foreign {
+impl StockUsage {
     pub fn cached(&self) -> u64 {
         self.reserved.saturating_sub(self.classes.iter().map(|class| class.allocated).sum())
     }
@@ -94,9 +94,9 @@ pub struct Peaks {
 #[repr(C)]
 pub struct Counters {
     /// All blocks, then PyTorch's two classes: those up to 1 MiB, and larger ones.
-    pub classes: [Class; 3],
+    pub classes: [SizeClass; 3],
     pub reserved: Gauge,
-    /// Device pages, and the foreign allocator's segments.
+    /// Device pages, and the stock allocator's segments.
     pub segments: Gauge,
     pub spilled: Gauge,
     /// Bytes of idle pages mapped at a new address.
@@ -123,7 +123,7 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub fn all(&self) -> &Class {
+    pub fn all(&self) -> &SizeClass {
         &self.classes[0]
     }
 
@@ -178,7 +178,7 @@ impl Counters {
             class.allocated.add(bytes);
         });
         if self.all().pending.blocks > 0 {
-            self.each_class(bytes, |Class { blocks, allocated, pending, active_peak, .. }| {
+            self.each_class(bytes, |SizeClass { blocks, allocated, pending, active_peak, .. }| {
                 active_peak.blocks = active_peak.blocks.max(blocks.current + pending.blocks);
                 active_peak.bytes = active_peak.bytes.max(allocated.current + pending.bytes);
             });
@@ -194,22 +194,22 @@ impl Counters {
     }
 
     pub(crate) fn deferred(&mut self, bytes: u64) {
-        self.each_class(bytes, |Class { pending, .. }| {
+        self.each_class(bytes, |SizeClass { pending, .. }| {
             (pending.blocks, pending.bytes) = (pending.blocks + 1, pending.bytes + bytes)
         });
     }
 
     pub(crate) fn settled(&mut self, bytes: u64) {
-        self.each_class(bytes, |Class { pending, .. }| {
+        self.each_class(bytes, |SizeClass { pending, .. }| {
             (pending.blocks, pending.bytes) = (pending.blocks - 1, pending.bytes - bytes)
         });
     }
 
-    pub(crate) fn follow_foreign(&mut self, before: &Foreign, after: &Foreign) {
-        let with_total = |foreign: &Foreign| {
-            let [small, large] = foreign.classes;
+    pub(crate) fn follow_stock(&mut self, before: &StockUsage, after: &StockUsage) {
+        let with_total = |stock: &StockUsage| {
+            let [small, large] = stock.classes;
             let (blocks, allocated) = (small.blocks + large.blocks, small.allocated + large.allocated);
-            [ForeignClass { blocks, live: foreign.live(), allocated }, small, large]
+            [StockSizeClass { blocks, live: stock.live(), allocated }, small, large]
         };
         for ((class, before), after) in self.classes.iter_mut().zip(with_total(before)).zip(with_total(after)) {
             class.blocks.shift(before.blocks, after.blocks);
@@ -220,7 +220,7 @@ impl Counters {
         self.segments.shift(before.segments, after.segments);
     }
 
-    fn each_class(&mut self, bytes: u64, update: impl Fn(&mut Class)) {
+    fn each_class(&mut self, bytes: u64, update: impl Fn(&mut SizeClass)) {
         update(&mut self.classes[0]);
         update(&mut self.classes[1 + usize::from(bytes > MIB)]);
     }

@@ -1,6 +1,7 @@
-//! The allocator: placement, pages, streams, the budget and counters. It handles integers only, and reaches memory
-//! through a [`Backend`]. `docs/architecture.md` explains the design.
-#![forbid(unsafe_code)]
+//! One device's memory: the allocator, the policies that decide what stays on the device, and the pressure ladder.
+//! It handles integers only, and reaches memory through a [`Backend`]. `docs/architecture.md` explains the design.
+// The exceptions are the calls that copy memory or change a storage's address.
+#![deny(unsafe_code)]
 
 mod allocator;
 mod backend;
@@ -9,6 +10,7 @@ mod device;
 mod ladder;
 mod limits;
 mod lock;
+mod manager;
 mod movement;
 mod placement;
 mod policy;
@@ -17,15 +19,21 @@ mod size;
 mod throttle;
 
 pub use allocator::{
-    Allocator, BlockState, Exposure, LiveBlock, Roles, Seal, Segment, SegmentBlock, Settlement, Share, Stopped,
-    Storages,
+    Allocator, AllocatorEvent, AllocatorListener, BlockState, Exposure, LiveBlock, Request, Segment, SegmentBlock,
+    Share, Stopped,
 };
-pub use backend::{Address, Backend, Event, Fault, Geometry, Loan, Page, Stream, Tier};
-pub use counters::{Class, Counters, Foreign, ForeignClass, Gauge, Peaks, Tally};
+pub use backend::{Address, Alias, Backend, Event, Fault, Geometry, Page, Stream, Tier};
+pub use counters::{Counters, Gauge, Peaks, SizeClass, StockSizeClass, StockUsage, Tally};
 pub use device::Device;
-pub use ladder::{NoRelief, Relief};
+pub use ladder::{NoHandler, OutOfMemoryHandler, StockRequest, StockStep};
 pub use limits::{Bound, Limits, Refusal, Shortfall};
-pub use policy::batch_search::BatchSearch;
-pub use shared::{Locked, Poisoned, Shared};
+pub use manager::Manager;
+pub use policy::{
+    activations::{Activations, Seal, Storages},
+    batch_search::BatchSearch,
+    garbage::{CollectionOutcome, Garbage},
+    long_lived::{LongLived, Roles},
+};
+pub use shared::{ManagerGuard, Poisoned, SharedManager};
 pub use size::{Budget, Bytes, GIB, MIB, Size, SizeError};
-pub use throttle::Pace;
+pub use throttle::Throttle;

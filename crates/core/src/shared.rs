@@ -1,4 +1,4 @@
-//! A device's allocator behind its lock.
+//! A device's manager behind its lock.
 
 use std::{
     ops::{Deref, DerefMut},
@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    Allocator,
+    Manager,
     lock::{Mutex, MutexGuard, lock},
 };
 
@@ -17,37 +17,37 @@ use crate::{
 #[error("elbowroom has a bug, printed above. Report it, and run without elbowroom")]
 pub struct Poisoned;
 
-pub struct Shared {
-    allocator: Mutex<Allocator>,
+pub struct SharedManager {
+    manager: Mutex<Manager>,
     is_poisoned: AtomicBool,
 }
 
-/// The lock on a device's allocator. A panic while it is held poisons it for good.
-pub struct Locked<'a> {
-    allocator: MutexGuard<'a, Allocator>,
+/// The lock on a device's manager. A panic while it is held poisons it for good.
+pub struct ManagerGuard<'a> {
+    manager: MutexGuard<'a, Manager>,
     is_poisoned: &'a AtomicBool,
     was_panicking: bool,
 }
 
-impl Shared {
-    pub fn new(allocator: Allocator) -> Self {
-        Self { allocator: Mutex::new(allocator), is_poisoned: AtomicBool::new(false) }
+impl SharedManager {
+    pub fn new(manager: Manager) -> Self {
+        Self { manager: Mutex::new(manager), is_poisoned: AtomicBool::new(false) }
     }
 
     /// Unwinds if the lock is poisoned. Nothing that can run user code may be called while it is held.
     #[inline]
-    pub fn lock(&self) -> Locked<'_> {
+    pub fn lock(&self) -> ManagerGuard<'_> {
         self.lock_unless_poisoned().unwrap_or_else(|poisoned| resume_unwind(Box::new(poisoned.to_string())))
     }
 
     /// For callers that must not unwind.
     #[inline]
-    pub fn lock_unless_poisoned(&self) -> Result<Locked<'_>, Poisoned> {
-        let allocator = lock(&self.allocator);
+    pub fn lock_unless_poisoned(&self) -> Result<ManagerGuard<'_>, Poisoned> {
+        let manager = lock(&self.manager);
         if self.is_poisoned() {
             return Err(Poisoned);
         }
-        Ok(Locked { allocator, is_poisoned: &self.is_poisoned, was_panicking: panicking() })
+        Ok(ManagerGuard { manager, is_poisoned: &self.is_poisoned, was_panicking: panicking() })
     }
 
     #[inline]
@@ -56,7 +56,7 @@ impl Shared {
     }
 }
 
-impl Drop for Locked<'_> {
+impl Drop for ManagerGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         if panicking() && !self.was_panicking {
@@ -65,18 +65,18 @@ impl Drop for Locked<'_> {
     }
 }
 
-impl Deref for Locked<'_> {
-    type Target = Allocator;
+impl Deref for ManagerGuard<'_> {
+    type Target = Manager;
 
     #[inline]
-    fn deref(&self) -> &Allocator {
-        &self.allocator
+    fn deref(&self) -> &Manager {
+        &self.manager
     }
 }
 
-impl DerefMut for Locked<'_> {
+impl DerefMut for ManagerGuard<'_> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut Allocator {
-        &mut self.allocator
+    fn deref_mut(&mut self) -> &mut Manager {
+        &mut self.manager
     }
 }

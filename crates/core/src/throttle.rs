@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 /// The rest after a chore, as a multiple of what it took.
 const REST: u32 = 32;
 
-pub struct Pace {
+pub struct Throttle {
     last_took: Duration,
     next: Option<Instant>,
 }
 
-impl Pace {
+impl Throttle {
     pub const FRESH: Self = Self { last_took: Duration::ZERO, next: None };
 
     pub fn is_due(&self, now: Instant) -> bool {
@@ -33,11 +33,11 @@ mod tests {
 
     /// Offers a chore at each of `ticks`. Returns how many ran, and their share of the time.
     fn run(ticks: u32, took: impl Fn(u32) -> Duration) -> (u32, f64) {
-        let (mut pace, mut now, mut chores, mut busy) = (Pace::FRESH, Instant::now(), 0, Duration::ZERO);
+        let (mut throttle, mut now, mut chores, mut busy) = (Throttle::FRESH, Instant::now(), 0, Duration::ZERO);
         for _ in 0..ticks {
             now += TICK;
-            if pace.is_due(now) {
-                pace.note(now, now + took(chores));
+            if throttle.is_due(now) {
+                throttle.note(now, now + took(chores));
                 (now, busy, chores) = (now + took(chores), busy + took(chores), chores + 1);
             }
         }

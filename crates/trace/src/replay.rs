@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, path::Path};
 
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, Allocator, Counters, Device, Limits, Refusal, Shortfall, Stream};
+use elbowroom_core::{Address, Counters, Device, Limits, Manager, Refusal, Request, Shortfall, Stream};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -129,7 +129,7 @@ fn live_peaks(source: &mut dyn Source, progress: &mut dyn FnMut(f64)) -> Result<
 
 /// A trace says nothing of timing, so every stream's work counts as done at once.
 struct Player {
-    allocator: Allocator,
+    allocator: Manager,
     /// An empty block has no address.
     blocks: FxHashMap<u64, Option<Address>>,
     at_last_step: Counters,
@@ -139,7 +139,7 @@ struct Player {
 impl Player {
     fn new(limits: Limits) -> Self {
         let allocator =
-            Allocator::new(Box::new(Simulated::new(CAPACITY)), limits).expect("the simulated device has addresses");
+            Manager::new(Box::new(Simulated::new(CAPACITY)), limits).expect("the simulated device has addresses");
         let result = Replay { limits, ..Replay::default() };
         Self { allocator, blocks: FxHashMap::default(), at_last_step: Counters::default(), result }
     }
@@ -171,7 +171,9 @@ impl Player {
     }
 
     fn allocate(&mut self, bytes: u64, stream: Stream) -> Result<Address, Refusal> {
-        self.allocator.allocate(bytes, stream).or_else(|_| self.allocator.allocate_spilled(bytes, stream))
+        self.allocator
+            .allocate(Request::new(bytes, stream))
+            .or_else(|_| self.allocator.allocate_spilled(Request::new(bytes, stream)))
     }
 
     fn finish(self) -> Replay {

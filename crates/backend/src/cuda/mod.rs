@@ -287,17 +287,18 @@ impl Backend for Cuda {
         Ok(Stream { handle: self.copy_streams[to as usize], device: self.ordinal, transient: false })
     }
 
-    fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+    unsafe fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
         let _entered = self.enter(self.ordinal)?;
         call!(self.api, cuMemcpyAsync(to, from, bytes, stream.handle))
     }
 
     /// The driver writes page tables with the engine that copies off the device, and a busy stream keeps that engine
     /// for a millisecond for each page. A stream gives it up while it waits for a copy in the other direction.
-    fn copy_giving_way(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+    unsafe fn copy_giving_way(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
         let _entered = self.enter(self.ordinal)?;
         if self.sink == 0 && call!(self.api, cuMemAlloc_v2(&mut self.sink, 4)).is_err() {
-            return self.copy(stream, from, to, bytes);
+            // SAFETY: passed on to the caller.
+            return unsafe { self.copy(stream, from, to, bytes) };
         }
         (0..bytes).step_by(STRETCH as usize).try_for_each(|done| {
             call!(self.api, cuMemcpyAsync(to + done, from + done, STRETCH.min(bytes - done), stream.handle))?;

@@ -8,7 +8,7 @@ mod system;
 
 use std::{collections::HashSet, ops::Range};
 
-use elbowroom_core::{Address, Backend, Event, Fault, Geometry, Loan, MIB, Page, Stream, Tier};
+use elbowroom_core::{Address, Alias, Backend, Event, Fault, Geometry, MIB, Page, Stream, Tier};
 use spill_file::SpillFile;
 pub use spill_file::directory_on_disk;
 use system::Move;
@@ -42,8 +42,8 @@ impl Host {
     }
 }
 
-fn is_whole(loan: &Loan) -> bool {
-    loan.used == (0..loan.page.bytes)
+fn is_whole(alias: &Alias) -> bool {
+    alias.used == (0..alias.page.bytes)
 }
 
 impl Drop for Host {
@@ -104,31 +104,31 @@ impl Backend for Host {
         Ok(())
     }
 
-    fn lend(&mut self, at: Address, loan: &Loan) -> Result<(), Fault> {
-        if loan.page.tier == Tier::Spill {
-            return self.map(at, loan.page);
+    fn map_alias(&mut self, at: Address, alias: &Alias) -> Result<(), Fault> {
+        if alias.page.tier == Tier::Spill {
+            return self.map(at, alias.page);
         }
-        self.assert_owns(at, loan.page.bytes);
-        self.assert_owns(loan.home, loan.page.bytes);
+        self.assert_owns(at, alias.page.bytes);
+        self.assert_owns(alias.home, alias.page.bytes);
         // SAFETY: checked above, and the used part of the page is free at home.
         unsafe {
-            match if is_whole(loan) { system::move_frames(loan.home, at, loan.page.bytes) } else { Move::Refused } {
+            match if is_whole(alias) { system::move_frames(alias.home, at, alias.page.bytes) } else { Move::Refused } {
                 Move::Done => _ = self.borrowers.insert(at),
                 // What cannot move is dropped at home, and faults in afresh in the view.
-                Move::Refused => system::discard(loan.home + loan.used.start, loan.used.end - loan.used.start),
-                Move::LostTarget => return system::vacate(at, loan.page.bytes).and(Err(Fault::Exhausted)),
+                Move::Refused => system::discard(alias.home + alias.used.start, alias.used.end - alias.used.start),
+                Move::LostTarget => return system::vacate(at, alias.page.bytes).and(Err(Fault::Exhausted)),
             }
         }
         Ok(())
     }
 
-    fn take_back(&mut self, at: Address, loan: &Loan) {
-        self.assert_owns(at, loan.page.bytes);
-        self.assert_owns(loan.home, loan.page.bytes);
+    fn release_alias(&mut self, at: Address, alias: &Alias) {
+        self.assert_owns(at, alias.page.bytes);
+        self.assert_owns(alias.home, alias.page.bytes);
         // SAFETY: checked above, the page is still unused at home, and `unmap` comes next.
         unsafe {
-            if self.borrowers.remove(&at) && system::move_frames(at, loan.home, loan.page.bytes) == Move::LostTarget {
-                system::move_mapping(at, loan.home, loan.page.bytes);
+            if self.borrowers.remove(&at) && system::move_frames(at, alias.home, alias.page.bytes) == Move::LostTarget {
+                system::move_mapping(at, alias.home, alias.page.bytes);
             }
         }
     }
@@ -157,7 +157,7 @@ impl Backend for Host {
 
     /// A private mapping replaces the shared one in one step and shows the same bytes. A write then gives a frame a
     /// copy in memory, which the kernel does atomically for every thread and system call.
-    fn return_unseen(&mut self, at: Address, page: Page, live: &[Range<Address>]) -> Result<(), Fault> {
+    unsafe fn return_unseen(&mut self, at: Address, page: Page, live: &[Range<Address>]) -> Result<(), Fault> {
         self.assert_owns(at, page.bytes);
         assert!(live.iter().all(|range| at <= range.start && range.end <= at + page.bytes), "outside the page");
         // SAFETY: checked above, and the page is mapped there.
@@ -172,7 +172,7 @@ impl Backend for Host {
         Ok(Stream::new(u64::MAX))
     }
 
-    fn copy(&mut self, _: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+    unsafe fn copy(&mut self, _: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
         self.assert_owns(from, bytes);
         self.assert_owns(to, bytes);
         // SAFETY: checked above, and by the contract both ranges are mapped and apart.

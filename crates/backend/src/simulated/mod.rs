@@ -129,7 +129,7 @@ impl Backend for Simulated {
         Ok(Stream::new(u64::MAX - to as u64))
     }
 
-    fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+    unsafe fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
         let mut device = self.stream_call()?;
         let contents = device.read(stream, from..from + bytes);
         device.write(stream, to..to + bytes, u64::MAX);
@@ -139,11 +139,12 @@ impl Backend for Simulated {
         Ok(())
     }
 
-    fn copy_giving_way(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
-        self.copy(stream, from, to, bytes).inspect(|()| self.device().copies_giving_way += 1)
+    unsafe fn copy_giving_way(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
+        // SAFETY: no real memory is touched.
+        unsafe { self.copy(stream, from, to, bytes) }.inspect(|()| self.device().copies_giving_way += 1)
     }
 
-    fn measure_copy(&mut self, _: Address, _: Address, _: u64) -> Result<u64, Fault> {
+    unsafe fn measure_copy(&mut self, _: Address, _: Address, _: u64) -> Result<u64, Fault> {
         Ok(BUS_BYTES_PER_SECOND)
     }
 

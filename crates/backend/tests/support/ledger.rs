@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use elbowroom_core::{Address, Backend, Event, Fault, Geometry, Loan, Page, Stream, Tier};
+use elbowroom_core::{Address, Alias, Backend, Event, Fault, Geometry, Page, Stream, Tier};
 
 static HEAP_BYTES: AtomicUsize = AtomicUsize::new(0);
 
@@ -89,6 +89,12 @@ impl Audited {
 }
 
 macro_rules! forward {
+    ($(unsafe fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {
+        $(unsafe fn $name(&mut self, $($argument: $kind),*) -> $result {
+            // SAFETY: passed on to the caller.
+            unsafe { self.0.$name($($argument),*) }
+        })*
+    };
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {
         $(fn $name(&mut self, $($argument: $kind),*) -> $result { self.0.$name($($argument),*) })*
     };
@@ -125,9 +131,9 @@ impl Backend for Audited {
         self.noted(mapped, |ledger| ledger.note_mapping(at, page))
     }
 
-    fn lend(&mut self, at: Address, loan: &Loan) -> Result<(), Fault> {
-        let lent = self.0.lend(at, loan);
-        self.noted(lent, |ledger| ledger.note_mapping(at, loan.page))
+    fn map_alias(&mut self, at: Address, alias: &Alias) -> Result<(), Fault> {
+        let pool_segments = self.0.map_alias(at, alias);
+        self.noted(pool_segments, |ledger| ledger.note_mapping(at, alias.page))
     }
 
     fn unmap(&mut self, at: Address, page: Page) -> Result<(), Fault> {
@@ -162,20 +168,23 @@ impl Backend for Audited {
     }
 
     forward! {
+        unsafe fn copy(stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
+        unsafe fn copy_giving_way(stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
+        unsafe fn measure_copy(from: Address, to: Address, bytes: u64) -> Result<u64, Fault>;
+        unsafe fn return_unseen(at: Address, page: Page, live: &[Range<Address>]) -> Result<(), Fault>;
+    }
+
+    forward! {
         fn available(tier: Tier) -> Result<u64, Fault>;
-        fn take_back(at: Address, loan: &Loan) -> ();
+        fn release_alias(at: Address, alias: &Alias) -> ();
         fn grant(range: Range<Address>) -> Result<(), Fault>;
         fn add_peer(device: i32) -> ();
         fn prepare_for_fork() -> Result<(), Fault>;
         fn copy_stream(to: Tier) -> Result<Stream, Fault>;
-        fn copy(stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
-        fn copy_giving_way(stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault>;
-        fn measure_copy(from: Address, to: Address, bytes: u64) -> Result<u64, Fault>;
         fn is_done(event: Event) -> Result<bool, Fault>;
         fn hold(stream: Stream, event: Event) -> Result<(), Fault>;
         fn finish(event: Event) -> Result<(), Fault>;
         fn finish_unless_stalled(event: Option<Event>, own: Option<Stream>) -> Result<bool, Fault>;
-        fn return_unseen(at: Address, page: Page, live: &[Range<Address>]) -> Result<(), Fault>;
         fn synchronize() -> Result<(), Fault>;
     }
 }

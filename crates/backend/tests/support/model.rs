@@ -10,8 +10,8 @@ use std::{collections::HashMap, ops::Range, sync::Mutex};
 
 use elbowroom_backend::Simulated;
 use elbowroom_core::{
-    Address, Allocator, BlockState, Exposure, Fault, Foreign, Limits, MIB, Page, Refusal, Roles, Seal, Stopped,
-    Storages, Stream, Tier,
+    Address, BlockState, Exposure, Fault, Limits, MIB, Manager, Page, Refusal, Request, Roles, Seal, StockUsage,
+    Stopped, Storages, Stream, Tier,
 };
 
 pub const CAPACITY: u64 = 256 * MIB;
@@ -37,11 +37,11 @@ pub enum Operation {
         stream: usize,
     },
     Free(usize),
-    Lend {
+    RecordStream {
         block: usize,
         stream: usize,
     },
-    LendToPeer {
+    RecordPeerStream {
         block: usize,
         stream: usize,
     },
@@ -63,7 +63,7 @@ pub enum Operation {
     Drain(usize),
     EmptyCache,
     ToggleCapture,
-    ForeignHolds(u64),
+    StockHolds(u64),
     /// Other processes take this much of the card, as far as it is free.
     OthersHold(u64),
     /// Leaves the block to autograd alone.
@@ -83,10 +83,15 @@ pub enum Operation {
 struct Pointers(Mutex<HashMap<u64, Address>>);
 
 impl Storages for Pointers {
-    fn repoint(&self, number: u64, to: Address) -> bool {
+    unsafe fn repoint(&self, number: u64, to: Address) -> bool {
         // The program reaches some saved tensors again after they were sealed.
         !number.is_multiple_of(7) && self.0.lock().unwrap().insert(number, to).is_some()
     }
+}
+
+fn seal(storages: &'static dyn Storages, ticket: u64) -> Seal {
+    // SAFETY: these storages are only numbers in a table.
+    unsafe { Seal::new(storages, ticket) }
 }
 
 #[derive(Clone, Copy)]
@@ -106,12 +111,12 @@ fn stopped(bits: u64) -> Stopped {
 
 pub struct Model {
     pub backend: Simulated,
-    pub allocator: Allocator,
+    pub allocator: Manager,
     live: Vec<Block>,
     pointers: &'static Pointers,
     /// Unannounced reads: the block's number, its own stream, and the reader.
     reads: Vec<(u64, Stream, Stream)>,
-    foreign: u64,
+    stock: u64,
     others: u64,
     has_peer: bool,
 }
@@ -119,14 +124,14 @@ pub struct Model {
 impl Model {
     pub fn new(limits: Limits) -> Self {
         let backend = Simulated::new(CAPACITY);
-        let allocator = Allocator::new(Box::new(backend.clone()), limits).unwrap();
+        let allocator = Manager::new(Box::new(backend.clone()), limits).unwrap();
         Self {
             backend,
             allocator,
             live: Vec::new(),
             pointers: Box::leak(Box::default()),
             reads: Vec::new(),
-            foreign: 0,
+            stock: 0,
             others: 0,
             has_peer: false,
         }
@@ -183,7 +188,7 @@ impl Model {
         }
         self.apply(Operation::EmptyCache);
         assert_eq!(self.backend.device().resources(), [0, 0, 0], "pages, mappings or events leaked");
-        assert_eq!(self.allocator.counters().reserved.current, self.foreign);
+        assert_eq!(self.allocator.counters().reserved.current, self.stock);
         assert_eq!(self.allocator.counters().all().pending.bytes, 0);
     }
 
@@ -196,8 +201,8 @@ impl Model {
         match operation {
             Operation::Allocate { bytes, stream } => self.allocate(bytes, STREAMS[stream])?,
             Operation::Free(_)
-            | Operation::Lend { .. }
-            | Operation::LendToPeer { .. }
+            | Operation::RecordStream { .. }
+            | Operation::RecordPeerStream { .. }
             | Operation::ReadUnannounced { .. }
             | Operation::Expose { .. }
             | Operation::Touch { .. }
@@ -210,13 +215,15 @@ impl Model {
                 assert_eq!(self.allocator.free(self.range(block).start), Some(block.bytes.next_multiple_of(512)));
                 assert_eq!(self.allocator.free(self.range(block).start), None, "freed twice");
             }
-            Operation::Lend { block, stream } => self.lend(self.live[block % count], STREAMS[stream]),
-            Operation::LendToPeer { block, stream } => {
+            Operation::RecordStream { block, stream } => {
+                self.use_on_another_stream(self.live[block % count], STREAMS[stream])
+            }
+            Operation::RecordPeerStream { block, stream } => {
                 if !self.has_peer {
                     self.allocator.add_peer(1)?;
                     self.has_peer = true;
                 }
-                self.lend(self.live[block % count], PEER_STREAMS[stream]);
+                self.use_on_another_stream(self.live[block % count], PEER_STREAMS[stream]);
             }
             Operation::OthersHold(wanted) => {
                 let available = &mut self.backend.device().available[Tier::Device as usize];
@@ -241,20 +248,22 @@ impl Model {
             Operation::ToggleOldDriver => self.backend.device().lacks_record_all ^= true,
             Operation::Save(index) => {
                 let (address, block) = (self.range(self.live[index % count]).start, &mut self.live[index % count]);
-                let seal = Seal { storages: self.pointers, ticket: block.number };
+                let seal = seal(self.pointers, block.number);
                 if !block.is_sealed
-                    && let Some(serial) = self.allocator.note_saved(address, block.stream)
+                    && let Some(serial) = self.allocator.activations().note_saved(address, block.stream)
                 {
-                    (block.saved, block.is_sealed) = (Some(serial), self.allocator.seal_saved(serial, seal));
+                    (block.saved, block.is_sealed) =
+                        (Some(serial), self.allocator.activations().seal_saved(serial, seal));
                 }
             }
             Operation::Recall { block: index, stream } | Operation::Touch { block: index, stream } => {
                 let (block, stream) = (self.live[index % count], STREAMS[stream]);
                 self.backend.device().order_after(stream, block.stream);
                 self.live[index % count].is_sealed = false;
+                let address = self.range(block).start;
                 match operation {
-                    Operation::Recall { .. } => self.allocator.recall_saved(block.saved, true, stream)?,
-                    _ => self.allocator.touch(self.range(block).start, || stream)?,
+                    Operation::Recall { .. } => self.allocator.activations().recall_saved(block.saved, true, stream)?,
+                    _ => self.allocator.activations().touch(address, || stream)?,
                 }
                 self.read(block, stream);
                 self.reads.push((block.number, block.stream, stream));
@@ -262,26 +271,29 @@ impl Model {
             Operation::Drain(stream) => self.backend.device().drain(STREAMS[stream]),
             Operation::EmptyCache => self.allocator.empty_cache()?,
             Operation::ToggleCapture => self.set_capturing(!self.allocator.is_capturing()),
-            Operation::ForeignHolds(wanted) => {
+            Operation::StockHolds(wanted) => {
                 let limit = self.allocator.limits().budget.unwrap_or(CAPACITY);
-                self.foreign =
-                    wanted.min(self.foreign + limit.saturating_sub(self.allocator.counters().reserved.current));
-                self.allocator.set_foreign(Foreign { reserved: self.foreign, ..Foreign::default() });
+                self.stock = wanted.min(self.stock + limit.saturating_sub(self.allocator.counters().reserved.current));
+                self.allocator.set_stock_usage(StockUsage { reserved: self.stock, ..StockUsage::default() });
             }
             Operation::EndPass => _ = self.allocator.end_pass()?,
-            Operation::EndStep(bits) if self.allocator.end_step()? => {
+            Operation::EndStep(bits) if self.allocator.long_lived().end_step()? => {
                 let roles = Roles {
                     hot: self.picked(!bits & bits >> 1),
                     cold: self.picked(bits),
                     idle: self.picked(bits & bits >> 1 & bits >> 2),
                 };
-                self.allocator.rebalance(&roles, stopped(bits))?;
+                self.allocator.long_lived().rebalance(&roles, stopped(bits))?;
             }
             Operation::EndStep(_) => {}
             Operation::Park(bits) => {
-                self.allocator.park(Some(&self.picked(bits)), self.allocator.limits().spill, Exposure::Exported)?;
+                let (blocks, limit) = (self.picked(bits), self.allocator.limits().spill);
+                self.allocator.long_lived().park(Some(&blocks), limit, Exposure::Exported)?;
             }
-            Operation::Resume(bits) => self.allocator.resume(Some(&self.picked(bits)), Exposure::Exported)?,
+            Operation::Resume(bits) => {
+                let blocks = self.picked(bits);
+                self.allocator.long_lived().resume(Some(&blocks), Exposure::Exported)?;
+            }
         }
         Ok(())
     }
@@ -316,11 +328,12 @@ impl Model {
         );
     }
 
-    fn lend(&mut self, block: Block, stream: Stream) {
+    fn use_on_another_stream(&mut self, block: Block, stream: Stream) {
         if !block.is_sealed {
             self.backend.device().order_after(stream, block.stream);
             self.read(block, stream);
-            assert!(self.allocator.record_stream(self.range(block).start, stream));
+            let address = self.range(block).start;
+            assert!(self.allocator.record_stream(address, stream));
         }
     }
 
@@ -340,15 +353,15 @@ impl Model {
         for (.., reader) in self.reads.extract_if(.., is_due) {
             self.backend.device().order_after(stream, reader);
         }
-        let result = match self.allocator.allocate(bytes, stream) {
+        let result = match self.allocator.allocate(Request::new(bytes, stream)) {
             Err(Refusal::Full(shortfall)) => {
                 // Each live block can strand the rest of a page at each of its few ends.
                 let stranded = (self.live.len() as u64 * 4 + 2) * 2 * MIB + CAPACITY / 32;
                 let Limits { budget, spill, .. } = self.allocator.limits();
                 let room = budget.unwrap_or(CAPACITY).min(CAPACITY - self.others);
-                let is_honest = shortfall.live + self.foreign + bytes + stranded > room;
+                let is_honest = shortfall.live + self.stock + bytes + stranded > room;
                 assert!(is_honest || spill > 0 || self.may_fail() || self.allocator.is_capturing(), "{shortfall:?}");
-                self.allocator.allocate_spilled(bytes, stream)
+                self.allocator.allocate_spilled(Request::new(bytes, stream))
             }
             result => result,
         };
@@ -382,7 +395,7 @@ impl Model {
         assert_eq!(counters.all().allocated.current, sum(|block| block.bytes.next_multiple_of(512)));
         assert_eq!(counters.all().blocks.current, sum(|_| 1));
         assert_eq!(
-            counters.reserved.current - self.foreign,
+            counters.reserved.current - self.stock,
             CAPACITY - self.others - device.available[Tier::Device as usize]
         );
         assert!(!self.has_peer || self.live.iter().all(|&block| device.is_open_to(1, self.range(block))));

@@ -11,8 +11,8 @@ use std::{
 };
 
 use elbowroom_core::{
-    Address, Allocator, Backend, Bytes, Exposure, Limits, MIB, NoRelief, Refusal, Roles, Seal, Shared, Stopped,
-    Storages, Stream,
+    Address, Backend, Bytes, Exposure, Limits, MIB, Manager, NoHandler, Refusal, Request, Roles, Seal, SharedManager,
+    Stopped, Storages, Stream,
 };
 use fastrand::Rng;
 
@@ -57,18 +57,23 @@ struct Saved(Mutex<BTreeMap<u64, Address>>);
 static SAVED: Saved = Saved(Mutex::new(BTreeMap::new()));
 
 impl Storages for Saved {
-    fn repoint(&self, number: u64, to: Address) -> bool {
+    unsafe fn repoint(&self, number: u64, to: Address) -> bool {
         self.0.lock().unwrap().insert(number, to);
         true
     }
 }
 
+fn seal(storages: &'static dyn Storages, ticket: u64) -> Seal {
+    // SAFETY: these storages are only numbers in a table.
+    unsafe { Seal::new(storages, ticket) }
+}
+
 struct Soak<R> {
     rig: R,
-    allocator: Shared,
+    allocator: SharedManager,
     /// Orders streams, as a program would with events of its own.
     events: Mutex<Box<dyn Backend>>,
-    /// Locked for writing while live addresses change pages, and for reading by whoever queues work.
+    /// ManagerGuard for writing while live addresses change pages, and for reading by whoever queues work.
     device: RwLock<()>,
     exchange: Mutex<Vec<Block>>,
     upheaval_odds: u64,
@@ -103,7 +108,7 @@ impl<'a, R: Rig> Worker<'a, R> {
         match self.random.u32(..1000) {
             0..2 => self.save(),
             2..4 => self.recall(),
-            4..80 => self.lend(class),
+            4..80 => self.use_on_another_stream(class),
             80..110 => self.exchange(class),
             _ if self.random.usize(..KEPT[class]) >= self.kept[class].len() => self.allocate(class),
             _ => self.take(class).into_iter().for_each(|block| self.free(block, block.stream)),
@@ -126,7 +131,7 @@ impl<'a, R: Rig> Worker<'a, R> {
     fn allocate(&mut self, class: usize) {
         let largest = if class == 0 { 1 << self.random.u32(6..15) } else { 6 * MIB };
         let (bytes, stream) = (self.random.u64(1..largest), self.stream());
-        let address = match self.soak.allocator.allocate(bytes, stream, &NoRelief) {
+        let address = match self.soak.allocator.allocate(Request::new(bytes, stream), &NoHandler) {
             Err(Refusal::Full(_)) => return,
             allocated => allocated.unwrap(),
         };
@@ -161,10 +166,10 @@ impl<'a, R: Rig> Worker<'a, R> {
         assert!(self.soak.allocator.lock().free(block.address).is_some());
     }
 
-    fn lend(&mut self, class: usize) {
+    fn use_on_another_stream(&mut self, class: usize) {
         if let Some(&block) = self.random.choice(&self.kept[class]) {
-            let guest = self.streams[self.random.usize(..2)];
-            self.check(block, guest);
+            let other = self.streams[self.random.usize(..2)];
+            self.check(block, other);
         }
     }
 
@@ -182,14 +187,14 @@ impl<'a, R: Rig> Worker<'a, R> {
     /// Leaves a large block to the allocator, which may offload it.
     fn save(&mut self) {
         let Some(block) = (self.saved.len() < MOST_SAVED).then(|| self.take(1)).flatten() else { return };
-        SAVED.repoint(block.number, block.address);
+        SAVED.0.lock().unwrap().insert(block.number, block.address);
         // A read that nobody announces, which the move must wait for all the same.
         self.read(block, self.streams[1]);
         let mut allocator = self.soak.allocator.lock();
-        let serial = allocator.note_saved(block.address, block.stream);
+        let serial = allocator.activations().note_saved(block.address, block.stream);
         serial
             .into_iter()
-            .for_each(|serial| _ = allocator.seal_saved(serial, Seal { storages: &SAVED, ticket: block.number }));
+            .for_each(|serial| _ = allocator.activations().seal_saved(serial, seal(&SAVED, block.number)));
         self.saved.push((block, serial));
     }
 
@@ -198,9 +203,9 @@ impl<'a, R: Rig> Worker<'a, R> {
         // As a program must, before the block can be freed.
         self.order(block.stream, self.streams[1]);
         let mut allocator = self.soak.allocator.lock();
-        allocator.recall_saved(serial, true, block.stream).unwrap();
-        serial.into_iter().for_each(|serial| allocator.forget_saved(serial));
-        allocator.take_changed_saved();
+        allocator.activations().recall_saved(serial, true, block.stream).unwrap();
+        serial.into_iter().for_each(|serial| allocator.activations().forget_saved(serial));
+        allocator.activations().take_changed_saved();
         drop(allocator);
         let address = SAVED.0.lock().unwrap().remove(&block.number).unwrap();
         self.kept[1].push(Block { address, ..block });
@@ -223,15 +228,15 @@ impl<'a, R: Rig> Worker<'a, R> {
             }
             4..7 => allocator.end_pass().map(drop),
             7..9 => allocator.empty_cache(),
-            9..11 => allocator.end_step().and_then(|_| {
+            9..11 => allocator.long_lived().end_step().and_then(|_| {
                 let roles = Roles { hot: self.some_blocks(), cold: self.some_blocks(), idle: self.some_blocks() };
-                allocator.rebalance(&roles, Stopped::Everybody).map(drop)
+                allocator.long_lived().rebalance(&roles, Stopped::Everybody).map(drop)
             }),
             11 => allocator.backend().prepare_for_fork(),
-            12 => allocator.park(None, SPILL_LIMIT, Exposure::Captured),
-            13 => allocator.park(Some(&self.some_blocks()), SPILL_LIMIT, Exposure::Captured),
-            14 => allocator.resume(Some(&self.some_blocks()), Exposure::Captured),
-            _ => allocator.resume(None, Exposure::Captured),
+            12 => allocator.long_lived().park(None, SPILL_LIMIT, Exposure::Captured),
+            13 => allocator.long_lived().park(Some(&self.some_blocks()), SPILL_LIMIT, Exposure::Captured),
+            14 => allocator.long_lived().resume(Some(&self.some_blocks()), Exposure::Captured),
+            _ => allocator.long_lived().resume(None, Exposure::Captured),
         }
         .unwrap();
     }
@@ -270,7 +275,7 @@ pub fn nothing_drifts_in_a_soak<R: Rig>() {
     let (rig, ledger, start) = (R::default(), Arc::<Mutex<Ledger>>::default(), Instant::now());
     let limits = Limits { budget: Some(LARGEST_BUDGET / 2), cap: None, spill: SPILL_LIMIT };
     let soak = Soak {
-        allocator: Shared::new(Allocator::new(Box::new(Audited(rig.backend(), ledger.clone())), limits).unwrap()),
+        allocator: SharedManager::new(Manager::new(Box::new(Audited(rig.backend(), ledger.clone())), limits).unwrap()),
         events: Mutex::new(rig.backend()),
         rig,
         device: RwLock::default(),

@@ -1,37 +1,34 @@
-//! When the heap may take new pages, and how large they are.
+//! When the heap may take new pages.
 
 use super::Allocator;
 use crate::{
-    Address, Bound, Fault, Geometry, MIB, Refusal, Shortfall, Tier,
+    Address, Bound, Fault, MIB, Refusal, Shortfall, Tier,
     placement::heap::{Site, pool},
-    placement::streams::Lane,
+    placement::streams::StreamId,
 };
 
 /// Left on the device for the driver and libraries, which load kernels and make handles as the job goes.
 const HEADROOM: u64 = 512 * MIB;
-const PAGES_PER_HEAP: u64 = 1024;
-const PAGES_PER_FULL_HEAP: u64 = 512;
-const PAGES_PER_SPILL_LIMIT: u64 = 256;
 
 impl Allocator {
     /// Grows to fit `bytes` in one extent, if the heap stays near the peak of live bytes. A little slack spares most
     /// requests a view.
-    pub(super) fn grow_freely(&mut self, lane: Lane, bytes: u64) -> Result<bool, Fault> {
+    pub(super) fn grow_freely(&mut self, stream_id: StreamId, bytes: u64) -> Result<bool, Fault> {
         let peak = self.own_peak.max(self.recent_peak).max(self.own_live + bytes);
         // Other streams' free memory is of no use to this one, so it does not count against the slack.
-        let others = self.cached() - self.heap.layout.free_bytes(pool(lane, Tier::Device));
+        let others = self.cached() - self.heap.layout.free_bytes(pool(stream_id, Tier::Device));
         let slack = self.slack.target(peak).saturating_sub(self.driver.held(Tier::Device) - others);
-        let Some(site) = self.heap.site_for(lane, Tier::Device, bytes).filter(|site| site.bytes <= slack) else {
+        let Some(site) = self.heap.site_for(stream_id, Tier::Device, bytes).filter(|site| site.bytes <= slack) else {
             return Ok(false);
         };
         let room = self.room(Tier::Device, HEADROOM)?;
-        self.grow(site, (lane, Tier::Device), room.min(slack))
+        self.grow(site, (stream_id, Tier::Device), room.min(slack))
     }
 
     /// Grows towards a block of `bytes` that free pieces leave `missing` short.
     pub(super) fn grow_as_needed(
         &mut self,
-        (lane, tier): (Lane, Tier),
+        (stream_id, tier): (StreamId, Tier),
         bytes: u64,
         missing: u64,
     ) -> Result<bool, Fault> {
@@ -40,25 +37,25 @@ impl Allocator {
         if least > room {
             return Ok(false);
         }
-        let in_one_extent = self.heap.site_for(lane, tier, bytes).filter(|site| site.bytes <= least);
+        let in_one_extent = self.heap.site_for(stream_id, tier, bytes).filter(|site| site.bytes <= least);
         match in_one_extent.or_else(|| self.heap.any_site(tier, least)) {
             // Spill pages are slow to make and to map, so they are rounded up to full size.
-            Some(site) => self.grow(site, (lane, tier), if tier == Tier::Spill { room } else { site.bytes }),
+            Some(site) => self.grow(site, (stream_id, tier), if tier == Tier::Spill { room } else { site.bytes }),
             None => Ok(false),
         }
     }
 
     /// Grows the spill pages to fit `bytes` in one extent, if the limit allows.
-    pub(super) fn grow_off_device(&mut self, lane: Lane, bytes: u64) -> Result<(), Fault> {
-        if let Some(site) = self.heap.site_for(lane, Tier::Spill, bytes) {
+    pub(super) fn grow_off_device(&mut self, stream_id: StreamId, bytes: u64) -> Result<(), Fault> {
+        if let Some(site) = self.heap.site_for(stream_id, Tier::Spill, bytes) {
             let room = self.room(Tier::Spill, 0)?;
-            self.grow(site, (lane, Tier::Spill), room)?;
+            self.grow(site, (stream_id, Tier::Spill), room)?;
         }
         Ok(())
     }
 
     /// The bytes of device pages that this allocator may hold.
-    pub(super) fn device_size(&mut self) -> u64 {
+    pub(crate) fn device_size(&mut self) -> u64 {
         self.driver.held(Tier::Device) + self.room_to_grow().unwrap_or(0)
     }
 
@@ -74,10 +71,10 @@ impl Allocator {
     }
 
     /// Adds up to `bytes` of pages wherever there are addresses, as far as there is room.
-    pub(super) fn grow_anywhere(&mut self, (lane, tier): (Lane, Tier), bytes: u64) -> Result<(), Fault> {
+    pub(super) fn grow_anywhere(&mut self, (stream_id, tier): (StreamId, Tier), bytes: u64) -> Result<(), Fault> {
         let mut left = self.room(tier, self.headroom())?.min(bytes) / self.geometry.granule * self.geometry.granule;
         while let Some(site) = self.heap.any_site(tier, left).filter(|_| left > 0) {
-            if !self.grow(site, (lane, tier), site.bytes)? {
+            if !self.grow(site, (stream_id, tier), site.bytes)? {
                 break;
             }
             left -= site.bytes;
@@ -85,10 +82,10 @@ impl Allocator {
         Ok(())
     }
 
-    /// The lane with the most free memory, which is the one that trains.
-    pub(super) fn busiest_lane(&self) -> Lane {
-        let free = |&lane: &Lane| self.heap.layout.free_bytes(pool(lane, Tier::Device));
-        self.heap.lanes_with_free(Tier::Device).max_by_key(free).unwrap_or(Lane(0))
+    /// The stream with the most free memory, which is the one that trains.
+    pub(super) fn busiest_stream(&self) -> StreamId {
+        let free = |&stream_id: &StreamId| self.heap.layout.free_bytes(pool(stream_id, Tier::Device));
+        self.heap.streams_with_free(Tier::Device).max_by_key(free).unwrap_or(StreamId(0))
     }
 
     /// The bytes that could still be reserved.
@@ -97,7 +94,7 @@ impl Allocator {
     }
 
     /// Trying to place such a block would only fill both tiers.
-    pub(super) fn is_beyond_both_tiers(&mut self, bytes: u64) -> Result<bool, Fault> {
+    pub(crate) fn is_beyond_both_tiers(&mut self, bytes: u64) -> Result<bool, Fault> {
         let held = self.cached() + self.heap.free_bytes(Tier::Spill) + self.driver.counters.all().pending.bytes;
         let held = held + self.transfers.values().map(|transfer| transfer.copy.requested).sum::<u64>();
         let held = held + self.room_to_grow()?;
@@ -112,7 +109,7 @@ impl Allocator {
     }
 
     #[cold]
-    pub(super) fn shortfall(&mut self, requested: u64, spill_limit: Option<u64>) -> Refusal {
+    pub(crate) fn shortfall(&mut self, requested: u64, spill_limit: Option<u64>) -> Refusal {
         let available = match self.driver.backend.available(Tier::Device) {
             // A broken device must not pass for a full one, or the program would retry with less.
             Err(fault @ (Fault::Failed(_) | Fault::Driver(..))) => return fault.into(),
@@ -151,7 +148,7 @@ impl Allocator {
     }
 
     /// Adds pages at `site`, rounded up to whole ones if that takes no more than `most`.
-    fn grow(&mut self, mut site: Site, (lane, tier): (Lane, Tier), most: u64) -> Result<bool, Fault> {
+    fn grow(&mut self, mut site: Site, (stream_id, tier): (StreamId, Tier), most: u64) -> Result<bool, Fault> {
         if site.bytes > most {
             return Ok(false);
         }
@@ -160,7 +157,7 @@ impl Allocator {
             site.bytes = site.bytes.next_multiple_of(page_bytes);
         }
         let (start, first_page) = (self.driver.backend.now(), self.heap.start_of(site));
-        let grown = self.heap.grow(&mut self.driver, site, (lane, tier), page_bytes);
+        let grown = self.heap.grow(&mut self.driver, site, (stream_id, tier), page_bytes);
         if tier == Tier::Spill {
             self.driver.counters.spill_nanos += (self.driver.backend.now() - start).as_nanos() as u64;
             if grown.is_ok() && self.driver.counters.bus_bytes_per_second == 0 && self.captures == 0 {
@@ -175,22 +172,11 @@ impl Allocator {
 
     fn measure_the_bus(&mut self, unused_page: Address) {
         let Some((source, _)) = self.heap.all_pages().find(|(_, page)| page.tier == Tier::Device) else { return };
-        let speed = self.driver.backend.measure_copy(source, unused_page, self.geometry.granule);
+        #[expect(unsafe_code)]
+        // SAFETY: both are pages of the heap, and the target has no block yet.
+        let speed = unsafe { self.driver.backend.measure_copy(source, unused_page, self.geometry.granule) };
         // It only feeds estimates, so a failure just makes sure that no copy is left running.
         self.driver.counters.bus_bytes_per_second =
             speed.inspect_err(|_| self.driver.wait_before_teardown()).unwrap_or(0);
-    }
-
-    /// The driver's cost is per page, while each hole strands part of a page. So pages grow with the heap, except
-    /// under a limit, where the last fraction of a percent may decide whether the job fits.
-    pub(super) fn page_bytes(&self, tier: Tier, adding: u64) -> u64 {
-        let Geometry { granule, largest_page, .. } = self.geometry;
-        let share = match (tier, self.arming.sized_for) {
-            (Tier::Spill, _) => self.limits.spill / PAGES_PER_SPILL_LIMIT,
-            (Tier::Device, Some(size)) => size / PAGES_PER_FULL_HEAP,
-            (Tier::Device, None) if self.limits.bound().is_some() => granule,
-            (Tier::Device, None) => (self.driver.held(tier) + adding) / PAGES_PER_HEAP,
-        };
-        granule << (share.min(largest_page) / granule).max(1).ilog2()
     }
 }

@@ -34,10 +34,10 @@ pub struct Segment {
 pub struct LiveBlock {
     pub address: Address,
     pub requested: u64,
-    pub stream: u64,
+    pub stream: Stream,
     /// Counts the device's allocations from 1. Unlike the address, it is never reused and survives offloading.
     pub serial: u64,
-    /// As given to `set_origin`, or 0.
+    /// As in its `Request`.
     pub origin: u32,
 }
 
@@ -50,8 +50,8 @@ impl Allocator {
         Some(self.describe(address, self.live.get(address)?))
     }
 
-    fn describe(&self, address: Address, &Block { requested, serial, origin, lane, .. }: &Block) -> LiveBlock {
-        LiveBlock { address, requested, stream: self.lanes.stream(lane).handle, serial, origin }
+    fn describe(&self, address: Address, &Block { requested, serial, origin, stream_id, .. }: &Block) -> LiveBlock {
+        LiveBlock { address, requested, stream: self.stream_ids.stream(stream_id), serial, origin }
     }
 
     /// The serial number of the newest block.
@@ -63,19 +63,19 @@ impl Allocator {
     pub fn segments(&self) -> Vec<Segment> {
         let taken = self.blocks().map(|(block, state)| {
             let entry = SegmentBlock { bytes: self.rounded(block.requested), requested: block.requested, state };
-            (self.address_of(&block.body), block.lane, entry)
+            (self.address_of(&block.body), block.stream_id, entry)
         });
         let free = self.heap.layout.walk().map(|id| self.heap.layout[id]).filter_map(|extent| {
-            let (lane, tier) = owner(extent.pool?)?;
+            let (stream_id, tier) = owner(extent.pool?)?;
             let entry = SegmentBlock { bytes: extent.bytes, requested: 0, state: BlockState::Free };
-            (tier == Tier::Device).then_some((extent.start, lane, entry))
+            (tier == Tier::Device).then_some((extent.start, stream_id, entry))
         });
         let mut entries: Vec<_> = taken.chain(free).collect();
         entries.sort_unstable_by_key(|entry| entry.0);
         let runs = entries.chunk_by(|lower, upper| lower.0 + lower.2.bytes == upper.0 && lower.1 == upper.1);
         runs.map(|run| Segment {
             address: run[0].0,
-            stream: self.lanes.stream(run[0].1),
+            stream: self.stream_ids.stream(run[0].1),
             blocks: run.iter().map(|entry| entry.2).collect(),
         })
         .collect()
@@ -91,18 +91,64 @@ impl Allocator {
         self.heap.free_bytes(Tier::Device)
     }
 
+    pub fn holds_spill_pages(&self) -> bool {
+        self.driver.held(Tier::Spill) > 0
+    }
+
+    /// Whether some spill pages should be replaced, as after `fork`.
+    pub(crate) fn has_stale_pages(&self) -> bool {
+        self.driver.backend.has_stale_pages()
+    }
+
+    /// The bytes of a live block that are off the device.
+    pub(crate) fn spilled_at(&self, address: Address) -> u64 {
+        self.live.get(address).map_or(0, |block| self.spilled_in(block))
+    }
+
+    /// Every live block's address, and its bytes off the device.
+    pub(crate) fn spilled_by_address(&self) -> impl Iterator<Item = (Address, u64)> {
+        self.live.iter().map(|(address, block)| (address, self.spilled_in(block)))
+    }
+
+    /// The bytes of these blocks (with `None`, of all) that are on the device, and off it.
+    pub fn placement(&self, blocks: Option<&[Address]>) -> [u64; 2] {
+        let blocks = self.live_among(blocks).into_iter().filter_map(|address| self.live.get(address));
+        blocks.fold([0, 0], |[on, off], block| {
+            let spilled = self.spilled_in(block);
+            [on + block.requested - spilled, off + spilled]
+        })
+    }
+
+    /// Those of these addresses (with `None`, of all) at which a live block starts, in order and each once.
+    pub(crate) fn live_among(&self, blocks: Option<&[Address]>) -> Vec<Address> {
+        let mut blocks = blocks.map_or_else(|| self.live.iter().map(|(address, _)| address).collect(), <[_]>::to_vec);
+        blocks.retain(|address| self.live.contains(*address));
+        blocks.sort_unstable();
+        blocks.dedup();
+        blocks
+    }
+
+    /// The live blocks that overlap `bytes` from `start`.
+    pub(crate) fn blocks_overlapping(&self, start: Address, bytes: u64) -> Vec<Address> {
+        if self.live.get(start).is_some_and(|block| bytes <= block.requested) {
+            return vec![start];
+        }
+        let end = start.saturating_add(bytes);
+        self.live.iter().filter(|(at, block)| *at < end && start < at + block.requested).map(|(at, _)| at).collect()
+    }
+
     /// Panics unless the layout, the pages, the blocks and the counters all agree.
-    pub fn validate(&self) {
+    pub(crate) fn validate(&self) {
         self.heap.validate();
         let layout = &self.heap.layout;
         let mut owners = FxHashMap::default();
-        for block in self.blocks().map(|(block, _)| block).chain(self.lent.values()) {
+        for block in self.blocks().map(|(block, _)| block).chain(self.pool_segments.values()) {
             let extents = block.body.extents();
             assert_eq!(extents.iter().map(|&id| layout[id].bytes).sum::<u64>(), self.rounded(block.requested));
             assert!(extents.iter().all(|&id| layout[id].pool.is_none() && owners.insert(id, ()).is_none()));
             if let Body::Stitched(stitched) = &block.body {
                 let pages = extents.iter().flat_map(|&id| self.heap.pages(layout[id].range()));
-                assert!(self.views.loans(&stitched.view).map(|(_, loan)| (loan.home, loan.page)).eq(pages));
+                assert!(self.views.aliases(&stitched.view).map(|(_, alias)| (alias.home, alias.page)).eq(pages));
             }
         }
         assert_eq!(layout.walk().filter(|&id| layout[id].pool.is_none()).count(), owners.len(), "a leaked extent");
@@ -114,21 +160,19 @@ impl Allocator {
                 "a leaked page"
             );
         }
-        self.validate_residence();
-        assert!(self.saved.blocks().all(|address| self.live.contains(address)), "a freed block is remembered");
         let counters = &self.driver.counters;
         assert_eq!(
             counters.reserved.current,
-            self.driver.held(Tier::Device) + self.foreign.reserved + self.mapped.reserved
+            self.driver.held(Tier::Device) + self.stock.reserved + self.mapped.reserved
         );
         assert_eq!(self.own_live, self.live.values().map(|block| block.requested).sum());
         assert_eq!(
             counters.all().live.current,
-            self.own_live + self.foreign.live() + self.mapped.reserved + self.mapped.spilled
+            self.own_live + self.stock.live() + self.mapped.reserved + self.mapped.spilled
         );
         assert_eq!(
             counters.spilled.current - self.mapped.spilled,
-            self.spilled_by_blocks() + self.lent.values().map(|block| block.requested).sum::<u64>()
+            self.spilled_by_blocks() + self.pool_segments.values().map(|block| block.requested).sum::<u64>()
         );
     }
 

@@ -13,9 +13,8 @@ pub struct Share {
 }
 
 impl Allocator {
-    /// Also returns where the block starts in its first page. `None` if no block starts at `address`.
-    pub fn share(&mut self, address: Address) -> Option<(Share, u64)> {
-        self.expose(address, Exposure::Registered);
+    /// Also returns where the block starts in its first page. The block must be exposed as `Registered`.
+    pub(crate) fn share(&mut self, address: Address) -> Option<(Share, u64)> {
         let block = self.live.get(address)?;
         self.has_shared = true;
         let first = self.heap.layout[block.body.extents()[0]].start;

@@ -4,8 +4,8 @@
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
-use super::{Allocator, LiveBlock};
-use crate::{Address, Bound, Refusal, Tier};
+use super::{Allocator, AllocatorEvent, LiveBlock};
+use crate::{Address, Bound, Refusal, Stream, Tier};
 
 #[derive(Default)]
 pub(super) struct Mapped {
@@ -18,11 +18,11 @@ pub(super) struct Mapped {
 }
 
 impl Allocator {
-    /// Counts one more storage over these mapped bytes. Returns their block, unless they were counted already.
-    pub fn count_mapped(&mut self, address: Address, bytes: u64, origin: u32) -> Result<Option<LiveBlock>, Refusal> {
+    /// Counts one more storage over these mapped bytes.
+    pub fn count_mapped(&mut self, address: Address, bytes: u64, origin: u32) -> Result<(), Refusal> {
         if let Some((_, storages)) = self.mapped.blocks.get_mut(&(address, bytes)) {
             *storages += 1;
-            return Ok(None);
+            return Ok(());
         }
         self.shrink(Tier::Device, self.excess(bytes))?;
         let spilled = self.excess(bytes).min(bytes);
@@ -33,22 +33,23 @@ impl Allocator {
             return Err(self.shortfall(bytes, self.may_spill(bytes).then_some(self.limits.spill)));
         }
         self.serial += 1;
-        let block = LiveBlock { address, requested: bytes, stream: 0, serial: self.serial, origin };
+        let block = LiveBlock { address, requested: bytes, stream: Stream::default(), serial: self.serial, origin };
         self.mapped.blocks.insert((address, bytes), (block, 1));
         self.driver.counters.allocated(bytes, bytes);
         self.set_mapped(self.mapped.reserved + bytes - spilled, self.mapped.spilled + spilled);
-        Ok(Some(block))
+        self.emit(|_| AllocatorEvent::Allocated(block));
+        Ok(())
     }
 
-    /// Undoes one `count_mapped`. Returns the block, if that was its last storage.
-    pub fn release_mapped(&mut self, address: Address, bytes: u64) -> Option<LiveBlock> {
-        let Entry::Occupied(mut entry) = self.mapped.blocks.entry((address, bytes)) else { return None };
+    /// Undoes one `count_mapped`.
+    pub fn release_mapped(&mut self, address: Address, bytes: u64) {
+        let Entry::Occupied(mut entry) = self.mapped.blocks.entry((address, bytes)) else { return };
         entry.get_mut().1 -= 1;
-        let (block, _) = (entry.get().1 == 0).then(|| entry.remove())?;
+        let Some((block, _)) = (entry.get().1 == 0).then(|| entry.remove()) else { return };
         self.driver.counters.freed(bytes, bytes);
         let spilled = self.mapped.spilled.min(bytes);
         self.set_mapped(self.mapped.reserved - (bytes - spilled), self.mapped.spilled - spilled);
-        Some(block)
+        self.emit(|_| AllocatorEvent::Freed { serial: block.serial });
     }
 
     pub fn mapped_blocks(&self) -> impl Iterator<Item = LiveBlock> {
@@ -56,7 +57,7 @@ impl Allocator {
     }
 
     /// Spills mapped bytes to make room for a block of `bytes`, as they are the cheapest. Returns whether it did.
-    pub(super) fn spill_mapped(&mut self, bytes: u64) -> bool {
+    pub(crate) fn spill_mapped(&mut self, bytes: u64) -> bool {
         let wanted = self.excess(bytes.next_multiple_of(self.geometry.granule));
         let moved = wanted.min(self.mapped.reserved).min(self.room_to_spill_mapped(bytes));
         self.set_mapped(self.mapped.reserved - moved, self.mapped.spilled + moved);

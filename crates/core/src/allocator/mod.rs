@@ -1,60 +1,44 @@
-//! One device's allocator. This file has its state and the fast path: a best fit among the stream's free memory.
+//! One device's allocator: it places and moves memory, and decides nothing about what should be where.
+//!
+//! This file has its state and the fast path, a best fit among the stream's free memory. Its `pub(crate)` methods are
+//! for the policies, whose own records must follow what those methods do.
 
-#[path = "../policy/activations/switch.rs"]
-mod arming;
-#[path = "../policy/long_lived/balance.rs"]
-mod balance;
-#[path = "../policy/garbage.rs"]
-mod borrowing;
-#[path = "pins.rs"]
-mod exposure;
+mod events;
 mod growth;
 mod inspect;
+mod ipc;
 mod mapped;
-#[path = "../policy/activations/offload.rs"]
-mod offload;
+mod overflow;
+mod page_size;
+mod pins;
 mod place;
 mod relocate;
-#[path = "../policy/residence.rs"]
-mod residence;
-#[path = "../policy/activations/saved.rs"]
-mod saved;
-#[path = "ipc.rs"]
-mod sharing;
 mod shrink;
-#[path = "overflow.rs"]
-mod spill;
+mod stream_reuse;
 mod transfer;
-#[path = "stream_reuse.rs"]
-mod waiting;
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
-use arming::Arming;
-use balance::Balance;
-pub use balance::Roles;
-use borrowing::Borrowing;
-pub use borrowing::Settlement;
-pub use exposure::{Exposure, Stopped};
+pub use events::{AllocatorEvent, AllocatorListener};
 pub use inspect::{BlockState, LiveBlock, Segment, SegmentBlock};
-use residence::Residence;
-use saved::Saved;
-pub use saved::{Seal, Storages};
-pub use sharing::Share;
+pub use ipc::Share;
+pub use pins::{Exposure, Stopped};
+pub(crate) use relocate::Permit;
 use transfer::Transfer;
 
 use crate::{
-    Address, Backend, Counters, Fault, Foreign, GIB, Geometry, Limits, Refusal, Stream, Tier,
-    ladder::Backoff,
+    Address, Backend, Counters, Fault, GIB, Geometry, Limits, StockUsage, Stream, Tier,
     movement::driver::Driver,
-    placement::address_map::AddressMap,
-    placement::heap::{Heap, pool},
-    placement::layout::ExtentId,
-    placement::slack::Slack,
-    placement::streams::{Lane, Lanes, Pending},
-    placement::views::{View, Views},
+    placement::{
+        address_map::AddressMap,
+        heap::{Heap, pool},
+        layout::ExtentId,
+        slack::Slack,
+        streams::{Pending, StreamId, StreamIds},
+        views::{View, Views},
+    },
 };
 
 /// Addresses to reserve, as a multiple of the device's size: half for the heap and half for views.
@@ -63,6 +47,23 @@ const ADDRESS_MULTIPLE: u64 = 16;
 const SPAN_STEP: u64 = GIB / 4;
 /// Each pending block holds events, so they are checked at this interval even if memory is plentiful.
 const PENDING_INTERVAL: usize = 1024;
+
+/// A request for device memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// Must not be zero.
+    pub bytes: u64,
+    /// The stream whose work will use the memory.
+    pub stream: Stream,
+    /// Any number by which the caller knows the source line, or 0.
+    pub origin: u32,
+}
+
+impl Request {
+    pub const fn new(bytes: u64, stream: Stream) -> Self {
+        Self { bytes, stream, origin: 0 }
+    }
+}
 
 struct Stitched {
     pieces: Vec<ExtentId>,
@@ -86,14 +87,15 @@ impl Body {
 struct Block {
     body: Body,
     requested: u64,
-    lane: Lane,
+    stream_id: StreamId,
     serial: u64,
     origin: u32,
 }
 
 impl Block {
-    fn new(body: Body, requested: u64, lane: Lane) -> Self {
-        Self { body, requested, lane, serial: 0, origin: 0 }
+    /// A block that the program does not see, such as the target of a copy.
+    fn new(body: Body, requested: u64, stream_id: StreamId) -> Self {
+        Self { body, requested, stream_id, serial: 0, origin: 0 }
     }
 }
 
@@ -103,42 +105,39 @@ pub struct Allocator {
     addresses: Range<Address>,
     heap: Heap,
     views: Views,
-    lanes: Lanes,
+    stream_ids: StreamIds,
     live: AddressMap<Block>,
     /// The serial number of the newest block.
     serial: u64,
     /// The other streams that use a live block.
-    guests: FxHashMap<Address, Vec<Stream>>,
+    other_streams: FxHashMap<Address, Vec<Stream>>,
     pending: Pending<Block>,
     /// By the address of the block being copied.
     transfers: FxHashMap<Address, Transfer>,
-    /// Spill pages that back the foreign allocator's pools.
-    lent: FxHashMap<Address, Block>,
+    /// Spill pages that back the stock allocator's pools.
+    pool_segments: FxHashMap<Address, Block>,
     /// The blocks that are reached from outside the framework, with their serial numbers. Some have been freed since.
     exposed: FxHashMap<Address, (u64, Exposure)>,
     has_shared: bool,
-    borrowing: Option<Borrowing>,
-    saved: Saved,
-    arming: Arming,
-    balance: Balance,
-    residence: Residence,
+    /// The device's size, while its pages are made large for offloading.
+    large_pages_for: Option<u64>,
+    listener: Option<Arc<dyn AllocatorListener>>,
     limits: Limits,
-    foreign: Foreign,
+    stock: StockUsage,
     mapped: mapped::Mapped,
-    /// Live bytes without the foreign ones, and their peak since the cache was last emptied.
+    /// Live bytes without the stock allocator's, and their peak since the cache was last emptied.
     own_live: u64,
     own_peak: u64,
-    /// Not yet counted in the longer peaks.
+    /// The peak of `own_live` since `take_recent_peak`.
     recent_peak: u64,
     slack: Slack,
     /// Graph captures that may be under way, during which the device must not be asked or waited on.
     captures: u32,
     has_captured: bool,
-    pub(crate) backoff: Backoff,
 }
 
 impl Allocator {
-    pub fn new(mut backend: Box<dyn Backend>, limits: Limits) -> Result<Self, Fault> {
+    pub(crate) fn new(mut backend: Box<dyn Backend>, limits: Limits) -> Result<Self, Fault> {
         let geometry = backend.geometry();
         let mut span = ADDRESS_MULTIPLE * geometry.capacity.next_power_of_two().max(GIB);
         // A limit on address space (ulimit -v, a sanitizer, a 39-bit kernel) may allow only less.
@@ -154,65 +153,52 @@ impl Allocator {
             addresses: start..start + span,
             heap: Heap::new(start..start + span / 2, geometry.granule),
             views: Views::new(start + span / 2..start + span),
-            lanes: Lanes::default(),
+            stream_ids: StreamIds::default(),
             live: AddressMap::default(),
             serial: 0,
-            guests: FxHashMap::default(),
+            other_streams: FxHashMap::default(),
             pending: Pending::default(),
             limits,
-            foreign: Foreign::default(),
+            stock: StockUsage::default(),
             mapped: Default::default(),
             own_live: 0,
             own_peak: 0,
             recent_peak: 0,
             transfers: FxHashMap::default(),
-            lent: FxHashMap::default(),
+            pool_segments: FxHashMap::default(),
             exposed: FxHashMap::default(),
             has_shared: false,
-            borrowing: None,
-            saved: Saved::default(),
-            arming: Arming::default(),
-            balance: Balance::default(),
-            residence: Residence::default(),
+            large_pages_for: None,
+            listener: None,
             slack: Slack::default(),
             captures: 0,
             has_captured: false,
-            backoff: Backoff::default(),
         })
     }
 
-    /// Allocates on the device, for work on `stream`. `requested` must not be zero.
-    pub fn allocate(&mut self, requested: u64, stream: Stream) -> Result<Address, Refusal> {
-        if let Some(address) = self.allocate_cached(requested, stream) {
-            return Ok(address);
-        }
-        let (lane, bytes) = (self.lanes.of(stream), self.rounded(requested));
-        let body = self.place_request(lane, bytes)?.ok_or_else(|| self.shortfall(requested, None))?;
-        Ok(self.admit(Block::new(body, requested, lane)))
-    }
-
-    /// `allocate`, if one of the stream's free extents fits.
+    /// Allocates on the device, if one of the stream's free extents fits.
     #[inline(always)]
-    pub(crate) fn allocate_cached(&mut self, requested: u64, stream: Stream) -> Option<Address> {
-        let lane = self.lanes.of(stream);
-        let id = self.heap.layout.take(pool(lane, Tier::Device), self.rounded(requested))?;
-        Some(self.admit(Block::new(Body::Plain(id), requested, lane)))
+    pub(crate) fn allocate_cached(&mut self, request: Request) -> Option<Address> {
+        let stream_id = self.stream_ids.of(request.stream);
+        let id = self.heap.layout.take(pool(stream_id, Tier::Device), self.rounded(request.bytes))?;
+        Some(self.admit(Body::Plain(id), request, stream_id))
     }
 
     /// Frees a block and returns its allocated size, or `None` if no block starts at `address`.
     #[inline]
-    pub fn free(&mut self, address: Address) -> Option<u64> {
-        if self.driver.has_spilled {
+    pub(crate) fn free(&mut self, address: Address) -> Option<u64> {
+        if self.holds_spill_pages() || self.has_transfers() {
             self.forget_spilling(address);
         }
         let block = self.live.remove(address)?;
-        let bytes = self.rounded(block.requested);
+        let (bytes, serial) = (self.rounded(block.requested), block.serial);
         self.own_live -= block.requested;
         self.driver.counters.freed(block.requested, bytes);
-        match if self.guests.is_empty() { None } else { self.guests.remove(&address) } {
+        match if self.other_streams.is_empty() { None } else { self.other_streams.remove(&address) } {
             None => self.recycle(block),
             Some(streams) => self.defer(block, streams),
         }
+        self.emit(|_| AllocatorEvent::Freed { serial });
         Some(bytes)
     }
 
@@ -220,28 +206,25 @@ impl Allocator {
     /// Returns whether a block starts at `address`.
     pub fn record_stream(&mut self, address: Address, stream: Stream) -> bool {
         let Some(block) = self.live.get(address) else { return false };
-        if self.lanes.stream(block.lane) != stream {
-            let guests = self.guests.entry(address).or_default();
-            if !guests.contains(&stream) {
-                guests.push(stream);
+        if self.stream_ids.stream(block.stream_id) != stream {
+            let other_streams = self.other_streams.entry(address).or_default();
+            if !other_streams.contains(&stream) {
+                other_streams.push(stream);
             }
         }
         true
     }
 
-    pub fn set_origin(&mut self, address: Address, origin: u32) {
-        if let Some(block) = self.live.get_mut(address) {
-            block.origin = origin;
-        }
+    /// The peak of this allocator's own live bytes since the last call. It is the only peak that the fast path keeps
+    /// for the policies.
+    pub(crate) fn take_recent_peak(&mut self) -> u64 {
+        self.own_peak = self.own_peak.max(self.recent_peak);
+        std::mem::replace(&mut self.recent_peak, self.own_live)
     }
 
-    /// Has the next request that does not fit ask for a collection, however little earlier ones freed.
-    pub fn expect_garbage(&mut self) {
-        self.backoff = Backoff::promising();
-    }
-
-    pub fn is_expecting_garbage(&self) -> bool {
-        self.backoff.is_promising
+    /// The live bytes, without the stock allocator's and the mapped ones.
+    pub(crate) fn own_live(&self) -> u64 {
+        self.own_live
     }
 
     pub fn begin_capture(&mut self) {
@@ -260,10 +243,11 @@ impl Allocator {
         self.captures > 0
     }
 
-    pub fn set_foreign(&mut self, mut foreign: Foreign) {
-        foreign.reserved = foreign.reserved.saturating_sub(self.lent.values().map(|block| block.requested).sum());
-        self.driver.counters.follow_foreign(&self.foreign, &foreign);
-        self.foreign = foreign;
+    pub fn set_stock_usage(&mut self, mut stock: StockUsage) {
+        stock.reserved = stock.reserved.saturating_sub(self.pool_segments.values().map(|block| block.requested).sum());
+        self.driver.counters.follow_stock(&self.stock, &stock);
+        self.stock = stock;
+        self.emit(|_| AllocatorEvent::StockChanged);
     }
 
     /// Lets another device reach this one's memory, now and later.
@@ -291,8 +275,8 @@ impl Allocator {
         self.limits
     }
 
-    pub fn foreign(&self) -> Foreign {
-        self.foreign
+    pub fn stock_usage(&self) -> StockUsage {
+        self.stock
     }
 
     pub fn counters(&self) -> &Counters {
@@ -307,20 +291,26 @@ impl Allocator {
         &mut *self.driver.backend
     }
 
-    /// Clamped, so that an absurd request fails for its size and overflows nothing.
-    fn rounded(&self, requested: u64) -> u64 {
+    /// The backend's clock.
+    pub(crate) fn now(&self) -> std::time::Duration {
+        self.driver.backend.now()
+    }
+
+    /// The size that a request takes. Clamped, so that an absurd request fails for its size and overflows nothing.
+    pub(crate) fn rounded(&self, requested: u64) -> u64 {
         let mask = self.geometry.alignment - 1;
         (requested.clamp(1, 1 << 62) + mask) & !mask
     }
 
     #[inline(always)]
-    fn admit(&mut self, block: Block) -> Address {
-        let address = self.address_of(&block.body);
-        self.own_live += block.requested;
+    fn admit(&mut self, body: Body, request: Request, stream_id: StreamId) -> Address {
+        let (address, requested) = (self.address_of(&body), request.bytes);
+        self.own_live += requested;
         self.recent_peak = self.recent_peak.max(self.own_live);
-        self.driver.counters.allocated(block.requested, self.rounded(block.requested));
+        self.driver.counters.allocated(requested, self.rounded(requested));
         self.serial += 1;
-        self.live.insert(address, Block { serial: self.serial, ..block });
+        self.live.insert(address, Block { body, requested, stream_id, serial: self.serial, origin: request.origin });
+        self.emit(|allocator| AllocatorEvent::Allocated(allocator.live_block(address).expect("just added")));
         address
     }
 
@@ -345,12 +335,12 @@ impl Allocator {
         block.body.extents().iter().map(in_piece).sum()
     }
 
-    /// Hands a freed block's memory to its lane, whose next work must come after every use of it.
+    /// Gives a freed block's memory back to its stream, whose next work must come after every use of it.
     #[inline(always)]
     fn recycle(&mut self, block: Block) {
         match block.body {
             Body::Plain(id) if self.driver.held(Tier::Spill) == 0 => {
-                self.heap.layout.release(id, pool(block.lane, Tier::Device));
+                self.heap.layout.release(id, pool(block.stream_id, Tier::Device));
             }
             _ => self.recycle_in_parts(block),
         }
@@ -359,7 +349,7 @@ impl Allocator {
     #[cold]
     fn recycle_in_parts(&mut self, block: Block) {
         for &id in block.body.extents() {
-            self.heap.release_by_tier(id, block.lane);
+            self.heap.release_by_tier(id, block.stream_id);
         }
         if let Body::Stitched(stitched) = block.body {
             self.views.retire(&mut self.driver, stitched.view);
@@ -369,8 +359,6 @@ impl Allocator {
     #[cold]
     fn forget_spilling(&mut self, address: Address) {
         self.cancel_transfer(address);
-        self.live.get(address).into_iter().for_each(|block| self.saved.forget(block.serial));
-        self.residence.forget(address);
         let spilled = self.spilled_at(address);
         self.driver.counters.spilled.remove(spilled);
     }

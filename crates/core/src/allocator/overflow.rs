@@ -1,89 +1,76 @@
-//! Serves a request that the device has no room for.
+//! Places a block partly or wholly on spill pages, when the device has no room for it.
 
-use super::{Allocator, Block, Body};
+use super::{Allocator, Block, Body, Request};
 use crate::{
-    Address, Fault, Refusal, Stream, Tier, placement::heap::pool, placement::stitch::Plan, placement::streams::Lane,
+    Address, Fault, Limits, Stream, Tier,
+    placement::{heap::pool, stitch::Plan, streams::StreamId},
 };
 
 impl Allocator {
-    /// Allocates what `allocate` refused: in the place of saved tensors if there are any, and otherwise on what is
-    /// left of the device and spill pages for the rest.
-    pub fn allocate_spilled(&mut self, requested: u64, stream: Stream) -> Result<Address, Refusal> {
-        let (lane, bytes) = (self.lanes.of(stream), self.rounded(requested));
-        if !self.may_spill(bytes) {
-            return Err(self.shortfall(requested, None));
-        }
-        if self.spill_mapped(bytes)
-            && let Some(body) = self.place_request(lane, bytes)?
-        {
-            return Ok(self.admit(Block::new(body, requested, lane)));
-        }
-        if self.is_beyond_both_tiers(bytes)? {
-            return Err(self.shortfall(requested, Some(self.limits.spill)));
-        }
-        while self.evict_one(bytes, i64::MAX)? {
-            // Placing is dear, so it waits until it could succeed.
-            if self.could_fit(bytes)?
-                && let Some(body) = self.place_request(lane, bytes)?
-            {
-                return Ok(self.admit(Block::new(body, requested, lane)));
-            }
-        }
-        self.overflow(lane, requested)?.ok_or_else(|| self.shortfall(requested, Some(self.limits.spill)))
-    }
-
     /// Allocates on what is left of the device, and on spill pages for the rest.
-    pub(super) fn overflow(&mut self, lane: Lane, requested: u64) -> Result<Option<Address>, Fault> {
-        let mut body = self.place_on_both_tiers(lane, self.rounded(requested))?;
-        if body.is_none() && self.adopt_other_lanes(lane)? {
-            body = self.place_on_both_tiers(lane, self.rounded(requested))?;
+    pub(crate) fn allocate_overflowing(&mut self, request: Request) -> Result<Option<Address>, Fault> {
+        let (stream_id, bytes) = (self.stream_ids.of(request.stream), self.rounded(request.bytes));
+        let mut body = self.place_on_both_tiers(stream_id, bytes)?;
+        if body.is_none() && self.take_from_other_streams(stream_id)? {
+            body = self.place_on_both_tiers(stream_id, bytes)?;
         }
-        let Some(block) = body.map(|body| Block::new(body, requested, lane)) else { return Ok(None) };
-        let spilled = self.spilled_in(&block);
-        self.note_overflow(spilled);
-        let address = self.admit(block);
-        self.residence.note_arrival(address, spilled);
-        Ok(Some(address))
+        let Some(block) = body.map(|body| Block::new(body, request.bytes, stream_id)) else { return Ok(None) };
+        self.count_overflow(self.spilled_in(&block));
+        Ok(Some(self.admit(block.body, request, stream_id)))
     }
 
-    /// Spill pages that the foreign allocator will divide into blocks of its own, which it counts itself.
-    /// `stream` may be capturing.
-    pub fn lend_spill_pages(&mut self, bytes: u64, stream: Stream) -> Result<Option<Address>, Fault> {
-        let lane = self.lanes.of(stream);
-        let body = if self.may_spill(bytes) { self.place_off_device(lane, self.rounded(bytes))? } else { None };
+    /// `allocate_overflowing`, whatever the limit on spill pages.
+    pub(crate) fn allocate_past_spill_limit(&mut self, request: Request) -> Result<Option<Address>, Fault> {
+        let (limits, pages) = (self.limits, self.rounded(request.bytes).next_multiple_of(self.geometry.granule));
+        self.limits = Limits { spill: self.driver.held(Tier::Spill) + pages, ..limits };
+        let address = self.allocate_overflowing(request);
+        self.limits = limits;
+        address
+    }
+
+    /// Spill pages that the stock allocator will divide into blocks of its own, which it counts itself. `stream` may
+    /// be capturing.
+    pub(crate) fn allocate_pool_segment(&mut self, bytes: u64, stream: Stream) -> Result<Option<Address>, Fault> {
+        let stream_id = self.stream_ids.of(stream);
+        let body = if self.may_spill(bytes) { self.place_off_device(stream_id, self.rounded(bytes))? } else { None };
         Ok(body.map(|body| {
             let address = self.address_of(&body);
-            self.lent.insert(address, Block::new(body, bytes, lane));
-            self.note_overflow(bytes);
+            self.pool_segments.insert(address, Block::new(body, bytes, stream_id));
+            self.count_overflow(bytes);
             address
         }))
     }
 
-    /// Undoes `lend_spill_pages`, and returns the bytes. Like `cudaFree`, it waits for the device.
-    pub fn take_back_spill_pages(&mut self, address: Address) -> Result<Option<u64>, Fault> {
-        if !self.lent.contains_key(&address) {
+    /// Undoes `allocate_pool_segment`, and returns the bytes. Like `cudaFree`, it waits for the device.
+    pub fn free_pool_segment(&mut self, address: Address) -> Result<Option<u64>, Fault> {
+        if !self.pool_segments.contains_key(&address) {
             return Ok(None);
         }
         self.driver.synchronize()?;
-        let block = self.lent.remove(&address).expect("just seen");
+        let block = self.pool_segments.remove(&address).expect("just seen");
         let bytes = block.requested;
         self.driver.counters.spilled.remove(bytes);
         self.recycle(block);
         Ok(Some(bytes))
     }
 
-    fn place_on_both_tiers(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
-        if let Some(body) = self.place(lane, bytes)? {
+    fn count_overflow(&mut self, bytes: u64) {
+        self.driver.counters.spilled.add(bytes);
+        self.driver.counters.overflow_bytes += bytes;
+    }
+
+    fn place_on_both_tiers(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
+        if let Some(body) = self.place(stream_id, bytes)? {
             return Ok(Some(body));
         }
-        self.grow_anywhere((lane, Tier::Device), bytes)?;
-        let on_device = Plan::new(bytes).draw_on(&self.heap, &[pool(lane, Tier::Device)]);
+        self.grow_anywhere((stream_id, Tier::Device), bytes)?;
+        let on_device = Plan::new(bytes).draw_on(&self.heap, &[pool(stream_id, Tier::Device)]);
         // A view is not worth its mapping calls for the sake of a sliver of the device, unless nothing else fits.
         let is_sliver = bytes < self.geometry.granule || bytes - on_device.missing < bytes / 8;
-        if is_sliver && let Some(body) = self.place_off_device(lane, bytes)? {
+        if is_sliver && let Some(body) = self.place_off_device(stream_id, bytes)? {
             return Ok(Some(body));
         }
-        let on_device = Plan::new(bytes).draw_on(&self.heap, &[pool(lane, Tier::Device)]);
-        self.assemble(on_device, &[pool(lane, Tier::Spill)], (lane, Tier::Spill))
+        let on_device = Plan::new(bytes).draw_on(&self.heap, &[pool(stream_id, Tier::Device)]);
+        self.assemble(on_device, &[pool(stream_id, Tier::Spill)], (stream_id, Tier::Spill))
     }
 }

@@ -31,26 +31,16 @@ pub enum Stopped {
 }
 
 impl Allocator {
-    /// Does nothing if no block starts at `address`.
-    pub fn expose(&mut self, address: Address, exposure: Exposure) {
-        let Some(&super::Block { serial, .. }) = self.live.get(address) else { return };
+    /// Returns the block's serial number, or `None` if no block starts at `address`.
+    pub(crate) fn expose(&mut self, address: Address, exposure: Exposure) -> Option<u64> {
+        let serial = self.live.get(address)?.serial;
         let exposure = exposure.max(self.exposure(address));
         if self.exposed.len() == self.exposed.capacity() {
             self.exposed.retain(|&at, entry| self.live.get(at).is_some_and(|block| block.serial == entry.0));
             self.exposed.reserve(self.exposed.len());
         }
         self.exposed.insert(address, (serial, exposure));
-        self.pin_saved(serial);
-    }
-
-    /// `expose`, for every block that overlaps `bytes` from `start`.
-    pub fn expose_range(&mut self, start: Address, bytes: u64, exposure: Exposure) {
-        if self.live.get(start).is_some_and(|block| bytes <= block.requested) {
-            return self.expose(start, exposure);
-        }
-        let end = start.saturating_add(bytes);
-        let blocks = self.live.iter().filter(|(at, block)| *at < end && start < at + block.requested);
-        blocks.map(|(at, _)| at).collect::<Vec<_>>().into_iter().for_each(|at| self.expose(at, exposure));
+        Some(serial)
     }
 
     pub fn exposure(&self, address: Address) -> Exposure {
@@ -63,13 +53,13 @@ impl Allocator {
         self.exposed.values_mut().for_each(|entry| entry.1 = Exposure::Registered);
     }
 
-    /// Whether blocks can come home while other threads run.
+    /// Whether blocks can move back to the device while other threads run.
     pub fn can_return_unseen(&self) -> bool {
         self.driver.backend.can_return_unseen()
     }
 
     /// For a move that the program did not ask for. `None` if nothing may move.
-    pub(super) fn permit(&self, to: Tier, stopped: Stopped) -> Option<Permit> {
+    pub(crate) fn permit(&self, to: Tier, stopped: Stopped) -> Option<Permit> {
         match stopped {
             _ if to == Tier::Device && self.can_return_unseen() => {
                 Some(Permit { up_to: Exposure::Exported, is_unseen: true })

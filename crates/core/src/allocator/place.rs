@@ -1,51 +1,62 @@
 //! Finds memory for a request that no free extent of its stream fits, by the cheapest means first.
 
-use super::{Allocator, Body, Stitched};
+use super::{Allocator, Body, Request, Stitched};
 use crate::{
-    Fault, Tier, placement::heap::pool, placement::layout::Pool, placement::stitch::Plan, placement::streams::Lane,
+    Address, Fault, Tier, placement::heap::pool, placement::layout::Pool, placement::stitch::Plan,
+    placement::streams::StreamId,
 };
 
 impl Allocator {
-    /// For the program's own requests, which may also have the memory of saved tensors that are on their way out.
-    #[cold]
-    pub(super) fn place_request(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
-        if let Some(body) = self.place_in_one_piece(lane, bytes)? {
-            return Ok(Some(body));
-        }
-        if let Some(body) = self.take_from_leaving(lane, bytes)? {
-            return Ok(Some(body));
-        }
-        self.place_in_pieces(lane, bytes)
+    /// Allocates on the device in one extent, growing the heap only if it stays near the peak of live bytes.
+    pub(crate) fn allocate_in_one_piece(&mut self, request: Request) -> Result<Option<Address>, Fault> {
+        let stream_id = self.stream_ids.of(request.stream);
+        Ok(self
+            .place_in_one_piece(stream_id, self.rounded(request.bytes))?
+            .map(|body| self.admit(body, request, stream_id)))
     }
 
-    pub(super) fn place(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
-        self.place_in_one_piece(lane, bytes)?.map_or_else(|| self.place_in_pieces(lane, bytes), |body| Ok(Some(body)))
+    /// Allocates on the device by any means: stitching, growing, or waiting for other streams.
+    pub(crate) fn allocate_in_pieces(&mut self, request: Request) -> Result<Option<Address>, Fault> {
+        let stream_id = self.stream_ids.of(request.stream);
+        Ok(self
+            .place_in_pieces(stream_id, self.rounded(request.bytes))?
+            .map(|body| self.admit(body, request, stream_id)))
     }
 
-    fn place_in_one_piece(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
-        let own = pool(lane, Tier::Device);
+    pub(super) fn place(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
+        self.place_in_one_piece(stream_id, bytes)?
+            .map_or_else(|| self.place_in_pieces(stream_id, bytes), |body| Ok(Some(body)))
+    }
+
+    fn place_in_one_piece(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
+        let own = pool(stream_id, Tier::Device);
         if self.heap.layout.best_fit(own, bytes).is_none() {
             self.recycle_finished();
         }
         if self.heap.layout.best_fit(own, bytes).is_none() {
-            self.grow_freely(lane, bytes)?;
+            self.grow_freely(stream_id, bytes)?;
         }
         Ok(self.take_whole(&[own], bytes))
     }
 
-    fn place_in_pieces(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
-        match self.assemble(Plan::new(bytes), &[pool(lane, Tier::Device)], (lane, Tier::Device))? {
-            None => self.place_after_waiting(lane, bytes),
+    fn place_in_pieces(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
+        match self.assemble(Plan::new(bytes), &[pool(stream_id, Tier::Device)], (stream_id, Tier::Device))? {
+            None => self.place_after_waiting(stream_id, bytes),
             body => Ok(body),
         }
     }
 
-    pub(super) fn take_whole(&mut self, pools: &[Pool], bytes: u64) -> Option<Body> {
+    fn take_whole(&mut self, pools: &[Pool], bytes: u64) -> Option<Body> {
         pools.iter().find_map(|&pool| self.heap.layout.take(pool, bytes)).map(Body::Plain)
     }
 
     /// Completes `start` from `pools`, adding as few pages to `grown` as it can.
-    pub(super) fn assemble(&mut self, start: Plan, pools: &[Pool], grown: (Lane, Tier)) -> Result<Option<Body>, Fault> {
+    pub(super) fn assemble(
+        &mut self,
+        start: Plan,
+        pools: &[Pool],
+        grown: (StreamId, Tier),
+    ) -> Result<Option<Body>, Fault> {
         let bytes = start.missing;
         loop {
             if let Some(body) = start.pieces.is_empty().then(|| self.take_whole(pools, bytes)).flatten() {

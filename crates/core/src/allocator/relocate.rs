@@ -19,7 +19,7 @@ const PAGES_IN_A_LARGE_MOVE: u64 = 32;
 
 /// The live blocks on one page.
 #[derive(Default)]
-struct Tenants {
+struct PageUsers {
     blocks: Vec<Address>,
     aliases: Vec<Address>,
     /// The piece of a stitched block that each alias is for.
@@ -31,7 +31,7 @@ struct Tenants {
 
 /// How pages may move.
 #[derive(Clone, Copy)]
-pub(super) struct Permit {
+pub(crate) struct Permit {
     /// The highest exposure whose users are all stopped, or cannot see the move.
     pub(super) up_to: Exposure,
     /// Other threads are running, so only `Backend::return_unseen` will do.
@@ -39,7 +39,7 @@ pub(super) struct Permit {
 }
 
 impl Permit {
-    pub(super) fn stopped(up_to: Exposure) -> Self {
+    pub(crate) fn stopped(up_to: Exposure) -> Self {
         Self { up_to, is_unseen: false }
     }
 }
@@ -47,62 +47,62 @@ impl Permit {
 impl Allocator {
     /// Moves the pages that hold nothing but `blocks`, in their order, until `enough` bytes have left the device or
     /// `limit` bytes of spill pages are held.
-    pub(super) fn move_out(
+    pub(crate) fn move_off_device(
         &mut self,
         blocks: &[Address],
         enough: u64,
         limit: u64,
         permit: Permit,
     ) -> Result<(), Fault> {
-        let (tenants, chosen) = (self.prepare_to_relocate(Tier::Device)?, FxHashSet::from_iter(blocks));
+        let (users, chosen) = (self.prepare_to_relocate(Tier::Device)?, FxHashSet::from_iter(blocks));
         let mut pages = self.pages_under(blocks, Tier::Device);
         pages.retain(|(at, _)| {
-            tenants[at].exposure <= permit.up_to && tenants[at].blocks.iter().all(|block| chosen.contains(block))
+            users[at].exposure <= permit.up_to && users[at].blocks.iter().all(|block| chosen.contains(block))
         });
         let wanted = total(&pages).min(enough);
         if self.spill_room(limit)? < wanted {
             self.shrink(Tier::Spill, u64::MAX)?;
         }
         let room = self.spill_room(limit)?;
-        self.relocate(first_bytes(pages, enough, room), tenants, Tier::Spill, permit)
+        self.relocate(first_bytes(pages, enough, room), users, Tier::Spill, permit)
     }
 
     /// Moves the spill pages under `blocks` to the device, in their order, up to `most` bytes.
-    pub(super) fn move_home(&mut self, blocks: &[Address], most: u64, permit: Permit) -> Result<(), Fault> {
-        let tenants = self.prepare_to_relocate(Tier::Spill)?;
-        let lent = self.pages_of(self.lent.values()).map(|(at, _)| at).collect::<FxHashSet<_>>();
+    pub(crate) fn move_to_device(&mut self, blocks: &[Address], most: u64, permit: Permit) -> Result<(), Fault> {
+        let users = self.prepare_to_relocate(Tier::Spill)?;
+        let pool_segments = self.pages_of(self.pool_segments.values()).map(|(at, _)| at).collect::<FxHashSet<_>>();
         let mut pages = self.pages_under(blocks, Tier::Spill);
-        pages.retain(|(at, _)| tenants[at].exposure <= permit.up_to && !lent.contains(at));
+        pages.retain(|(at, _)| users[at].exposure <= permit.up_to && !pool_segments.contains(at));
         let pages = first_bytes(pages, u64::MAX, most);
         let missing = total(&pages).saturating_sub(self.room_to_grow()?);
         self.shrink(Tier::Device, missing)?;
         let pages = first_bytes(pages, u64::MAX, self.room_to_grow()?);
-        self.relocate(pages, tenants, Tier::Device, permit)
+        self.relocate(pages, users, Tier::Device, permit)
     }
 
     /// Replaces the spill pages that the backend can no longer keep off the device, as after `fork`.
-    pub(super) fn renew_stale_pages(&mut self, permit: Permit) -> Result<(), Fault> {
+    pub(crate) fn renew_stale_pages(&mut self, permit: Permit) -> Result<(), Fault> {
         self.shrink(Tier::Spill, u64::MAX)?;
-        let tenants = self.prepare_to_relocate(Tier::Spill)?;
-        let may_move = |at| tenants.get(&at).is_some_and(|tenants| tenants.exposure <= permit.up_to);
+        let users = self.prepare_to_relocate(Tier::Spill)?;
+        let may_move = |at| users.get(&at).is_some_and(|users| users.exposure <= permit.up_to);
         let pages = self.heap.all_pages().filter(|&(at, page)| self.driver.backend.is_stale(page) && may_move(at));
-        self.relocate(pages.collect(), tenants, Tier::Spill, permit)
+        self.relocate(pages.collect(), users, Tier::Spill, permit)
     }
 
-    fn prepare_to_relocate(&mut self, from: Tier) -> Result<BTreeMap<Address, Tenants>, Fault> {
+    fn prepare_to_relocate(&mut self, from: Tier) -> Result<BTreeMap<Address, PageUsers>, Fault> {
         if self.captures > 0 {
             return Err(Fault::Failed("memory cannot move during a graph capture, or inside use_mem_pool".into()));
         }
-        self.stop_offloading();
+        assert!(!self.has_transfers(), "the policy cancels its transfers first");
         self.quiesce(from)?;
-        let mut tenants = BTreeMap::<_, Tenants>::new();
+        let mut users = BTreeMap::<_, PageUsers>::new();
         for (address, block) in self.live.iter() {
             let (mut seen_at, exposure) = (address, self.exposure(address));
             for (id, piece) in block.body.extents().iter().map(|&id| (id, self.heap.layout[id].range())) {
                 for (home, page) in self.heap.pages(piece.clone()) {
                     let start = piece.start.max(home);
                     let bytes = piece.end.min(home + page.bytes) - start;
-                    let on_page = tenants.entry(home).or_default();
+                    let on_page = users.entry(home).or_default();
                     on_page.blocks.push(address);
                     on_page.exposure = on_page.exposure.max(exposure);
                     on_page.contents.push((seen_at..seen_at + bytes, start - home));
@@ -114,7 +114,7 @@ impl Allocator {
                 }
             }
         }
-        Ok(tenants)
+        Ok(users)
     }
 
     /// In the order of `blocks`, each page once.
@@ -134,14 +134,14 @@ impl Allocator {
     fn relocate(
         &mut self,
         pages: Vec<(Address, Page)>,
-        tenants: BTreeMap<Address, Tenants>,
+        users: BTreeMap<Address, PageUsers>,
         to: Tier,
         permit: Permit,
     ) -> Result<(), Fault> {
         if pages.is_empty() {
             return Ok(());
         }
-        let chunks = self.chunks(pages, tenants);
+        let chunks = self.chunks(pages, users);
         let take = |wave| {
             let bytes = scratch_bytes(&chunks, wave).max(self.geometry.granule);
             Some((self.views.take_scratch(bytes)?, wave))
@@ -154,9 +154,13 @@ impl Allocator {
             driver.counters.spill_moved_bytes += new.bytes;
             changed.push((chunk.home, new));
         };
-        let result = match permit.is_unseen {
-            true => return_unseen(&mut self.driver, chunks, landed),
-            false => remap(&mut self.driver, chunks, (to, addresses, wave), landed),
+        #[expect(unsafe_code)]
+        // SAFETY: the chunks are the heap's pages with their live contents, and the scratch addresses are unused.
+        let result = unsafe {
+            match permit.is_unseen {
+                true => return_unseen(&mut self.driver, chunks, landed),
+                false => remap(&mut self.driver, chunks, (to, addresses, wave), landed),
+            }
         };
         self.views.return_scratch(scratch);
         self.heap.replace_pages(changed);
@@ -166,7 +170,6 @@ impl Allocator {
                 stitched.view.follow(&self.heap, &pieces);
             }
         }
-        self.recount_residence();
         let after = self.spilled_by_blocks();
         self.driver.counters.spilled.shift(before, after);
         self.driver.counters.spill_nanos += (self.driver.backend.now() - start).as_nanos() as u64;
@@ -175,13 +178,13 @@ impl Allocator {
     }
 
     /// Joins neighbours that every view maps together, since spill pages are cheaper per byte when large.
-    fn chunks(&self, mut pages: Vec<(Address, Page)>, mut tenants: BTreeMap<Address, Tenants>) -> Vec<Chunk> {
+    fn chunks(&self, mut pages: Vec<(Address, Page)>, mut users: BTreeMap<Address, PageUsers>) -> Vec<Chunk> {
         pages.sort_unstable_by_key(|&(at, _)| at);
         let is_large = total(&pages) >= PAGES_IN_A_LARGE_MOVE * self.geometry.largest_page;
         let largest = self.geometry.largest_page << u32::from(is_large);
         let (mut chunks, mut last_pieces) = (Vec::<Chunk>::new(), Vec::new());
         for (home, page) in pages {
-            let Tenants { aliases, pieces, contents, .. } = tenants.remove(&home).unwrap_or_default();
+            let PageUsers { aliases, pieces, contents, .. } = users.remove(&home).unwrap_or_default();
             let may_join = self.geometry.aliases && page.tier == Tier::Device && self.heap.is_inside_a_region(home);
             let joins = |last: &&mut Chunk| last.home + last.bytes() == home && last.bytes() + page.bytes <= largest;
             match chunks.last_mut().filter(joins).filter(|_| may_join && pieces == last_pieces) {

@@ -2,13 +2,12 @@
 
 use super::Allocator;
 use crate::{
-    Backend, Bound, Fault, Limits, Tier, placement::heap::pool, placement::slack::Slack, placement::streams::Lane,
+    Backend, Bound, Fault, Limits, Tier, placement::heap::pool, placement::slack::Slack, placement::streams::StreamId,
 };
 
 impl Allocator {
     /// Waits for the device, then gives back every page with no live block on it. Does nothing during capture.
-    pub fn empty_cache(&mut self) -> Result<(), Fault> {
-        self.take_recent_peak();
+    pub(crate) fn empty_cache(&mut self) -> Result<(), Fault> {
         (self.own_peak, self.slack) = (self.own_live, Slack::default());
         self.shrink(Tier::Device, u64::MAX)?;
         self.shrink(Tier::Spill, u64::MAX).map(drop)
@@ -22,7 +21,7 @@ impl Allocator {
     }
 
     /// Gives back idle pages until `enough` bytes have gone, and returns how many did.
-    pub fn shrink(&mut self, tier: Tier, enough: u64) -> Result<u64, Fault> {
+    pub(crate) fn shrink(&mut self, tier: Tier, enough: u64) -> Result<u64, Fault> {
         if self.captures > 0 || enough == 0 || self.driver.held(tier) == 0 {
             return Ok(0);
         }
@@ -30,10 +29,9 @@ impl Allocator {
         if tier == Tier::Spill {
             self.driver.destroy_spare(enough);
         }
-        // Nothing is in flight, so one lane can own it all, and pages split between lanes become whole.
-        self.heap.merge_lanes(Lane(0), tier);
-        let released = self.heap.shrink(&mut self.driver, pool(Lane(0), tier), enough);
-        self.forget_spilling_if_over();
+        // Nothing is in flight, so one stream can own it all, and pages split between streams become whole.
+        self.heap.merge_streams(StreamId(0), tier);
+        let released = self.heap.shrink(&mut self.driver, pool(StreamId(0), tier), enough);
         self.driver.sweep().map(|()| released)
     }
 
@@ -47,7 +45,7 @@ impl Allocator {
 
     /// Waits until no work uses any freed block, and closes the idle views that map pages of `tier`.
     pub(super) fn quiesce(&mut self, tier: Tier) -> Result<(), Fault> {
-        // One by one, since a guest stream may belong to another device.
+        // One by one, since such a stream may belong to another device.
         let finish = |backend: &mut dyn Backend, event| backend.finish(event).map(|()| true);
         while let Some(block) = self.pending.take_oldest(&mut *self.driver.backend, finish)? {
             self.recycle_pending(block);

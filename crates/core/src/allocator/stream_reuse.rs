@@ -5,68 +5,73 @@
 //! has queued. That costs overlap, so it is done only when the heap cannot grow.
 
 use super::{Allocator, Body};
-use crate::{Backend, Fault, Stream, Tier, placement::heap::pool, placement::stitch::Plan, placement::streams::Lane};
+use crate::{
+    Backend, Fault, Stream, Tier, placement::heap::pool, placement::stitch::Plan, placement::streams::StreamId,
+};
 
-/// With more lanes than this to draw on, their memory is merged first, so that no request visits them all twice.
-const MOST_LANES: usize = 8;
+/// With more streams than this to draw on, their memory is merged first, so that no request visits them all twice.
+const MOST_STREAMS: usize = 8;
 
 impl Allocator {
-    /// Serves a request that the lane's own free memory and new pages cannot.
-    pub(super) fn place_after_waiting(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
+    /// Serves a request that the stream's own free memory and new pages cannot.
+    pub(super) fn place_after_waiting(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
         if self.captures > 0 || !self.could_fit(bytes)? {
             return Ok(None);
         }
-        let (own, grown) = (pool(lane, Tier::Device), (lane, Tier::Device));
-        while self.await_oldest_pending(lane)? {
+        let (own, grown) = (pool(stream_id, Tier::Device), (stream_id, Tier::Device));
+        while self.await_oldest_pending(stream_id)? {
             if let Some(body) = self.assemble(Plan::new(bytes), &[own], grown)? {
                 return Ok(Some(body));
             }
         }
-        let others = self.heap.lanes_with_free(Tier::Device).filter(|&other| other != lane).take(MOST_LANES + 1);
-        let pools: Vec<_> = [lane].into_iter().chain(others).map(|lane| pool(lane, Tier::Device)).collect();
-        if pools.len() == 1 || !self.order_after_all(lane)? {
+        let others =
+            self.heap.streams_with_free(Tier::Device).filter(|&other| other != stream_id).take(MOST_STREAMS + 1);
+        let pools: Vec<_> =
+            [stream_id].into_iter().chain(others).map(|stream_id| pool(stream_id, Tier::Device)).collect();
+        if pools.len() == 1 || !self.order_after_all(stream_id)? {
             return Ok(None);
         }
         // Taking only what is needed leaves the others their working memory, and so spares them a wait of their own.
-        if pools.len() <= 1 + MOST_LANES
+        if pools.len() <= 1 + MOST_STREAMS
             && let Some(body) = self.assemble(Plan::new(bytes), &pools, grown)?
         {
             return Ok(Some(body));
         }
-        self.heap.merge_lanes(lane, Tier::Device);
+        self.heap.merge_streams(stream_id, Tier::Device);
         self.assemble(Plan::new(bytes), &[own], grown)
     }
 
-    /// Gives `lane` all the free memory of both tiers. Returns whether it gained any.
-    pub(super) fn adopt_other_lanes(&mut self, lane: Lane) -> Result<bool, Fault> {
+    /// Gives `stream_id` all the free memory of both tiers. Returns whether it gained any.
+    pub(super) fn take_from_other_streams(&mut self, stream_id: StreamId) -> Result<bool, Fault> {
         let mut has_gained = false;
-        while self.captures == 0 && self.await_oldest_pending(lane)? {
+        while self.captures == 0 && self.await_oldest_pending(stream_id)? {
             has_gained = true;
         }
         let tiers = [Tier::Device, Tier::Spill];
-        let others_have_some = tiers.iter().any(|&tier| self.heap.lanes_with_free(tier).any(|other| other != lane));
-        if self.captures > 0 || !others_have_some || !self.order_after_all(lane)? {
+        let others_have_some =
+            tiers.iter().any(|&tier| self.heap.streams_with_free(tier).any(|other| other != stream_id));
+        if self.captures > 0 || !others_have_some || !self.order_after_all(stream_id)? {
             return Ok(has_gained);
         }
-        tiers.into_iter().for_each(|tier| self.heap.merge_lanes(lane, tier));
+        tiers.into_iter().for_each(|tier| self.heap.merge_streams(stream_id, tier));
         Ok(true)
     }
 
-    pub(super) fn could_fit(&mut self, bytes: u64) -> Result<bool, Fault> {
+    pub(crate) fn could_fit(&mut self, bytes: u64) -> Result<bool, Fault> {
         Ok(self.cached() + self.driver.counters.all().pending.bytes + self.room_to_grow()? >= bytes)
     }
 
     /// Waits for all of the device's work, for something that the program did not ask for. Returns false during
     /// capture, or if that work has stalled.
     pub fn drain(&mut self) -> Result<bool, Fault> {
-        let own = self.lanes.lasting_stream(self.busiest_lane());
+        let own = self.stream_ids.lasting_stream(self.busiest_stream());
         Ok(self.captures == 0 && self.driver.drain(own)?)
     }
 
-    /// Puts the lane's next work after all that the device has queued. A collective among that may be waiting for this
-    /// very lane, so while spilling is the other choice, it returns false if the work has stalled.
-    fn order_after_all(&mut self, lane: Lane) -> Result<bool, Fault> {
-        let stream = self.lanes.stream(lane);
+    /// Puts the stream's next work after all that the device has queued. A collective among that may be waiting for this
+    /// very stream, so while spilling is the other choice, it returns false if the work has stalled.
+    fn order_after_all(&mut self, stream_id: StreamId) -> Result<bool, Fault> {
+        let stream = self.stream_ids.stream(stream_id);
         if self.may_spill(0) {
             return self.driver.drain(Some(stream));
         }
@@ -76,11 +81,11 @@ impl Allocator {
         held.map(|()| true)
     }
 
-    /// Gives the oldest pending block back to its lane, once its guests are done. Returns whether it could.
-    fn await_oldest_pending(&mut self, lane: Lane) -> Result<bool, Fault> {
-        let Some(owner) = self.pending.blocks().next().map(|block| block.lane) else { return Ok(false) };
-        let (stream, may_spill) = (self.lanes.stream(lane), self.may_spill(0));
-        let wait = |backend: &mut dyn Backend, event| match (may_spill, owner == lane) {
+    /// Gives the oldest pending block back to its stream, once its other streams are done. Returns whether it could.
+    fn await_oldest_pending(&mut self, stream_id: StreamId) -> Result<bool, Fault> {
+        let Some(owner) = self.pending.blocks().next().map(|block| block.stream_id) else { return Ok(false) };
+        let (stream, may_spill) = (self.stream_ids.stream(stream_id), self.may_spill(0));
+        let wait = |backend: &mut dyn Backend, event| match (may_spill, owner == stream_id) {
             (true, _) => backend.finish_unless_stalled(Some(event), Some(stream)),
             (false, true) => backend.hold(stream, event).map(|()| true),
             (false, false) => backend.finish(event).map(|()| true),
@@ -90,7 +95,7 @@ impl Allocator {
     }
 
     /// Holds `stream` until the work now queued on `earlier` is done.
-    pub(super) fn order_after(&mut self, stream: Stream, earlier: Stream) -> Result<(), Fault> {
+    pub(crate) fn order_after(&mut self, stream: Stream, earlier: Stream) -> Result<(), Fault> {
         if stream == earlier {
             return Ok(());
         }

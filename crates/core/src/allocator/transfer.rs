@@ -4,7 +4,7 @@
 
 use super::{Allocator, Block, Body};
 use crate::{
-    Address, Event, Fault, Stream, Tier, placement::heap::pool, placement::stitch::Plan, placement::streams::Lane,
+    Address, Event, Fault, Stream, Tier, placement::heap::pool, placement::stitch::Plan, placement::streams::StreamId,
 };
 
 pub(super) struct Transfer {
@@ -17,30 +17,31 @@ pub(super) struct Transfer {
 }
 
 impl Allocator {
-    /// Starts copying the block, which nothing may use from now on. Returns whether it could.
+    /// Starts copying the block, which nothing may use from now on. Returns whether it could. With
+    /// `gives_way` the copy is a little slower, and lets the driver map pages meanwhile.
     ///
     /// The stock allocator would reuse neither the block's memory nor the copy's at this point, so any stream may still
     /// be using them. The copy therefore comes after all the work that the device has.
-    pub(super) fn start_transfer(&mut self, address: Address, to: Tier) -> Result<bool, Fault> {
-        let Some(&Block { requested, lane, .. }) = self.live.get(address) else { return Ok(false) };
+    pub(crate) fn start_transfer(&mut self, address: Address, to: Tier, gives_way: bool) -> Result<bool, Fault> {
+        let Some(&Block { requested, stream_id, .. }) = self.live.get(address) else { return Ok(false) };
         let stream = match self.driver.backend.copy_stream(to) {
             // Another process may have left no memory for a stream. Spill pages need none.
             Err(Fault::Exhausted) => return Ok(false),
             stream => stream?,
         };
         let body = match to {
-            Tier::Device => self.place(lane, self.rounded(requested))?,
-            Tier::Spill => self.place_off_device(lane, self.rounded(requested))?,
+            Tier::Device => self.place(stream_id, self.rounded(requested))?,
+            Tier::Spill => self.place_off_device(stream_id, self.rounded(requested))?,
         };
         let Some(body) = body else { return Ok(false) };
-        let copy = Block::new(body, requested, lane);
+        let copy = Block::new(body, requested, stream_id);
         let fence = self.driver.backend.record_all();
         let is_ordered = match &fence {
             Ok(Some(fence)) => self.driver.backend.hold(stream, *fence).map(|()| true),
-            Ok(None) => self.driver.drain(self.lanes.lasting_stream(lane)),
+            Ok(None) => self.driver.drain(self.stream_ids.lasting_stream(stream_id)),
             Err(fault) => Err(fault.clone()),
         };
-        let (fence, gives_way) = (fence.ok().flatten(), to == Tier::Spill && self.saved.has_a_new_shape());
+        let fence = fence.ok().flatten();
         let done = match is_ordered {
             Ok(true) => self.enqueue_copy(address, &copy, stream, gives_way),
             unordered => {
@@ -66,9 +67,9 @@ impl Allocator {
 
     /// Holds the block's stream until the copy is done, and returns the copy's address. `None` if the copy waits for
     /// stalled work, behind which the stream might never run again.
-    pub(super) fn await_transfer(&mut self, address: Address) -> Result<Option<Address>, Fault> {
+    pub(crate) fn await_transfer(&mut self, address: Address) -> Result<Option<Address>, Fault> {
         let transfer = &self.transfers[&address];
-        let own = self.lanes.stream(transfer.copy.lane);
+        let own = self.stream_ids.stream(transfer.copy.stream_id);
         if transfer.fence.is_some() && !self.driver.backend.finish_unless_stalled(transfer.fence, Some(own))? {
             return Ok(None);
         }
@@ -76,27 +77,28 @@ impl Allocator {
         Ok(Some(self.address_of(&transfer.copy.body)))
     }
 
-    pub(super) fn has_arrived(&mut self, address: Address) -> bool {
+    pub(crate) fn has_arrived(&mut self, address: Address) -> bool {
         self.driver.backend.is_done(self.transfers[&address].done) == Ok(true)
     }
 
     /// Follows `await_transfer`: frees the original, and gives the block the copy's address.
-    pub(super) fn finish_transfer(&mut self, address: Address) {
+    pub(crate) fn finish_transfer(&mut self, address: Address) {
         let (copy, _) = self.take_transfer(address).expect("it was awaited");
         let original = self.live.remove(address).expect("freeing a block cancels its transfer");
         let (before, after) = (self.spilled_in(&original), self.spilled_in(&copy));
         self.driver.counters.spilled.shift(before, after);
-        self.residence.forget(address);
-        // The copy came after its guests' work, and its own stream now comes after the copy.
-        self.guests.remove(&address);
+        // The copy came after the other streams' work, and its own stream now comes after the copy.
+        self.other_streams.remove(&address);
         let copy = Block { serial: original.serial, origin: original.origin, ..copy };
         self.recycle(original);
-        let moved_to = self.address_of(&copy.body);
-        self.live.insert(moved_to, copy);
-        self.residence.note_arrival(moved_to, after);
+        self.live.insert(self.address_of(&copy.body), copy);
     }
 
-    pub(super) fn cancel_transfer(&mut self, address: Address) {
+    pub(crate) fn has_transfers(&self) -> bool {
+        !self.transfers.is_empty()
+    }
+
+    pub(crate) fn cancel_transfer(&mut self, address: Address) {
         if let Some((copy, stream)) = self.take_transfer(address) {
             self.abandon(address, copy, stream);
         }
@@ -109,15 +111,15 @@ impl Allocator {
     }
 
     /// Spill pages cost as much to map as to fill, so a block there is stitched only at the limit.
-    pub(super) fn place_off_device(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
-        let own = [pool(lane, Tier::Spill)];
+    pub(super) fn place_off_device(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
+        let own = [pool(stream_id, Tier::Spill)];
         if self.heap.layout.best_fit(own[0], bytes).is_none() {
             self.recycle_finished();
         }
         if self.heap.layout.best_fit(own[0], bytes).is_none() {
-            self.grow_off_device(lane, bytes)?;
+            self.grow_off_device(stream_id, bytes)?;
         }
-        self.assemble(Plan::new(bytes), &own, (lane, Tier::Spill))
+        self.assemble(Plan::new(bytes), &own, (stream_id, Tier::Spill))
     }
 
     fn enqueue_copy(
@@ -127,17 +129,23 @@ impl Allocator {
         stream: Stream,
         gives_way: bool,
     ) -> Result<Event, Fault> {
-        // No fence covers another device's streams, nor the lane's waits for them.
-        let guests = self.guests.get(&address).cloned().unwrap_or_default();
-        for user in
-            guests.into_iter().filter(|guest| guest.device != stream.device).chain([self.lanes.stream(copy.lane)])
+        // No fence covers another device's streams, nor the stream's waits for them.
+        let other_streams = self.other_streams.get(&address).cloned().unwrap_or_default();
+        for user in other_streams
+            .into_iter()
+            .filter(|other| other.device != stream.device)
+            .chain([self.stream_ids.stream(copy.stream_id)])
         {
             self.order_after(stream, user)?;
         }
         let to = self.address_of(&copy.body);
-        match gives_way {
-            true => self.driver.backend.copy_giving_way(stream, address, to, copy.requested)?,
-            false => self.driver.backend.copy(stream, address, to, copy.requested)?,
+        #[expect(unsafe_code)]
+        // SAFETY: both are blocks of that size, and `abandon` keeps them from reuse until the copy has ended.
+        unsafe {
+            match gives_way {
+                true => self.driver.backend.copy_giving_way(stream, address, to, copy.requested)?,
+                false => self.driver.backend.copy(stream, address, to, copy.requested)?,
+            }
         }
         self.driver.backend.record(stream)
     }

@@ -1,130 +1,129 @@
-//! The rungs of the pressure ladder that must run outside the allocator's lock.
+//! The pressure ladder: what is tried for a request, from the cheapest step to the dearest.
+//!
+//! | Step | Where |
+//! | --- | --- |
+//! | 1. The stream's free memory | `Manager::allocate` |
+//! | 2. New pages, the memory of activations that are leaving, stitching, other streams' memory | `Manager::allocate` |
+//! | 3. The stock allocator's cache | `SharedManager::relieve` |
+//! | 4. A garbage collection is scheduled, if one is due | `SharedManager::relieve` |
+//! | 5. Mapped weights and saved activations make way | `Manager::allocate_spilled` |
+//! | 6. Spill pages | `Manager::allocate_spilled` |
+//! | 7. Spill pages past their limit, if a collection is known to make room | `SharedManager::borrow_against_garbage` |
+//! | 8. Out of memory | |
+//!
+//! `stock` has the steps for a request that torch's stock allocator must serve.
 
-use std::time::Duration;
+mod handler;
+mod stock;
 
-use crate::{Address, Refusal, Shared, Shortfall, Stream};
+pub use handler::{NoHandler, OutOfMemoryHandler};
+pub use stock::{StockRequest, StockStep};
 
-/// The process's other ways to free memory. They run with no lock of ours held, but inside an allocation, where the
-/// framework may hold its own. So none may run a finalizer.
-pub trait Relief {
-    /// Frees what other processes have finished with, empties the foreign allocator's cache, and reports what it holds.
-    fn trim_foreign(&self) {}
+use crate::{Address, Fault, Manager, Refusal, Request, SharedManager, Shortfall};
 
-    fn may_collect(&self) -> bool {
-        false
+impl Manager {
+    /// Allocates on the device.
+    pub fn allocate(&mut self, request: Request) -> Result<Address, Refusal> {
+        if let Some(address) = self.allocator.allocate_cached(request) {
+            return Ok(address);
+        }
+        self.allocate_on_device(request)?.ok_or_else(|| self.allocator.shortfall(request.bytes, None))
     }
 
-    /// Has garbage collected as soon as that is safe, and `Allocator::settle` called.
-    fn schedule_collection(&self) {}
-
-    /// The bytes that a collection is known to free. Where that is less than `wanted`, 0 will do.
-    fn garbage(&self, _wanted: u64) -> u64 {
-        0
-    }
-
-    /// False only if little from earlier steps can be garbage. Asked while offloading, when a refusal says little.
-    fn may_have_old_garbage(&self) -> bool {
-        true
-    }
-
-    fn may_spill(&self) -> bool {
-        true
-    }
-
-    /// Follows a request that was met by spilling.
-    fn spilled(&self) {}
-}
-
-pub struct NoRelief;
-
-impl Relief for NoRelief {}
-
-/// Keeps collections that free too little to a small share of the run.
-#[derive(Default)]
-pub(crate) struct Backoff {
-    next: Duration,
-    fruitless: u32,
-    /// What the last fruitless try took.
-    took: Duration,
-    /// The next collection will free what no look takes for garbage.
-    pub(crate) is_promising: bool,
-}
-
-impl Backoff {
-    /// The first pause, as a multiple of what the collection took. Each further failure doubles it.
-    const PAUSE: u32 = 64;
-    const MOST_DOUBLINGS: u32 = 4;
-
-    pub(crate) fn promising() -> Self {
-        Self { is_promising: true, ..Self::default() }
-    }
-
-    pub(crate) fn note(&mut self, took: Duration, now: Duration, helped: bool) {
-        let pause = took * (Self::PAUSE << self.fruitless.min(Self::MOST_DOUBLINGS));
-        *self = if helped {
-            Self::default()
-        } else {
-            Self { next: now + pause, fruitless: self.fruitless + 1, took, is_promising: false }
-        };
-    }
-}
-
-impl Shared {
-    #[inline]
-    pub fn allocate(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
-        let cached = self.lock().allocate_cached(bytes, stream);
-        cached.map_or_else(|| self.allocate_slowly(bytes, stream, relief), Ok)
+    /// Allocates what `allocate` refused: in the place of saved tensors if there are any, and otherwise on what is
+    /// left of the device and spill pages for the rest.
+    pub fn allocate_spilled(&mut self, request: Request) -> Result<Address, Refusal> {
+        let (bytes, spill_limit) = (self.allocator.rounded(request.bytes), Some(self.limits().spill));
+        if !self.allocator.may_spill(bytes) {
+            return Err(self.allocator.shortfall(request.bytes, None));
+        }
+        if self.allocator.spill_mapped(bytes)
+            && let Some(address) = self.allocate_on_device(request)?
+        {
+            return Ok(address);
+        }
+        if self.allocator.is_beyond_both_tiers(bytes)? {
+            return Err(self.allocator.shortfall(request.bytes, spill_limit));
+        }
+        while self.activations().evict_one(bytes, i64::MAX)? {
+            // Placing is slow, so it waits until it could succeed.
+            if self.allocator.could_fit(bytes)?
+                && let Some(address) = self.allocate_on_device(request)?
+            {
+                return Ok(address);
+            }
+        }
+        let address = self.allocator.allocate_overflowing(request)?.inspect(|&address| self.note_overflow(address));
+        address.ok_or_else(|| self.allocator.shortfall(request.bytes, spill_limit))
     }
 
     #[cold]
-    fn allocate_slowly(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
-        let first = self.lock().allocate(bytes, stream);
+    fn allocate_on_device(&mut self, request: Request) -> Result<Option<Address>, Fault> {
+        if let Some(address) = self.allocator.allocate_in_one_piece(request)? {
+            return Ok(Some(address));
+        }
+        if let Some(address) = self.activations().allocate_from_leaving(request)? {
+            return Ok(Some(address));
+        }
+        self.allocator.allocate_in_pieces(request)
+    }
+}
+
+impl SharedManager {
+    /// Goes through the whole ladder. The lock is released for the steps that need `handler`.
+    #[inline]
+    pub fn allocate(&self, request: Request, handler: &impl OutOfMemoryHandler) -> Result<Address, Refusal> {
+        let cached = self.lock().allocate_cached(request);
+        cached.map_or_else(|| self.allocate_slowly(request, handler), Ok)
+    }
+
+    #[cold]
+    fn allocate_slowly(&self, request: Request, handler: &impl OutOfMemoryHandler) -> Result<Address, Refusal> {
+        let first = self.lock().allocate(request);
         match first {
-            Err(Refusal::Full(_)) => self.climb(bytes, stream, relief),
+            Err(Refusal::Full(_)) => self.relieve(request, handler),
             result => result,
         }
     }
 
-    fn climb(&self, bytes: u64, stream: Stream, relief: &impl Relief) -> Result<Address, Refusal> {
-        let (has_foreign, is_capturing, is_due, may_spill, looks_first) = {
-            let mut allocator = self.lock();
-            allocator.counters_mut().retries += 1;
-            let is_due = allocator.backend().now() >= allocator.backoff.next && !allocator.is_borrowing();
-            (
-                allocator.foreign().reserved > 0 || allocator.has_shared(),
-                allocator.is_capturing(),
-                is_due,
-                allocator.may_spill(0),
-                allocator.is_offloading() && !allocator.backoff.is_promising,
-            )
-        };
-        if has_foreign {
-            relief.trim_foreign();
+    fn relieve(&self, request: Request, handler: &impl OutOfMemoryHandler) -> Result<Address, Refusal> {
+        let mut manager = self.lock();
+        manager.counters_mut().retries += 1;
+        let is_due = manager.garbage.is_collection_due(manager.now()) && !manager.garbage.is_borrowing();
+        let scans_first = manager.activations().is_offloading() && !manager.garbage.is_expected();
+        let has_stock_memory = manager.stock_usage().reserved > 0 || manager.has_shared();
+        let (is_capturing, may_spill) = (manager.is_capturing(), manager.may_spill(0));
+        drop(manager);
+        if has_stock_memory {
+            handler.trim_stock();
         }
-        let (may_spill, may_collect) = (may_spill && relief.may_spill(), !is_capturing && relief.may_collect());
-        let is_due = is_due && may_collect && !(may_spill && looks_first && self.rules_out_old_garbage(relief));
-        let mut allocator = self.lock();
-        // One lock for both, since spilling counts on what the refusal has just gathered.
-        let mut result = allocator.allocate(bytes, stream);
+        let (may_spill, may_collect) = (may_spill && handler.may_spill(), !is_capturing && handler.may_collect());
+        let is_due = is_due && may_collect && !(may_spill && scans_first && self.rules_out_old_garbage(handler));
+
+        let mut guard = self.lock();
+        let manager = &mut *guard;
+        // One lock for both, since spilling counts on the memory that the refused attempt has just gathered.
+        let mut result = manager.allocate(request);
         if !matches!(result, Err(Refusal::Full(_))) {
             return result;
         }
-        if is_due && allocator.backend().now() >= allocator.backoff.next {
-            allocator.start_borrowing(0);
+        if is_due && manager.garbage.is_collection_due(manager.now()) {
+            manager.garbage.start_borrowing(0, &manager.allocator, &manager.history);
         }
         if may_spill {
-            result = allocator.allocate_spilled(bytes, stream);
-            result.iter().for_each(|&address| allocator.note_borrowed(address, None));
+            result = manager.allocate_spilled(request);
+            result.iter().for_each(|&address| manager.garbage.note_borrowed(address, None, &mut manager.allocator));
         }
-        let mut is_borrowing = allocator.is_borrowing();
-        drop(allocator);
+        let mut is_borrowing = manager.garbage.is_borrowing();
+        drop(guard);
+
         if may_collect && let Err(Refusal::Full(shortfall)) = &result {
-            result = self.borrow_against_garbage(shortfall, stream, relief);
-            is_borrowing = self.lock().is_borrowing();
+            result = self.borrow_against_garbage(request, shortfall, handler);
+            is_borrowing = self.lock().garbage.is_borrowing();
         }
         match &result {
-            _ if is_borrowing => relief.schedule_collection(),
-            Ok(_) => relief.spilled(),
+            _ if is_borrowing => handler.schedule_collection(),
+            Ok(_) => handler.spilled(),
             Err(_) => {}
         }
         if matches!(result, Err(Refusal::Full(_))) {
@@ -133,42 +132,43 @@ impl Shared {
         result
     }
 
-    /// An error cannot be taken back, so a request that would fail goes on if garbage is all that keeps it out.
+    /// An error cannot be taken back, so a request that would fail goes on if only garbage keeps it out.
     fn borrow_against_garbage(
         &self,
+        request: Request,
         shortfall: &Shortfall,
-        stream: Stream,
-        relief: &impl Relief,
+        handler: &impl OutOfMemoryHandler,
     ) -> Result<Address, Refusal> {
         let (known, granule) = {
-            let allocator = self.lock();
-            (allocator.known_garbage(), allocator.geometry().granule)
+            let manager = self.lock();
+            (manager.garbage.known_bytes(), manager.geometry().granule)
         };
-        let wanted = shortfall.missing().max(shortfall.requested.min(granule));
-        let garbage = if known >= wanted || shortfall.is_absurd() { known } else { relief.garbage(wanted) };
-        let mut allocator = self.lock();
+        let wanted = shortfall.missing().max(request.bytes.min(granule));
+        let garbage = if known >= wanted || shortfall.is_absurd() { known } else { handler.garbage(wanted) };
+        let manager = &mut *self.lock();
         // Another thread may have collected it meanwhile.
-        let now = match allocator.allocate(shortfall.requested, stream) {
+        let now = match manager.allocate(request) {
             Err(Refusal::Full(now)) => Shortfall { spill_limit: shortfall.spill_limit, ..*now },
             result => return result,
         };
         if garbage < wanted.max(now.missing()) {
             return Err(Refusal::Full(Box::new(now)));
         }
-        allocator.start_borrowing(garbage);
-        allocator.borrow(&now, stream)
+        manager.garbage.start_borrowing(garbage, &manager.allocator, &manager.history);
+        let address = manager.allocate_past_spill_limit(request)?.ok_or_else(|| Refusal::Full(Box::new(now)))?;
+        manager.note_overflow(address);
+        manager.garbage.note_borrowed(address, Some(now), &mut manager.allocator);
+        Ok(address)
     }
 
-    /// A look that finds none counts as another fruitless collection.
-    fn rules_out_old_garbage(&self, relief: &impl Relief) -> bool {
-        let start = self.lock().backend().now();
-        if relief.may_have_old_garbage() {
+    fn rules_out_old_garbage(&self, handler: &impl OutOfMemoryHandler) -> bool {
+        let start = self.lock().now();
+        if handler.may_have_old_garbage() {
             return false;
         }
-        let mut allocator = self.lock();
-        let now = allocator.backend().now();
-        let took = allocator.backoff.took.max(now - start);
-        allocator.backoff.note(took, now, false);
+        let mut manager = self.lock();
+        let now = manager.now();
+        manager.garbage.note_empty_scan(now - start, now);
         true
     }
 }

@@ -5,9 +5,9 @@
 
 use std::collections::VecDeque;
 
-use crate::{Address, Backend, Counters, Fault, Loan, Page, Stream, Tier};
+use crate::{Address, Alias, Backend, Counters, Fault, Page, Stream, Tier};
 
-enum Debris {
+enum Teardown {
     Mapping(Address, Page),
     Page(Page),
     /// Undoing an unmap takes these two.
@@ -20,25 +20,16 @@ enum Debris {
 pub struct Driver {
     pub backend: Box<dyn Backend>,
     pub counters: Counters,
-    /// Set while spill pages are held, and for as long as anything about spilling is remembered by address.
-    pub has_spilled: bool,
     /// Bytes of pages, by tier.
     held: [u64; 2],
-    debris: VecDeque<Debris>,
+    teardown: VecDeque<Teardown>,
     /// Unmapped spill pages, kept because making one takes ten times as long as filling it.
     spare: Vec<Page>,
 }
 
 impl Driver {
     pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self {
-            backend,
-            counters: Counters::default(),
-            has_spilled: false,
-            held: [0; 2],
-            debris: VecDeque::new(),
-            spare: Vec::new(),
-        }
+        Self { backend, counters: Counters::default(), held: [0; 2], teardown: VecDeque::new(), spare: Vec::new() }
     }
 
     pub fn held(&self, tier: Tier) -> u64 {
@@ -56,7 +47,6 @@ impl Driver {
         }
         let page = self.backend.create(tier, bytes)?;
         self.held[tier as usize] += bytes;
-        self.has_spilled |= tier == Tier::Spill;
         if tier == Tier::Device {
             self.counters.reserved.add(bytes);
             self.counters.segments.add(1);
@@ -70,14 +60,14 @@ impl Driver {
         self.backend.map(at, page)
     }
 
-    pub fn lend(&mut self, at: Address, loan: &Loan) -> Result<(), Fault> {
+    pub fn map_alias(&mut self, at: Address, alias: &Alias) -> Result<(), Fault> {
         self.sweep()?;
         self.counters.mapping_calls += 1;
-        self.backend.lend(at, loan)
+        self.backend.map_alias(at, alias)
     }
 
     pub fn unmap(&mut self, at: Address, page: Page) {
-        self.discard(Debris::Mapping(at, page));
+        self.discard(Teardown::Mapping(at, page));
     }
 
     /// Unlike `unmap`, this reports a failure and queues nothing.
@@ -89,12 +79,12 @@ impl Driver {
 
     /// Undoes `try_unmap`.
     pub fn restore(&mut self, at: Address, page: Page) {
-        self.debris.push_back(Debris::Remap(at, page));
-        self.discard(Debris::Regrant(at, page));
+        self.teardown.push_back(Teardown::Remap(at, page));
+        self.discard(Teardown::Regrant(at, page));
     }
 
     pub fn wait_before_teardown(&mut self) {
-        self.discard(Debris::Work);
+        self.discard(Teardown::Work);
     }
 
     /// Disposes of a page that is mapped nowhere.
@@ -117,13 +107,13 @@ impl Driver {
         }
     }
 
-    pub fn take_back(&mut self, at: Address, loan: &Loan) {
-        self.backend.take_back(at, loan);
-        self.unmap(at, loan.page);
+    pub fn release_alias(&mut self, at: Address, alias: &Alias) {
+        self.backend.release_alias(at, alias);
+        self.unmap(at, alias.page);
     }
 
     pub fn destroy(&mut self, page: Page) {
-        self.discard(Debris::Page(page));
+        self.discard(Teardown::Page(page));
     }
 
     pub fn synchronize(&mut self) -> Result<(), Fault> {
@@ -142,17 +132,17 @@ impl Driver {
 
     /// Finishes queued teardown, in order.
     pub fn sweep(&mut self) -> Result<(), Fault> {
-        while let Some(debris) = self.debris.front() {
-            match debris {
-                Debris::Mapping(at, page) => self.backend.unmap(*at, *page)?,
-                Debris::Page(page) => self.backend.destroy(*page)?,
-                Debris::Remap(at, page) => self.backend.map(*at, *page)?,
-                Debris::Regrant(at, page) => self.backend.grant(*at..at + page.bytes)?,
-                Debris::Work => self.backend.synchronize()?,
+        while let Some(teardown) = self.teardown.front() {
+            match teardown {
+                Teardown::Mapping(at, page) => self.backend.unmap(*at, *page)?,
+                Teardown::Page(page) => self.backend.destroy(*page)?,
+                Teardown::Remap(at, page) => self.backend.map(*at, *page)?,
+                Teardown::Regrant(at, page) => self.backend.grant(*at..at + page.bytes)?,
+                Teardown::Work => self.backend.synchronize()?,
             }
-            match self.debris.pop_front() {
-                Some(Debris::Page(page)) => self.forget(page),
-                Some(Debris::Mapping(..) | Debris::Remap(..)) => self.counters.mapping_calls += 1,
+            match self.teardown.pop_front() {
+                Some(Teardown::Page(page)) => self.forget(page),
+                Some(Teardown::Mapping(..) | Teardown::Remap(..)) => self.counters.mapping_calls += 1,
                 _ => {}
             }
         }
@@ -161,15 +151,15 @@ impl Driver {
 
     /// Bytes of pages that are held but not in the heap.
     pub fn outside_the_heap(&self, tier: Tier) -> u64 {
-        let bytes = |debris: &Debris| match debris {
-            Debris::Page(page) if page.tier == tier => page.bytes,
+        let bytes = |teardown: &Teardown| match teardown {
+            Teardown::Page(page) if page.tier == tier => page.bytes,
             _ => 0,
         };
-        self.debris.iter().map(bytes).sum::<u64>() + if tier == Tier::Spill { self.spare_bytes() } else { 0 }
+        self.teardown.iter().map(bytes).sum::<u64>() + if tier == Tier::Spill { self.spare_bytes() } else { 0 }
     }
 
-    fn discard(&mut self, debris: Debris) {
-        self.debris.push_back(debris);
+    fn discard(&mut self, teardown: Teardown) {
+        self.teardown.push_back(teardown);
         // A failure leaves it queued, and is reported by the next call that needs the queue empty.
         let _ = self.sweep();
     }

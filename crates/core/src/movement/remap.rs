@@ -1,6 +1,7 @@
 //! Replaces the pages under live addresses with pages of another tier, and keeps their contents.
 //!
 //! An address has no page for a moment, so nothing else may use the device meanwhile.
+#![expect(unsafe_code)]
 
 use std::{collections::VecDeque, ops::Range};
 
@@ -37,7 +38,7 @@ enum Change {
 }
 
 /// One chunk on its way. Until it lands, its changes can be undone.
-struct Flight {
+struct ChunkMove {
     chunk: Chunk,
     new: Page,
     scratch: Address,
@@ -49,7 +50,7 @@ fn laid_out(at: Address, pages: &[Page]) -> impl Iterator<Item = (Address, Page)
     pages.iter().scan(at, |at, &page| Some((std::mem::replace(at, *at + page.bytes), page)))
 }
 
-impl Flight {
+impl ChunkMove {
     fn map(&mut self, driver: &mut Driver, at: Address, pages: &[Page]) -> Result<(), Fault> {
         for (at, page) in laid_out(at, pages) {
             driver.map(at, page)?;
@@ -91,9 +92,11 @@ impl Flight {
     fn launch(&mut self, driver: &mut Driver, stream: Stream) -> Result<(), Fault> {
         if self.leaves_device() {
             self.swap(driver)?;
-            driver.backend.copy_giving_way(stream, self.scratch, self.chunk.home, self.new.bytes)?;
+            // SAFETY: the old pages are at the scratch address and the new one is in the heap. Only this move uses them.
+            unsafe { driver.backend.copy_giving_way(stream, self.scratch, self.chunk.home, self.new.bytes)? };
         } else {
-            driver.backend.copy(stream, self.chunk.home, self.scratch, self.new.bytes)?;
+            // SAFETY: the new page is at the scratch address, which only this move uses.
+            unsafe { driver.backend.copy(stream, self.chunk.home, self.scratch, self.new.bytes)? };
         }
         self.copied = Some(driver.backend.record(stream)?);
         Ok(())
@@ -117,14 +120,16 @@ impl Flight {
         let mut buffering = std::mem::take(&mut self.changes);
         for (range, offset) in &self.chunk.contents {
             saved = saved.and_then(|()| {
-                driver.backend.copy(stream, range.start, self.scratch + offset, range.end - range.start)
+                // SAFETY: the range is live, and the buffer has the chunk's size.
+                unsafe { driver.backend.copy(stream, range.start, self.scratch + offset, range.end - range.start) }
             });
         }
         let result = saved.and_then(|()| {
             let swapped = self.swap(driver).inspect_err(|_| self.undo(driver));
             driver.sweep()?;
             for (range, offset) in &self.chunk.contents {
-                driver.backend.copy(stream, self.scratch + offset, range.start, range.end - range.start)?;
+                // SAFETY: as above. The range has its new page or its old one again.
+                unsafe { driver.backend.copy(stream, self.scratch + offset, range.start, range.end - range.start)? };
             }
             swapped
         });
@@ -143,7 +148,10 @@ pub fn scratch_bytes(chunks: &[Chunk], wave: usize) -> u64 {
 
 /// Moves chunks in order until one fails, and tells `landed` of each one's new page. `scratch` has `scratch_bytes` for
 /// `wave`. The old pages are the caller's to dispose of.
-pub fn remap(
+///
+/// # Safety
+/// The chunks must describe mapped pages truly, and nothing else may use them or `scratch` meanwhile.
+pub unsafe fn remap(
     driver: &mut Driver,
     chunks: Vec<Chunk>,
     (to, scratch, wave): (Tier, Range<Address>, usize),
@@ -154,7 +162,7 @@ pub fn remap(
     let most_launched = if geometry.aliases { IN_FLIGHT } else { 1 };
     let staged_at_once = if geometry.aliases && to == Tier::Spill { wave } else { 1 };
     // The launched ones come first.
-    let (mut flights, mut launched) = (VecDeque::<Flight>::new(), 0);
+    let (mut moves, mut launched) = (VecDeque::<ChunkMove>::new(), 0);
     let with_scratch = |next: &mut Address, chunk: Chunk| {
         let at = if *next + chunk.bytes() <= scratch.end { *next } else { scratch.start };
         *next = at + chunk.bytes();
@@ -162,32 +170,32 @@ pub fn remap(
     };
     let mut chunks: VecDeque<_> = chunks.into_iter().scan(scratch.start, with_scratch).collect();
     let mut ran_out = Ok(());
-    let mut advance = |driver: &mut Driver, flights: &mut VecDeque<Flight>| {
-        let is_wave_due = launched == flights.len() && launched < most_launched && ran_out.is_ok();
+    let mut advance = |driver: &mut Driver, moves: &mut VecDeque<ChunkMove>| {
+        let is_wave_due = launched == moves.len() && launched < most_launched && ran_out.is_ok();
         for _ in 0..if is_wave_due { staged_at_once } else { 0 } {
             let Some((scratch, chunk)) = chunks.pop_front() else { break };
             let Ok(new) = driver.create(to, chunk.bytes()).map_err(|fault| ran_out = Err(fault)) else { break };
-            let mut flight = Flight { chunk, new, scratch, changes: Vec::new(), copied: None };
-            let staged = if geometry.aliases { flight.stage(driver) } else { Ok(()) };
+            let mut moving = ChunkMove { chunk, new, scratch, changes: Vec::new(), copied: None };
+            let staged = if geometry.aliases { moving.stage(driver) } else { Ok(()) };
             // A full card may have no page tables for a whole wave until some of it has landed.
-            if staged == Err(Fault::Exhausted) && !flights.is_empty() {
-                flight.undo(driver);
-                driver.set_aside(flight.new);
-                chunks.push_front((scratch, flight.chunk));
+            if staged == Err(Fault::Exhausted) && !moves.is_empty() {
+                moving.undo(driver);
+                driver.set_aside(moving.new);
+                chunks.push_front((scratch, moving.chunk));
                 break;
             }
-            flights.push_back(flight);
+            moves.push_back(moving);
             staged?;
         }
-        if let Some(flight) = flights.get_mut(launched).filter(|_| launched < most_launched) {
+        if let Some(moving) = moves.get_mut(launched).filter(|_| launched < most_launched) {
             launched += 1;
-            if geometry.aliases { flight.launch(driver, stream) } else { flight.go_through_a_buffer(driver, stream) }?;
-        } else if let Some(flight) = flights.front_mut() {
+            if geometry.aliases { moving.launch(driver, stream) } else { moving.go_through_a_buffer(driver, stream) }?;
+        } else if let Some(moving) = moves.front_mut() {
             if geometry.aliases {
-                flight.land(driver)?;
+                moving.land(driver)?;
             }
             launched -= 1;
-            let Flight { chunk, new, copied, .. } = flights.pop_front().expect("just seen");
+            let ChunkMove { chunk, new, copied, .. } = moves.pop_front().expect("just seen");
             copied.into_iter().for_each(|event| driver.backend.recycle(event));
             landed(driver, chunk, new);
         } else {
@@ -196,18 +204,18 @@ pub fn remap(
         Ok(true)
     };
     let result = loop {
-        match advance(driver, &mut flights) {
+        match advance(driver, &mut moves) {
             Ok(true) => {}
             ended => break ended.map(drop),
         }
     };
-    if !flights.is_empty() {
+    if !moves.is_empty() {
         driver.wait_before_teardown();
     }
-    for mut flight in flights.into_iter().rev() {
-        flight.undo(driver);
-        flight.copied.into_iter().for_each(|event| driver.backend.recycle(event));
-        driver.destroy(flight.new);
+    for mut moving in moves.into_iter().rev() {
+        moving.undo(driver);
+        moving.copied.into_iter().for_each(|event| driver.backend.recycle(event));
+        driver.destroy(moving.new);
     }
     // A live address may still lack its page, so this cannot wait for the next call.
     (0..UNDO_ATTEMPTS).any(|_| driver.sweep().is_ok());
@@ -215,7 +223,10 @@ pub fn remap(
 }
 
 /// `remap` to the device, for a backend that can do it while other threads use the addresses.
-pub fn return_unseen(
+///
+/// # Safety
+/// The chunks must describe mapped pages truly.
+pub unsafe fn return_unseen(
     driver: &mut Driver,
     chunks: Vec<Chunk>,
     mut landed: impl FnMut(&mut Driver, Chunk, Page),
@@ -226,7 +237,8 @@ pub fn return_unseen(
         let returned = addresses.try_for_each(|at| {
             let ranges = chunk.contents.iter().map(|(range, _)| range.clone());
             let live: Vec<_> = ranges.filter(|range| (at..at + new.bytes).contains(&range.start)).collect();
-            driver.backend.return_unseen(at, chunk.pages[0], &live)
+            // SAFETY: passed on to the caller.
+            unsafe { driver.backend.return_unseen(at, chunk.pages[0], &live) }
         });
         returned.inspect_err(|_| driver.destroy(new))?;
         landed(driver, chunk, new);

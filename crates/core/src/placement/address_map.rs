@@ -59,10 +59,6 @@ impl<T> AddressMap<T> {
         self.entries[self.find(address)?].value.as_ref()
     }
 
-    pub fn get_mut(&mut self, address: Address) -> Option<&mut T> {
-        self.find(address).and_then(|index| self.entries[index].value.as_mut())
-    }
-
     pub fn contains(&self, address: Address) -> bool {
         self.find(address).is_some()
     }

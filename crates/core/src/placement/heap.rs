@@ -1,4 +1,4 @@
-//! The range in which every page has its home: which addresses have pages, and which of those are free for whom.
+//! The range in which every page is mapped once: which addresses have pages, and which of those are free for whom.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -6,12 +6,12 @@ use crate::{
     Address, Fault, Page, Tier,
     movement::driver::Driver,
     placement::layout::{ExtentId, Layout, Pool},
-    placement::streams::Lane,
+    placement::streams::StreamId,
 };
 
-/// Free memory of one tier that `lane` may use at once.
-pub fn pool(lane: Lane, tier: Tier) -> Pool {
-    Pool((lane.0 + 1) * 2 + tier as u32)
+/// Free memory of one tier that `stream_id` may use at once.
+pub fn pool(stream_id: StreamId, tier: Tier) -> Pool {
+    Pool((stream_id.0 + 1) * 2 + tier as u32)
 }
 
 /// Addresses with no page, in the region where `tier` grows.
@@ -19,9 +19,9 @@ fn vacant(tier: Tier) -> Pool {
     Pool(tier as u32)
 }
 
-/// The lane and tier of a pool, unless it is a vacant one.
-pub fn owner(pool: Pool) -> Option<(Lane, Tier)> {
-    Some((Lane((pool.0 / 2).checked_sub(1)?), if pool.0.is_multiple_of(2) { Tier::Device } else { Tier::Spill }))
+/// The stream and tier of a pool, unless it is a vacant one.
+pub fn owner(pool: Pool) -> Option<(StreamId, Tier)> {
+    Some((StreamId((pool.0 / 2).checked_sub(1)?), if pool.0.is_multiple_of(2) { Tier::Device } else { Tier::Spill }))
 }
 
 /// Where to add pages.
@@ -51,19 +51,19 @@ impl Heap {
         Self { layout, pages: BTreeMap::new(), spill_region, granule }
     }
 
-    /// The free bytes of all lanes together.
+    /// The free bytes of all streams together.
     pub fn free_bytes(&self, tier: Tier) -> u64 {
-        self.layout.free_bytes_in_every_second(pool(Lane(0), tier))
+        self.layout.free_bytes_in_every_second(pool(StreamId(0), tier))
     }
 
-    pub fn lanes_with_free(&self, tier: Tier) -> impl Iterator<Item = Lane> {
+    pub fn streams_with_free(&self, tier: Tier) -> impl Iterator<Item = StreamId> {
         self.layout.pools().filter_map(owner).filter(move |owner| owner.1 == tier).map(|owner| owner.0)
     }
 
-    /// Gives `lane` the free memory of all others.
-    pub fn merge_lanes(&mut self, lane: Lane, tier: Tier) {
-        let others: Vec<_> = self.lanes_with_free(tier).filter(|&other| other != lane).collect();
-        others.into_iter().for_each(|other| self.layout.merge_pools(pool(other, tier), pool(lane, tier)));
+    /// Gives `stream_id` the free memory of all others.
+    pub fn merge_streams(&mut self, stream_id: StreamId, tier: Tier) {
+        let others: Vec<_> = self.streams_with_free(tier).filter(|&other| other != stream_id).collect();
+        others.into_iter().for_each(|other| self.layout.merge_pools(pool(other, tier), pool(stream_id, tier)));
     }
 
     /// The pages that overlap `range`, with their addresses.
@@ -98,9 +98,10 @@ impl Heap {
         self.pages(range.clone()).filter(|(_, page)| page.tier == Tier::Spill).map(overlap).sum()
     }
 
-    /// The site where the fewest new pages give `lane` a free extent of `bytes`.
-    pub fn site_for(&self, lane: Lane, tier: Tier, bytes: u64) -> Option<Site> {
-        let free = |neighbour| self.layout.if_in(neighbour, pool(lane, tier)).map_or(0, |id| self.layout[id].bytes);
+    /// The site where the fewest new pages give `stream_id` a free extent of `bytes`.
+    pub fn site_for(&self, stream_id: StreamId, tier: Tier, bytes: u64) -> Option<Site> {
+        let free =
+            |neighbour| self.layout.if_in(neighbour, pool(stream_id, tier)).map_or(0, |id| self.layout[id].bytes);
         let site = |vacancy: ExtentId| {
             let extent = self.layout[vacancy];
             let missing = bytes.saturating_sub(free(extent.previous)).max(1);
@@ -126,7 +127,7 @@ impl Heap {
         &mut self,
         driver: &mut Driver,
         site: Site,
-        (lane, tier): (Lane, Tier),
+        (stream_id, tier): (StreamId, Tier),
         page_bytes: u64,
     ) -> Result<(), Fault> {
         let start = self.start_of(site);
@@ -137,7 +138,7 @@ impl Heap {
             return Err(fault);
         }
         let id = self.layout.carve(site.vacancy, range);
-        self.layout.release(id, pool(lane, tier));
+        self.layout.release(id, pool(stream_id, tier));
         Ok(())
     }
 
@@ -195,15 +196,15 @@ impl Heap {
     }
 
     /// Frees a taken extent that may lie on pages of both tiers.
-    pub fn release_by_tier(&mut self, mut id: ExtentId, lane: Lane) {
+    pub fn release_by_tier(&mut self, mut id: ExtentId, stream_id: StreamId) {
         let mut runs: Vec<_> = self.pages(self.layout[id].range()).map(|(at, page)| (at, page.tier)).collect();
         runs.dedup_by_key(|run| run.1);
         for pair in runs.windows(2) {
             let upper = self.layout.split(id, pair[1].0);
-            self.layout.release(id, pool(lane, pair[0].1));
+            self.layout.release(id, pool(stream_id, pair[0].1));
             id = upper;
         }
-        self.layout.release(id, pool(lane, runs.last().expect("a taken extent has pages").1));
+        self.layout.release(id, pool(stream_id, runs.last().expect("a taken extent has pages").1));
     }
 
     /// Whether the pages on both sides of `at` could be one.
@@ -221,15 +222,15 @@ impl Heap {
             self.pages.insert(at, page);
         }
         let misfiled = |id: ExtentId| {
-            let (lane, tier) = owner(self.layout[id].pool?)?;
-            self.pages(self.layout[id].range()).any(|(_, page)| page.tier != tier).then_some((id, lane))
+            let (stream_id, tier) = owner(self.layout[id].pool?)?;
+            self.pages(self.layout[id].range()).any(|(_, page)| page.tier != tier).then_some((id, stream_id))
         };
         let misfiled: Vec<_> = self.layout.walk().filter_map(misfiled).collect();
         // All are taken before any is released, as a release may merge a neighbour away.
         for &(id, _) in &misfiled {
             self.layout.carve(id, self.layout[id].range());
         }
-        misfiled.into_iter().for_each(|(id, lane)| self.release_by_tier(id, lane));
+        misfiled.into_iter().for_each(|(id, stream_id)| self.release_by_tier(id, stream_id));
     }
 
     /// Panics unless pages lie under exactly the extents that need them, in the right tier.

@@ -8,35 +8,35 @@ use crate::{Backend, Event, Fault, Stream};
 
 /// A stream that has allocated, as a small number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lane(pub u32);
+pub struct StreamId(pub u32);
 
 #[derive(Default)]
-pub struct Lanes {
+pub struct StreamIds {
     streams: Vec<Stream>,
-    numbers: FxHashMap<Stream, Lane>,
+    numbers: FxHashMap<Stream, StreamId>,
 }
 
-impl Lanes {
+impl StreamIds {
     #[inline]
-    pub fn of(&mut self, stream: Stream) -> Lane {
-        if self.streams.first() == Some(&stream) { Lane(0) } else { self.look_up(stream) }
+    pub fn of(&mut self, stream: Stream) -> StreamId {
+        if self.streams.first() == Some(&stream) { StreamId(0) } else { self.look_up(stream) }
     }
 
     #[inline(never)]
-    fn look_up(&mut self, stream: Stream) -> Lane {
+    fn look_up(&mut self, stream: Stream) -> StreamId {
         *self.numbers.entry(stream).or_insert_with(|| {
             self.streams.push(stream);
-            Lane(self.streams.len() as u32 - 1)
+            StreamId(self.streams.len() as u32 - 1)
         })
     }
 
-    pub fn stream(&self, lane: Lane) -> Stream {
-        self.streams[lane.0 as usize]
+    pub fn stream(&self, stream_id: StreamId) -> Stream {
+        self.streams[stream_id.0 as usize]
     }
 
-    /// The lane's stream, if it can be used outside a call that names it.
-    pub fn lasting_stream(&self, lane: Lane) -> Option<Stream> {
-        self.streams.get(lane.0 as usize).copied().filter(|stream| !stream.transient)
+    /// The stream's stream, if it can be used outside a call that names it.
+    pub fn lasting_stream(&self, stream_id: StreamId) -> Option<Stream> {
+        self.streams.get(stream_id.0 as usize).copied().filter(|stream| !stream.transient)
     }
 }
 
@@ -54,7 +54,7 @@ impl Use {
     }
 }
 
-/// Freed blocks, oldest first, each waiting for the streams that it was lent to.
+/// Freed blocks, oldest first, each waiting for the streams that it was recorded on.
 pub struct Pending<T>(VecDeque<(T, Vec<Use>)>);
 
 impl<T> Default for Pending<T> {

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, ops::Range};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Address, Event, Fault, Loan, Page, Tier,
+    Address, Alias, Event, Fault, Page, Tier,
     movement::driver::Driver,
     placement::heap::Heap,
     placement::layout::{ExtentId, Layout, Pool},
@@ -20,30 +20,30 @@ const IDLE_MULTIPLE: u64 = 4;
 /// With a driver that cannot mark all work, the device is drained after this many evictions.
 const MOST_UNMARKED: usize = 16;
 
-/// The runs of whole pages that a view maps, by their home addresses.
+/// The runs of whole pages that a view maps, by their addresses in the heap.
 type Runs = Vec<Range<Address>>;
 
 pub struct View {
     addresses: ExtentId,
     runs: Runs,
-    loans: Vec<Loan>,
+    aliases: Vec<Alias>,
 }
 
 impl View {
     /// Catches up with a change of the pages under `pieces`.
     pub fn follow(&mut self, heap: &Heap, pieces: &[Range<Address>]) {
-        self.loans = loans_for(heap, pieces).collect();
+        self.aliases = aliases_for(heap, pieces).collect();
     }
 }
 
-fn loans_for(heap: &Heap, pieces: &[Range<Address>]) -> impl Iterator<Item = Loan> {
+fn aliases_for(heap: &Heap, pieces: &[Range<Address>]) -> impl Iterator<Item = Alias> {
     pieces.iter().flat_map(|piece| {
-        let loan = |(home, page): (Address, Page)| Loan {
+        let alias = |(home, page): (Address, Page)| Alias {
             page,
             home,
             used: piece.start.saturating_sub(home)..page.bytes.min(piece.end - home),
         };
-        heap.pages(piece.clone()).map(loan)
+        heap.pages(piece.clone()).map(alias)
     })
 }
 
@@ -70,10 +70,10 @@ impl Views {
     }
 
     /// Each page of a view, with its address there.
-    pub fn loans<'a>(&self, view: &'a View) -> impl Iterator<Item = (Address, &'a Loan)> + use<'a> {
-        view.loans
+    pub fn aliases<'a>(&self, view: &'a View) -> impl Iterator<Item = (Address, &'a Alias)> + use<'a> {
+        view.aliases
             .iter()
-            .scan(self.range(view).start, |at, loan| Some((std::mem::replace(at, *at + loan.page.bytes), loan)))
+            .scan(self.range(view).start, |at, alias| Some((std::mem::replace(at, *at + alias.page.bytes), alias)))
     }
 
     /// The address ranges of all open views.
@@ -89,8 +89,8 @@ impl Views {
         }
         let bytes = runs.iter().map(|run| run.end - run.start).sum();
         let addresses = self.layout.take(UNUSED, bytes).ok_or(Fault::Exhausted)?;
-        let mut view = View { addresses, runs, loans: Vec::new() };
-        if let Err(fault) = self.borrow_pages(driver, heap, pieces, &mut view) {
+        let mut view = View { addresses, runs, aliases: Vec::new() };
+        if let Err(fault) = self.map_pages(driver, heap, pieces, &mut view) {
             self.close(driver, view);
             return Err(fault);
         }
@@ -140,7 +140,7 @@ impl Views {
 
     /// Closes the views that have no block, or those of them that map `tier`. The device must have finished its work.
     pub fn close_idle(&mut self, driver: &mut Driver, tier: Option<Tier>) {
-        let is_due = |view: &View| tier.is_none_or(|tier| view.loans.iter().any(|loan| loan.page.tier == tier));
+        let is_due = |view: &View| tier.is_none_or(|tier| view.aliases.iter().any(|alias| alias.page.tier == tier));
         for age in self.idle.iter().filter(|(_, view)| is_due(view)).map(|(&age, _)| age).collect::<Vec<_>>() {
             let view = self.wake(age);
             self.close(driver, view);
@@ -162,7 +162,7 @@ impl Views {
         view
     }
 
-    fn borrow_pages(
+    fn map_pages(
         &self,
         driver: &mut Driver,
         heap: &Heap,
@@ -170,17 +170,17 @@ impl Views {
         view: &mut View,
     ) -> Result<(), Fault> {
         let mut at = self.range(view).start;
-        for loan in loans_for(heap, pieces) {
-            driver.lend(at, &loan)?;
-            at += loan.page.bytes;
-            view.loans.push(loan);
+        for alias in aliases_for(heap, pieces) {
+            driver.map_alias(at, &alias)?;
+            at += alias.page.bytes;
+            view.aliases.push(alias);
         }
         driver.backend.grant(self.range(view))
     }
 
     fn close(&mut self, driver: &mut Driver, view: View) {
-        for (at, loan) in self.loans(&view) {
-            driver.take_back(at, loan);
+        for (at, alias) in self.aliases(&view) {
+            driver.release_alias(at, alias);
         }
         self.layout.release(view.addresses, UNUSED);
     }

@@ -1,2 +1,11 @@
+//! Decides what should be on the device when not everything fits.
+//!
+//! Each policy owns its state, and reaches the allocator only through the allocator's methods. `history` and
+//! `residence` are the records that they share.
+
 pub mod activations;
 pub mod batch_search;
+pub mod garbage;
+pub mod history;
+pub mod long_lived;
+pub mod residence;

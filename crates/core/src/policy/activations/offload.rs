@@ -6,10 +6,13 @@
 //! A move changes the block's address, so only a sealed block moves. Saved blocks go by their serial numbers.
 
 use super::{
-    Allocator, Body, Exposure, Seal,
-    saved::{Entry, Place},
+    saved::{Entry, Place, Saved},
+    seal::Seal,
 };
-use crate::{Address, Fault, MIB, Stream, Tier, placement::heap::pool, placement::streams::Lane};
+use crate::{
+    Address, Allocator, Exposure, Fault, MIB, Request, Stream, Tier,
+    policy::{history::History, residence::Residence},
+};
 
 /// Smaller tensors cost more in driver calls than they free.
 const SMALLEST: u64 = 128 << 10;
@@ -19,21 +22,28 @@ const MOST_MARGIN_STEPS: u64 = 8;
 /// How many of the least urgent tensors are considered when one is chosen by size.
 const CANDIDATES: usize = 64;
 
-impl Allocator {
+/// The policy's state with what it works on, for the length of a call.
+pub struct Activations<'a> {
+    pub(crate) saved: &'a mut Saved,
+    pub(crate) allocator: &'a mut Allocator,
+    pub(crate) history: &'a mut History,
+    pub(crate) residence: &'a mut Residence,
+}
+
+impl Activations<'_> {
     /// Notes that autograd keeps the block at `address` for work on `stream`. Returns its serial number if it may be
     /// moved once it is sealed. It is remembered until it is freed, or until `forget_saved`.
     pub fn note_saved(&mut self, address: Address, stream: Stream) -> Option<u64> {
-        if self.captures > 0 || !self.may_spill(0) {
+        if self.allocator.is_capturing() || !self.allocator.may_spill(0) {
             return None;
         }
         let serial = self.track(address, stream);
         if self.saved.forecast.is_at_start() {
-            let already_off = self.driver.counters.spilled.current.saturating_sub(self.saved.away());
-            self.saved.room = self.device_size() + already_off;
-            self.saved.step = PAGES_PER_STEP * self.page_bytes(Tier::Device, 0);
+            self.saved.room = self.allocator.device_size() + self.saved.other_spilled(self.allocator);
+            self.saved.step = PAGES_PER_STEP * self.allocator.page_bytes(Tier::Device, 0);
         }
-        let peak = self.take_recent_peak();
-        self.saved.expected = self.saved.forecast.save(self.own_live, peak);
+        let peak = self.history.take_recent_peak(self.allocator);
+        self.saved.expected = self.saved.forecast.save(self.allocator.own_live(), peak);
         self.send_ahead();
         serial
     }
@@ -63,11 +73,11 @@ impl Allocator {
 
     /// Readies the block at `address`, if it is a saved one, for work on `stream`. It stays where it is from now on.
     pub fn touch(&mut self, address: Address, stream: impl FnOnce() -> Stream) -> Result<(), Fault> {
-        let Some(serial) = self.live.get(address).map(|block| block.serial) else { return Ok(()) };
+        let Some(serial) = self.allocator.live_block(address).map(|block| block.serial) else { return Ok(()) };
         if self.saved.get(serial).is_some() { self.hand_over(serial, stream()) } else { Ok(()) }
     }
 
-    /// Whether this pass has sent saved tensors away.
+    /// Whether this pass has sent saved tensors off the device.
     pub(crate) fn is_offloading(&self) -> bool {
         self.saved.sent() > 0 && !self.is_between_passes()
     }
@@ -86,9 +96,9 @@ impl Allocator {
                 self.saved.update(serial, |entry| entry.urgency = -entry.urgency.abs());
             }
         }
-        let peak = self.take_recent_peak();
-        let expected = self.saved.forecast.read(self.own_live, peak);
-        if self.captures == 0 {
+        let peak = self.history.take_recent_peak(self.allocator);
+        let expected = self.saved.forecast.read(self.allocator.own_live(), peak);
+        if !self.allocator.is_capturing() {
             self.land_arrivals()?;
             self.prefetch(self.saved.excess(expected));
         }
@@ -97,13 +107,13 @@ impl Allocator {
 
     /// For a block that autograd has let go of.
     pub fn forget_saved(&mut self, serial: u64) {
-        self.stop_moving(serial);
+        self.saved.cancel_transfer(serial, self.allocator);
         self.saved.remove(serial);
     }
 
-    /// Learns from the pass that has ended. Returns the most that was away.
-    pub(super) fn end_offload_pass(&mut self, recent_peak: u64, pass_peak: u64) -> u64 {
-        let saved = &mut self.saved;
+    /// Learns from the pass that has ended. Returns the most that was offloaded at once.
+    pub(super) fn end_pass(&mut self, recent_peak: u64, pass_peak: u64) -> u64 {
+        let saved = &mut *self.saved;
         // What outlives its backward may be read by another, in the same order.
         saved
             .serials()
@@ -114,39 +124,35 @@ impl Allocator {
             saved.margin_steps = (saved.margin_steps + 1).min(MOST_MARGIN_STEPS);
         }
         saved.forecast.end_pass(recent_peak, pass_peak);
-        std::mem::take(&mut saved.most_away)
+        std::mem::take(&mut saved.most_offloaded)
     }
 
-    /// Takes the memory of blocks that are leaving anyway, while that is cheaper than stitching.
-    pub(super) fn take_from_leaving(&mut self, lane: Lane, bytes: u64) -> Result<Option<Body>, Fault> {
-        let enough = self.saved.away() + 2 * bytes + 64 * MIB;
-        let is_own = |allocator: &Self| {
-            let next = allocator.saved.queue(Place::Leaving).next();
-            next.is_some_and(|serial| allocator.lane_of_saved(serial) == lane)
-        };
-        while self.captures == 0
-            && self.may_spill(0)
-            && self.saved.away() < enough
-            && is_own(self)
+    /// Serves a request with the memory of blocks that are leaving anyway, while that is cheaper than stitching.
+    pub(crate) fn allocate_from_leaving(&mut self, request: Request) -> Result<Option<Address>, Fault> {
+        let enough = self.saved.offloaded() + 2 * self.allocator.rounded(request.bytes) + 64 * MIB;
+        while !self.allocator.is_capturing()
+            && self.allocator.may_spill(0)
+            && self.saved.offloaded() < enough
+            && self.saved.queue(Place::Leaving).next().is_some_and(|serial| self.stream_of(serial) == request.stream)
             && self.release_one()?
         {
-            if let Some(body) = self.take_whole(&[pool(lane, Tier::Device)], bytes) {
-                return Ok(Some(body));
+            if let Some(address) = self.allocator.allocate_cached(request) {
+                return Ok(Some(address));
             }
         }
         Ok(None)
     }
 
     /// Makes room that the forecast did not foresee, with what is needed after `urgency`. Returns whether it could.
-    pub(super) fn evict_one(&mut self, wanted: u64, urgency: i64) -> Result<bool, Fault> {
-        if self.captures > 0 {
+    pub(crate) fn evict_one(&mut self, wanted: u64, urgency: i64) -> Result<bool, Fault> {
+        if self.allocator.is_capturing() {
             return Ok(false);
         }
-        let missing = wanted.saturating_sub(self.cached()).max(self.saved.step);
+        let missing = wanted.saturating_sub(self.allocator.cached()).max(self.saved.step);
         let is_later = |&serial: &u64| self.saved.entry(serial).urgency < urgency;
         let returning = self.saved.queue(Place::Returning).next().filter(is_later);
         if let Some(serial) = returning {
-            self.stop_moving(serial);
+            self.saved.cancel_transfer(serial, self.allocator);
             return Ok(true);
         }
         if self.saved.bytes(Place::Leaving) > 0 {
@@ -156,49 +162,42 @@ impl Allocator {
         Ok(self.send_one(missing, false)? && self.release_one()?)
     }
 
-    /// Cancels every transfer, so that pages may change.
-    pub(super) fn stop_offloading(&mut self) {
-        let moving: Vec<_> = self.saved.queue(Place::Leaving).chain(self.saved.queue(Place::Returning)).collect();
-        moving.into_iter().for_each(|serial| self.stop_moving(serial));
-    }
-
     /// Keeps a block at its address for good.
-    pub(super) fn pin_saved(&mut self, serial: u64) {
+    pub(crate) fn pin_saved(&mut self, serial: u64) {
         self.unseal(serial);
         self.saved.update(serial, |entry| entry.place = Place::Pinned);
     }
 
     fn track(&mut self, address: Address, stream: Stream) -> Option<u64> {
-        let block = self.live.get(address).filter(|block| block.requested >= SMALLEST)?;
+        let block = self.allocator.live_block(address).filter(|block| block.requested >= SMALLEST)?;
         let must_stay = stream.transient
-            || self.lanes.stream(block.lane) != stream
+            || block.stream != stream
             || self.residence.is_long_lived(address)
-            || self.exposure(address) > Exposure::Private;
+            || self.allocator.exposure(address) > Exposure::Private;
         let (serial, bytes) = (block.serial, block.requested);
-        let is_away = self.holds_spill_pages() && self.spilled_in(block) > bytes / 2;
+        let is_offloaded = self.allocator.holds_spill_pages() && self.allocator.spilled_at(address) > bytes / 2;
         self.unseal(serial);
         let known = self.saved.remove(serial);
         let place = match known {
             _ if must_stay => Place::Pinned,
             Some(Entry { place: Place::Pinned, .. }) => Place::Pinned,
-            _ if is_away => Place::Away,
+            _ if is_offloaded => Place::Offloaded,
             _ => Place::Device,
         };
         self.saved.clock += 1;
         let (urgency, has_moved) = (self.saved.clock, known.is_some_and(|entry| entry.has_moved));
         let entry = Entry { place, urgency, address, bytes, seal: None, has_moved };
         self.saved.insert(serial, entry);
-        self.driver.has_spilled = true;
         Some(serial)
     }
 
-    fn lane_of_saved(&self, serial: u64) -> Lane {
-        self.live.get(self.saved.entry(serial).address).expect("freeing a block forgets it").lane
+    fn stream_of(&self, serial: u64) -> Stream {
+        self.allocator.live_block(self.saved.entry(serial).address).expect("freeing a block forgets it").stream
     }
 
     fn unseal(&mut self, serial: u64) {
         if self.is_sealed(serial) {
-            self.stop_moving(serial);
+            self.saved.cancel_transfer(serial, self.allocator);
             self.saved.update(serial, |entry| entry.seal = None);
             self.saved.changed.push(serial);
         }
@@ -206,25 +205,25 @@ impl Allocator {
 
     /// Leaves a block to whoever is about to use it on `stream`.
     fn hand_over(&mut self, serial: u64, stream: Stream) -> Result<(), Fault> {
-        if self.captures > 0 {
+        if self.allocator.is_capturing() {
             self.pin_saved(serial);
             return Ok(());
         }
         self.unseal(serial);
         if self.saved.entry(serial).has_moved {
-            self.order_after(stream, self.lanes.stream(self.lane_of_saved(serial)))?;
+            self.allocator.order_after(stream, self.stream_of(serial))?;
         }
         Ok(())
     }
 
     fn fetch_now(&mut self, serial: u64) -> Result<(), Fault> {
         let Entry { place, urgency, bytes, seal, .. } = self.saved.entry(serial);
-        if self.captures > 0 || seal.is_none() {
+        if self.allocator.is_capturing() || seal.is_none() {
             return Ok(());
         }
-        while place == Place::Away
+        while place == Place::Offloaded
             && !self.fetch(serial)?
-            && !self.could_fit(2 * bytes)?
+            && !self.allocator.could_fit(2 * bytes)?
             && self.evict_one(bytes, urgency)?
         {}
         if self.saved.entry(serial).place == Place::Returning {
@@ -237,7 +236,9 @@ impl Allocator {
     fn land_arrivals(&mut self) -> Result<(), Fault> {
         loop {
             let Some(serial) = self.saved.queue(Place::Returning).next_back() else { return Ok(()) };
-            if !self.has_arrived(self.saved.entry(serial).address) || !self.finish_moving(serial, Place::Device)? {
+            if !self.allocator.has_arrived(self.saved.entry(serial).address)
+                || !self.finish_moving(serial, Place::Device)?
+            {
                 return Ok(());
             }
         }
@@ -246,16 +247,19 @@ impl Allocator {
     fn send_ahead(&mut self) {
         let excess = self.saved.excess(self.saved.expected);
         // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
-        let may_wait = self.saved.expected.saturating_sub(self.own_live) > excess;
+        let may_wait = self.saved.expected.saturating_sub(self.allocator.own_live()) > excess;
         // After a failure the pass still runs, on spill pages.
         while excess > self.saved.sent() && self.send_one(excess - self.saved.sent(), may_wait) == Ok(true) {}
     }
 
-    fn prefetch(&mut self, must_stay_away: u64) {
+    fn prefetch(&mut self, must_stay_off: u64) {
         loop {
-            let Some(serial) = self.saved.queue(Place::Away).next_back() else { return };
+            let Some(serial) = self.saved.queue(Place::Offloaded).next_back() else { return };
             let Entry { urgency, bytes, .. } = self.saved.entry(serial);
-            if urgency < 0 || self.saved.bytes(Place::Away) - bytes < must_stay_away || self.fetch(serial) != Ok(true) {
+            if urgency < 0
+                || self.saved.bytes(Place::Offloaded) - bytes < must_stay_off
+                || self.fetch(serial) != Ok(true)
+            {
                 return;
             }
         }
@@ -278,7 +282,8 @@ impl Allocator {
     }
 
     fn start_moving(&mut self, serial: u64, to: Tier, place: Place) -> Result<bool, Fault> {
-        let started = self.start_transfer(self.saved.entry(serial).address, to)?;
+        let gives_way = to == Tier::Spill && self.saved.has_a_new_shape();
+        let started = self.allocator.start_transfer(self.saved.entry(serial).address, to, gives_way)?;
         if started {
             self.saved.update(serial, |entry| entry.place = place);
         }
@@ -287,30 +292,24 @@ impl Allocator {
 
     fn release_one(&mut self) -> Result<bool, Fault> {
         let Some(serial) = self.saved.queue(Place::Leaving).next() else { return Ok(false) };
-        self.finish_moving(serial, Place::Away)
+        self.finish_moving(serial, Place::Offloaded)
     }
 
     /// Cancels the move instead if the tensor has been reached meanwhile. Returns false if the copy has stalled.
     fn finish_moving(&mut self, serial: u64, place: Place) -> Result<bool, Fault> {
         let Entry { address: from, seal, .. } = self.saved.entry(serial);
-        let Some(to) = self.await_transfer(from)? else { return Ok(false) };
-        if seal.is_some_and(|seal| seal.storages.repoint(seal.ticket, to)) {
-            self.finish_transfer(from);
+        let Some(to) = self.allocator.await_transfer(from)? else { return Ok(false) };
+        #[expect(unsafe_code)]
+        // SAFETY: the block has this seal, and its stream now waits for the copy.
+        let has_moved = seal.is_some_and(|seal| unsafe { seal.repoint(to) });
+        if has_moved {
+            self.allocator.finish_transfer(from);
+            self.residence.forget(from);
+            self.residence.note_arrival(to, self.allocator.spilled_at(to));
             self.saved.update(serial, |entry| (entry.place, entry.address, entry.has_moved) = (place, to, true));
         } else {
             self.unseal(serial);
         }
         Ok(true)
-    }
-
-    fn stop_moving(&mut self, serial: u64) {
-        let Some(Entry { place, address, .. }) = self.saved.get(serial) else { return };
-        let stays = match place {
-            Place::Leaving => Place::Device,
-            Place::Returning => Place::Away,
-            _ => return,
-        };
-        self.cancel_transfer(address);
-        self.saved.update(serial, |entry| entry.place = stays);
     }
 }

@@ -4,31 +4,17 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use crate::{
-    Address,
-    policy::activations::forecast::{Forecast, is_the_same_peak},
+use super::{
+    forecast::{Forecast, is_the_same_peak},
+    seal::Seal,
 };
-
-/// The framework's side of a move. Called under the allocator's lock, so it must not block or run user code.
-pub trait Storages: Send + Sync {
-    /// In one step, checks that nothing has reached the sealed storage and gives it a new address. Returns whether it
-    /// did.
-    fn repoint(&self, ticket: u64, to: Address) -> bool;
-}
-
-/// The framework's word that nothing but autograd can reach a block, and that it will call `touch` before anything does.
-#[derive(Clone, Copy)]
-pub struct Seal {
-    pub storages: &'static dyn Storages,
-    /// Means something only to `storages`, and must stay valid until the block is unsealed or forgotten.
-    pub ticket: u64,
-}
+use crate::{Address, Allocator};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Place {
     Device,
     Leaving,
-    Away,
+    Offloaded,
     Returning,
     /// Long-lived, exposed, or used on other streams or by a captured graph, so it stays where it is.
     Pinned,
@@ -47,7 +33,7 @@ pub(super) struct Entry {
 }
 
 #[derive(Default)]
-pub(super) struct Saved {
+pub struct Saved {
     /// By the block's serial number.
     entries: FxHashMap<u64, Entry>,
     /// For each place, its sealed blocks by urgency.
@@ -59,15 +45,19 @@ pub(super) struct Saved {
     pub(super) forecast: Forecast,
     /// The device's size for this pass, plus what was already off it at the start.
     pub(super) room: u64,
+    /// The peak of live bytes that is expected of this pass.
     pub(super) expected: u64,
+    /// The margin for unusable parts of pages is `margin_steps` of this size.
     pub(super) step: u64,
     pub(super) margin_steps: u64,
+    /// A request needed room that the forecast had not made.
     pub(super) was_caught_short: bool,
-    pub(super) most_away: u64,
+    pub(super) most_offloaded: u64,
 }
 
 impl Saved {
-    pub(super) fn is_empty(&self) -> bool {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
@@ -83,11 +73,11 @@ impl Saved {
         self.entries.keys().copied().collect()
     }
 
-    pub(super) fn blocks(&self) -> impl Iterator<Item = Address> {
+    pub fn blocks(&self) -> impl Iterator<Item = Address> {
         self.entries.values().map(|entry| entry.address)
     }
 
-    pub(super) fn may_move(&self, serial: u64) -> bool {
+    pub fn may_move(&self, serial: u64) -> bool {
         self.get(serial).is_some_and(|entry| entry.place != Place::Pinned)
     }
 
@@ -95,21 +85,43 @@ impl Saved {
         self.bytes[place as usize]
     }
 
-    pub(super) fn away(&self) -> u64 {
-        self.bytes(Place::Away) + self.bytes(Place::Returning)
+    pub(super) fn offloaded(&self) -> u64 {
+        self.bytes(Place::Offloaded) + self.bytes(Place::Returning)
+    }
+
+    /// The bytes off the device, without offloaded activations.
+    pub fn other_spilled(&self, allocator: &Allocator) -> u64 {
+        allocator.counters().spilled.current.saturating_sub(self.offloaded())
+    }
+
+    /// Cancels every transfer, so that pages may change.
+    pub fn cancel_transfers(&mut self, allocator: &mut Allocator) {
+        let moving: Vec<_> = self.queue(Place::Leaving).chain(self.queue(Place::Returning)).collect();
+        moving.into_iter().for_each(|serial| self.cancel_transfer(serial, allocator));
+    }
+
+    pub(super) fn cancel_transfer(&mut self, serial: u64, allocator: &mut Allocator) {
+        let Some(Entry { place, address, .. }) = self.get(serial) else { return };
+        let stays = match place {
+            Place::Leaving => Place::Device,
+            Place::Returning => Place::Offloaded,
+            _ => return,
+        };
+        allocator.cancel_transfer(address);
+        self.update(serial, |entry| entry.place = stays);
     }
 
     pub(super) fn sent(&self) -> u64 {
-        self.away() + self.bytes(Place::Leaving)
+        self.offloaded() + self.bytes(Place::Leaving)
     }
 
-    /// Then its large blocks will need new views.
+    /// Whether this pass differs in size from the last. Its large blocks will then need new views.
     pub(super) fn has_a_new_shape(&self) -> bool {
         !is_the_same_peak(self.expected, self.forecast.last_peak())
     }
 
     /// For a block that is being freed.
-    pub(super) fn forget(&mut self, serial: u64) {
+    pub fn forget(&mut self, serial: u64) {
         if self.remove(serial).is_some() {
             self.changed.push(serial);
         }
@@ -128,7 +140,7 @@ impl Saved {
         }
         self.bytes[entry.place as usize] += entry.bytes;
         self.entries.insert(serial, entry);
-        self.most_away = self.most_away.max(self.away());
+        self.most_offloaded = self.most_offloaded.max(self.offloaded());
     }
 
     pub(super) fn update(&mut self, serial: u64, change: impl FnOnce(&mut Entry)) {

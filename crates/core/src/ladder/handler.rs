@@ -1,0 +1,37 @@
+//! What the process can do for a request that does not fit.
+
+/// Its methods run with no lock of ours held, but inside an allocation, where the framework may hold its own. So none
+/// may run a finalizer.
+pub trait OutOfMemoryHandler {
+    /// Frees what other processes have finished with, empties the stock allocator's cache, and reports what it holds.
+    fn trim_stock(&self) {}
+
+    fn may_collect(&self) -> bool {
+        false
+    }
+
+    /// Has garbage collected as soon as that is safe, and `Manager::settle` called.
+    fn schedule_collection(&self) {}
+
+    /// The bytes that a collection is known to free. If that is less than `wanted`, 0 will do.
+    fn garbage(&self, _wanted: u64) -> u64 {
+        0
+    }
+
+    /// False only if little from earlier steps can be garbage. Asked while offloading, when a full device is normal.
+    fn may_have_old_garbage(&self) -> bool {
+        true
+    }
+
+    fn may_spill(&self) -> bool {
+        true
+    }
+
+    /// Follows a request that was served by spilling.
+    fn spilled(&self) {}
+}
+
+/// Collects nothing, and allows spilling.
+pub struct NoHandler;
+
+impl OutOfMemoryHandler for NoHandler {}

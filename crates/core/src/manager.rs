@@ -1,0 +1,160 @@
+//! One device's allocator together with its policies. A call that concerns both goes through here.
+
+use std::{
+    ops::{Deref, DerefMut},
+    time::Duration,
+};
+
+use crate::{
+    Address, Allocator, Backend, Exposure, Fault, Limits, Share, Stopped, Stream,
+    policy::{
+        activations::{Activations, Saved, Switch},
+        garbage::{CollectionOutcome, Garbage},
+        history::History,
+        long_lived::{LongLived, Schedule},
+        residence::Residence,
+    },
+};
+
+/// It dereferences to the allocator, whose public methods concern no policy. `ladder` has its ways to allocate.
+pub struct Manager {
+    pub(crate) allocator: Allocator,
+    pub(crate) history: History,
+    pub(crate) garbage: Garbage,
+    residence: Residence,
+    saved: Saved,
+    offloading: Switch,
+    schedule: Schedule,
+}
+
+impl Manager {
+    pub fn new(backend: Box<dyn Backend>, limits: Limits) -> Result<Self, Fault> {
+        let (history, garbage, residence, saved, offloading, schedule) = Default::default();
+        let allocator = Allocator::new(backend, limits)?;
+        Ok(Self { allocator, history, garbage, residence, saved, offloading, schedule })
+    }
+
+    pub fn activations(&mut self) -> Activations<'_> {
+        let Self { saved, allocator, history, residence, .. } = self;
+        Activations { saved, allocator, history, residence }
+    }
+
+    pub fn long_lived(&mut self) -> LongLived<'_> {
+        let Self { schedule, allocator, history, residence, saved, offloading, .. } = self;
+        LongLived { schedule, allocator, history, residence, saved, offloading }
+    }
+
+    pub fn garbage(&mut self) -> &mut Garbage {
+        &mut self.garbage
+    }
+
+    /// Frees a block and returns its allocated size, or `None` if no block starts at `address`.
+    #[inline]
+    pub fn free(&mut self, address: Address) -> Option<u64> {
+        if self.residence.is_in_use() || !self.saved.is_empty() {
+            self.forget(address);
+        }
+        self.allocator.free(address)
+    }
+
+    /// Notes who else can reach the block at `address`, if one starts there. It keeps that address from now on.
+    pub fn expose(&mut self, address: Address, exposure: Exposure) {
+        if let Some(serial) = self.allocator.expose(address, exposure) {
+            self.activations().pin_saved(serial);
+        }
+    }
+
+    /// `expose`, for every block that overlaps `bytes` from `start`.
+    pub fn expose_range(&mut self, start: Address, bytes: u64, exposure: Exposure) {
+        self.allocator.blocks_overlapping(start, bytes).into_iter().for_each(|at| self.expose(at, exposure));
+    }
+
+    /// Lets another process map the block. Also returns where the block starts in its first page.
+    pub fn share(&mut self, address: Address) -> Option<(Share, u64)> {
+        self.expose(address, Exposure::Registered);
+        self.allocator.share(address)
+    }
+
+    /// Spill pages for one of the stock allocator's pools, if spilling is allowed. `stream` may be capturing.
+    pub fn allocate_pool_segment(&mut self, bytes: u64, stream: Stream) -> Result<Option<Address>, Fault> {
+        let address = self.allocator.allocate_pool_segment(bytes, stream)?;
+        Ok(address.inspect(|_| self.history.note_overflow(bytes, self.saved.other_spilled(&self.allocator))))
+    }
+
+    /// Waits for the device, then gives back every page with no live block on it. Does nothing during capture.
+    pub fn empty_cache(&mut self) -> Result<(), Fault> {
+        self.history.take_recent_peak(&mut self.allocator);
+        let emptied = self.allocator.empty_cache();
+        self.residence.clear_if_nothing_is_spilled(&self.allocator);
+        emptied
+    }
+
+    /// Ends a forward and backward pass. Returns whether the next should report what it saves.
+    pub fn end_pass(&mut self) -> Result<bool, Fault> {
+        let Self { saved, allocator, history, residence, offloading, .. } = self;
+        let was_on = offloading.is_on();
+        let ended = offloading.end_pass(Activations { saved, allocator, history, residence });
+        if was_on != self.offloading.is_on() {
+            self.long_lived().forget_earlier_steps();
+        }
+        ended.map(|()| self.offloading.is_on() && self.allocator.may_spill(0))
+    }
+
+    pub fn last_pass_did_not_fit(&self) -> bool {
+        self.offloading.last_pass_did_not_fit()
+    }
+
+    /// Whether `settle` has blocks to move.
+    pub fn has_borrowed_blocks(&self) -> bool {
+        self.garbage.has_borrowed_blocks(&self.allocator)
+    }
+
+    /// Follows a garbage collection that freed `freed` bytes. With `None` for `stopped`, nothing may move.
+    pub fn settle(&mut self, freed: u64, took: Duration, stopped: Option<Stopped>) -> Result<CollectionOutcome, Fault> {
+        let borrowing = self.garbage.end_borrowing(freed, took, &mut self.allocator);
+        borrowing.map_or(Ok(CollectionOutcome::Fitted), |borrowing| borrowing.settle(freed, stopped, self.long_lived()))
+    }
+
+    /// What the peak since the last call left unused of the device.
+    pub fn take_unused(&mut self) -> u64 {
+        let peak = self.history.take_trial_peak(&mut self.allocator).saturating_sub(self.counters().spilled.current);
+        let size = self.allocator.device_size();
+        (size - size % self.geometry().granule).saturating_sub(peak)
+    }
+
+    /// Panics unless the allocator is consistent, and the policies' records agree with it.
+    pub fn validate(&self) {
+        self.allocator.validate();
+        self.residence.validate(&self.allocator);
+        assert!(self.saved.blocks().all(|address| self.size_of(address).is_some()), "a freed block is remembered");
+    }
+
+    /// Follows an allocation that may have overflowed onto spill pages.
+    pub(crate) fn note_overflow(&mut self, address: Address) {
+        let spilled = self.allocator.spilled_at(address);
+        self.history.note_overflow(spilled, self.saved.other_spilled(&self.allocator));
+        self.residence.note_arrival(address, spilled);
+    }
+
+    #[cold]
+    fn forget(&mut self, address: Address) {
+        self.allocator.live_block(address).into_iter().for_each(|block| self.saved.forget(block.serial));
+        self.residence.forget(address);
+    }
+}
+
+impl Deref for Manager {
+    type Target = Allocator;
+
+    #[inline]
+    fn deref(&self) -> &Allocator {
+        &self.allocator
+    }
+}
+
+impl DerefMut for Manager {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Allocator {
+        &mut self.allocator
+    }
+}

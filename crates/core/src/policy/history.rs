@@ -1,0 +1,110 @@
+//! The peaks of recent passes and steps, and how much they overflowed onto spill pages.
+//!
+//! A pass is one forward and its backward. A step ends with each pass, or on a timer in a program that has none.
+
+use crate::Allocator;
+
+#[derive(Clone, Copy, Default)]
+struct Step {
+    peak: u64,
+    /// The most that was on spill pages for lack of room, above what was there at the start.
+    overflow: u64,
+}
+
+/// The overflow so far, to go back to if what follows turns out to be caused by garbage.
+#[derive(Clone, Copy)]
+pub struct OverflowMark {
+    of_step: u64,
+    has_pass_overflowed: bool,
+    total: u64,
+    peak: u64,
+}
+
+#[derive(Default)]
+pub struct History {
+    pass_peak: u64,
+    has_pass_overflowed: bool,
+    /// The peak since `take_trial_peak`.
+    trial_peak: u64,
+    /// The current step, then the last three.
+    steps: [Step; 4],
+    /// The bytes off the device at the start of the step, without offloaded activations.
+    spilled_at_start: u64,
+}
+
+impl History {
+    /// Returns the peak of live bytes since the last call, and adds it to the longer peaks.
+    pub fn take_recent_peak(&mut self, allocator: &mut Allocator) -> u64 {
+        let peak = allocator.take_recent_peak();
+        for longer in [&mut self.pass_peak, &mut self.steps[0].peak, &mut self.trial_peak] {
+            *longer = peak.max(*longer);
+        }
+        peak
+    }
+
+    pub fn take_trial_peak(&mut self, allocator: &mut Allocator) -> u64 {
+        self.take_recent_peak(allocator);
+        std::mem::take(&mut self.trial_peak)
+    }
+
+    /// Returns the pass's peak, and whether it overflowed.
+    pub fn end_pass(&mut self) -> (u64, bool) {
+        (std::mem::take(&mut self.pass_peak), std::mem::take(&mut self.has_pass_overflowed))
+    }
+
+    pub fn end_step(&mut self, allocator: &mut Allocator) {
+        self.take_recent_peak(allocator);
+        self.steps.rotate_right(1);
+        self.steps[0] = Step::default();
+    }
+
+    /// Counts the step's overflow from here. `spilled` leaves out offloaded activations, here and below.
+    pub fn count_overflow_from(&mut self, spilled: u64) {
+        self.spilled_at_start = spilled;
+    }
+
+    pub fn forget_earlier_steps(&mut self) {
+        self.steps[1..].fill(Step::default());
+    }
+
+    /// Follows a request that put `bytes` on spill pages, after which `spilled` are there.
+    pub fn note_overflow(&mut self, bytes: u64, spilled: u64) {
+        if bytes > 0 {
+            // What was off the device at the start may have been freed since, as gradients are.
+            self.spilled_at_start = self.spilled_at_start.min(spilled.saturating_sub(bytes));
+            self.steps[0].overflow = self.steps[0].overflow.max(spilled - self.spilled_at_start).max(1);
+            self.has_pass_overflowed = true;
+        }
+    }
+
+    pub fn mark(&self, allocator: &Allocator) -> OverflowMark {
+        OverflowMark {
+            of_step: self.steps[0].overflow,
+            has_pass_overflowed: self.has_pass_overflowed,
+            total: allocator.counters().overflow_bytes,
+            peak: allocator.counters().spilled.peak,
+        }
+    }
+
+    pub fn forget_overflow_since(&mut self, mark: OverflowMark, allocator: &mut Allocator) {
+        let counters = allocator.counters_mut();
+        self.steps[0].overflow = self.steps[0].overflow.min(mark.of_step);
+        self.has_pass_overflowed &= mark.has_pass_overflowed;
+        (counters.overflow_bytes, counters.spilled.peak) = (mark.total, mark.peak.max(counters.spilled.current));
+    }
+
+    /// Whether the current step, or one of the `earlier` steps before it, overflowed. Three are remembered.
+    pub fn has_overflowed(&self, earlier: usize) -> bool {
+        self.steps[..=earlier].iter().any(|step| step.overflow > 0)
+    }
+
+    /// What has overflowed in step after step, so that offloading is not enough.
+    pub fn lasting_overflow(&self) -> u64 {
+        let [_, last, earlier @ ..] = self.steps;
+        last.overflow.min(earlier.iter().map(|step| step.overflow).max().unwrap_or(0))
+    }
+
+    pub fn peak_of_last_two_steps(&self) -> u64 {
+        self.steps[1].peak.max(self.steps[2].peak)
+    }
+}
