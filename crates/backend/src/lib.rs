@@ -2,8 +2,8 @@
 
 mod bulletin;
 mod cuda;
-mod handover;
 mod host;
+mod ipc;
 mod machine;
 mod nvml;
 mod simulated;
@@ -11,8 +11,8 @@ mod users;
 
 pub use bulletin::Bulletin;
 pub use cuda::{Cuda, CudaDevice, Import, cuda_devices, start_cuda};
-pub use handover::{Arrival, Shares, offer};
 pub use host::{Host, can_commit, directory_on_disk};
+pub use ipc::{Arrival, Shares, offer};
 pub use machine::{fair_share, has_gpu, memory_available, memory_total};
 pub use nvml::{Client, Gpu, Management, Memory, Process, Unavailable, other_processes};
 pub use simulated::{Simulated, SimulatedDevice};

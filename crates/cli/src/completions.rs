@@ -3,7 +3,7 @@
 use clap::{Args, CommandFactory, ValueEnum};
 use clap_complete::aot;
 
-use crate::{Arguments, Stop, answers::print_line};
+use crate::{Arguments, Stop, output::print_line};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Shell {

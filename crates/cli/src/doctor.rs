@@ -9,7 +9,7 @@ use clap::Args;
 
 use crate::{
     Stop,
-    answers::{Format, print_line},
+    output::{Format, print_line},
 };
 
 /// Check the driver, torch, the compiler and the shim, and make a real allocation

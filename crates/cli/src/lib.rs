@@ -1,20 +1,21 @@
 //! The `elbowroom` command.
 #![forbid(unsafe_code)]
 
-mod answers;
+mod arguments;
 mod completions;
 mod doctor;
-mod overwriting;
+mod output;
+mod overwrite_check;
 mod progress;
 mod replay;
 mod report;
 mod run;
 mod settings;
 mod status;
-mod words;
 
 use std::{ffi::OsString, path::Path};
 
+use arguments as words;
 use clap::{CommandFactory, Parser, Subcommand};
 pub use settings::{Devices, FileSize, PARENT_VARIABLE, Settings, Spill};
 
@@ -57,7 +58,7 @@ impl Stop {
 
 /// Runs the command and returns its exit code. `python` is the interpreter that elbowroom is installed in.
 pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
-    let arguments = words::join_units(&Arguments::command(), arguments);
+    let arguments = arguments::join_units(&Arguments::command(), arguments);
     let parsed = match Arguments::try_parse_from([OsString::from("elbowroom")].iter().chain(&arguments)) {
         Ok(parsed) => parsed,
         Err(error) => {

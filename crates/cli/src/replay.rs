@@ -8,10 +8,9 @@ use elbowroom_report::{files_of_ranks, replay_failure, replay_json, replay_text}
 use elbowroom_trace::replay_file;
 
 use crate::{
-    Spill, Stop,
-    answers::{Format, print_line},
+    Spill, Stop, arguments,
+    output::{Format, print_line},
     progress::{progress_bar, show},
-    words,
 };
 
 /// Run an allocation trace through the allocator on a simulated GPU
@@ -23,7 +22,7 @@ Examples:
   elbowroom replay trace.csv.gz --budget 12GB --format json")]
 pub struct Replay {
     /// A recording, a PyTorch snapshot pickle, or a CSV trace with the columns event,id,bytes,stream
-    #[arg(value_name = "FILE", value_parser = words::path(), value_hint = ValueHint::FilePath)]
+    #[arg(value_name = "FILE", value_parser = arguments::path(), value_hint = ValueHint::FilePath)]
     trace: PathBuf,
 
     /// The most memory to reserve: 8GiB, 7.5G, 6000MB
@@ -32,7 +31,7 @@ pub struct Replay {
 
     /// Serve what does not fit from host pages; auto allows as much again as the budget [default: off]
     #[arg(long, value_name = "auto|off|SIZE", allow_hyphen_values = true)]
-    #[arg(value_parser = words::offering::<Spill>(&["auto", "off"]), hide_possible_values = true)]
+    #[arg(value_parser = arguments::offering::<Spill>(&["auto", "off"]), hide_possible_values = true)]
     spill: Option<Spill>,
 
     /// How to print the figures

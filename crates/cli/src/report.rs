@@ -11,10 +11,9 @@ use clap::{Args, ValueEnum, ValueHint};
 use elbowroom_report::{InputError, Perfetto, is_other_than_a_report, replace, with_ranks};
 
 use crate::{
-    Stop,
-    overwriting::casualty,
+    Stop, arguments,
+    overwrite_check::casualty,
     progress::{progress_bar, show},
-    words,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -50,7 +49,7 @@ Examples:
   elbowroom report after.elbow --compare before.elbow --format json")]
 pub struct Report {
     /// Recordings, PyTorch snapshots or CSV traces; several, such as one for each rank, are set side by side
-    #[arg(required = true, value_name = "FILE", value_parser = words::path(), value_hint = ValueHint::FilePath)]
+    #[arg(required = true, value_name = "FILE", value_parser = arguments::path(), value_hint = ValueHint::FilePath)]
     files: Vec<PathBuf>,
 
     /// What to write [default: by the ending of OUT (.html, .json, .perfetto.json), or else text]
@@ -58,11 +57,11 @@ pub struct Report {
     format: Option<Format>,
 
     /// Write to this file, and not to standard output
-    #[arg(short, long, value_name = "OUT", value_parser = words::path(), value_hint = ValueHint::FilePath)]
+    #[arg(short, long, value_name = "OUT", value_parser = arguments::path(), value_hint = ValueHint::FilePath)]
     output: Option<PathBuf>,
 
     /// An earlier run to compare with; repeat it for each of that run's files
-    #[arg(long, value_name = "BEFORE", value_parser = words::path(), value_hint = ValueHint::FilePath)]
+    #[arg(long, value_name = "BEFORE", value_parser = arguments::path(), value_hint = ValueHint::FilePath)]
     compare: Vec<PathBuf>,
 }
 

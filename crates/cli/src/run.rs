@@ -15,7 +15,7 @@ use clap::{Args, ValueHint};
 use elbowroom_report::{Summary, SummaryFile, is_other_than_a_summary};
 use elbowroom_trace::{check_recording_path, remove_finished_recording};
 
-use crate::{PARENT_VARIABLE, Settings, Stop, overwriting::casualty};
+use crate::{PARENT_VARIABLE, Settings, Stop, overwrite_check::casualty};
 
 /// Run a Python script, a module or any command under elbowroom
 #[derive(Args)]

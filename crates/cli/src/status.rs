@@ -12,7 +12,7 @@ use elbowroom_status::Surveyor;
 
 use crate::{
     Stop,
-    answers::{Format, print_line},
+    output::{Format, print_line},
 };
 
 const PERIOD: Duration = Duration::from_secs(1);

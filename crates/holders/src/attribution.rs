@@ -8,9 +8,9 @@ use crate::{
     Block, Cause, Class, Holder, Kind, Names, Node, ROOT, Routes, Step, Tensor,
     dominators::{Ancestry, dominators},
     graph::NONE,
+    labels::{Cut, Place, Trail, Trails},
     path::render,
-    trail::{Cut, Place, Trail, Trails},
-    usage, why,
+    running_step, why,
 };
 
 /// Only so many of the largest holders are searched for a second path.
@@ -41,12 +41,12 @@ pub fn attribute(routes: &Routes, names: &mut dyn Names, step_start: impl Fn(&Bl
     let mut attribution = Attribution {
         routes,
         dominators: dominators(&routes.scan.graph, &routes.referrers, &routes.matters),
-        at_work: usage::at_work(routes, &trails, step_start),
+        at_work: running_step::at_work(routes, &trails, step_start),
         trails,
         additions: routes.scan.additions.iter().copied().collect(),
         sole_entries: FxHashMap::default(),
     };
-    let inputs = usage::inputs(routes);
+    let inputs = running_step::inputs(routes);
     let (mut groups, mut unexplained) = (FxHashMap::<_, Vec<Member>>::default(), FxHashMap::<_, Vec<Block>>::default());
     for &(node, block) in routes.blocks() {
         let Some(&trail) = attribution.trails.ends.get(&node) else {

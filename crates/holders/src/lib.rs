@@ -3,30 +3,30 @@
 #![forbid(unsafe_code)]
 
 mod attribution;
+mod best_paths;
 mod diagnosis;
 mod dominators;
 mod graph;
 mod growth;
+mod growth_alarm;
 mod holder;
+mod labels;
 mod path;
-mod routes;
+mod running_step;
 mod scan;
-mod strays;
-mod trail;
 mod trend;
-mod usage;
-mod vigil;
+mod unreachable;
 mod why;
 
 pub use attribution::attribute;
+pub use best_paths::Routes;
 pub use diagnosis::{Diagnosis, Moment, Row, Verdict};
 pub use graph::{Graph, Node, ROOT};
 pub use growth::{Grower, growers};
+pub use growth_alarm::{Suspicion, Vigil};
 pub use holder::{Cause, Holder, Kind};
 pub use path::{Key, Names, Step};
-pub use routes::Routes;
+pub use running_step::step_input;
 pub use scan::{Block, Class, Origin, Scan, Shape, Tensor};
 pub use trend::{Sample, growth_per_step};
-pub use usage::step_input;
-pub use vigil::{Suspicion, Vigil};
 pub use why::why;

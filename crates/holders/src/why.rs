@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 
 use rustc_hash::FxHashMap;
 
-use crate::{Class, Names, Node, ROOT, Routes, path::render, routes::edge_cost, trail::Cut};
+use crate::{Class, Names, Node, ROOT, Routes, best_paths::edge_cost, labels::Cut, path::render};
 
 /// Bounds the search back from a block, which is repeated for many holders.
 const MOST_VISITS: usize = 20_000;

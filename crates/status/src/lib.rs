@@ -1,17 +1,17 @@
 //! Each GPU's memory and processes, seen from outside and with no CUDA context.
 #![forbid(unsafe_code)]
 
-mod lineage;
+mod cuda_numbering;
+mod machine_status;
 mod notice;
-mod numbering;
+mod orphans;
 mod probe;
 mod procfs;
-mod survey;
-mod surveyor;
+mod reader;
 mod text;
 
+pub use cuda_numbering::visible_gpus;
+pub use machine_status::Survey;
 pub use notice::{Usage, publish};
-pub use numbering::visible_gpus;
 pub use probe::{Probed, probe};
-pub use survey::Survey;
-pub use surveyor::{Surveyor, cuda_order};
+pub use reader::{Surveyor, cuda_order};

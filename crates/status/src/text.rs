@@ -7,7 +7,7 @@ use elbowroom_report::{Answer, Page};
 
 use crate::{
     Survey,
-    survey::{GpuStatus, ProcessStatus},
+    machine_status::{GpuStatus, ProcessStatus},
 };
 
 const LONGEST_COMMAND: usize = 56;

@@ -10,7 +10,7 @@ use csv::{ByteRecord, ReaderBuilder};
 
 use crate::{
     PROGRESS_EVENTS, TraceError,
-    stream::{Gauge, Stream},
+    byte_reader::{Gauge, Stream},
 };
 
 const BYTE_ORDER_MARK: char = '\u{feff}';

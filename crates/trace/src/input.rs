@@ -4,11 +4,11 @@ use std::path::Path;
 
 use crate::{
     CsvTrace, Source, TraceError,
+    byte_reader::Stream,
     csv_source::CsvSource,
-    foreign,
     recording::{MAGIC, Recording},
     snapshot::Snapshot,
-    stream::Stream,
+    wrong_format,
 };
 
 /// Starts every pickle of protocol 2 or later, and no UTF-8 text.
@@ -45,7 +45,7 @@ pub fn recognise(path: &Path) -> Result<Input, TraceError> {
         }
         return Ok(Input::Events(Box::new(Recording::open(path)?)));
     }
-    let refusal = foreign::refusal(stream.head());
+    let refusal = wrong_format::refusal(stream.head());
     if stream.head().first() == Some(&PICKLE_MAGIC) {
         return refusal.map_or_else(|| Ok(Input::Events(Box::new(Snapshot::new(stream)?))), Err);
     }

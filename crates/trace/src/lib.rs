@@ -2,23 +2,23 @@
 #![forbid(unsafe_code)]
 
 pub mod analysis;
+mod byte_reader;
 mod csv_source;
 mod csv_trace;
 mod error;
 mod event;
-mod foreign;
-mod gauges;
 mod input;
+mod levels;
 mod recording;
 mod replay;
 mod snapshot;
-mod stream;
+mod wrong_format;
 
 pub use csv_trace::{Action, CsvTrace, Row};
 pub use error::TraceError;
 pub use event::{Change, Details, Event, Frame, Held, Phase, Site, SiteId, Skipped, Source};
-pub use gauges::{Gauges, Levels};
 pub use input::{is_input, open};
+pub use levels::{Gauges, Levels};
 pub use recording::{
     Header, RecordingWriter, SMALLEST_LIMIT, check_recording_path, first_header, remove_finished_recording,
 };

@@ -29,10 +29,10 @@ macro_rules! call {
 }
 
 // Below `call!`, which they use.
-mod census;
+mod devices;
 mod import;
 mod stalls;
-pub use census::{CudaDevice, cuda_devices, start_cuda};
+pub use devices::{CudaDevice, cuda_devices, start_cuda};
 pub use import::Import;
 use stalls::Stalls;
 

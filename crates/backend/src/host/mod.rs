@@ -4,15 +4,15 @@
 //! view takes the frames of its pages, and returns them when its block is freed.
 
 mod spill_file;
-mod system;
+mod syscalls;
 
 use std::{collections::HashSet, ops::Range};
 
 use elbowroom_core::{Address, Backend, Event, Fault, Geometry, Loan, MIB, Page, Stream, Tier};
 use spill_file::SpillFile;
 pub use spill_file::directory_on_disk;
-use system::Move;
-pub use system::can_commit;
+use syscalls::Move;
+pub use syscalls::can_commit;
 
 use crate::machine;
 
@@ -49,7 +49,7 @@ fn is_whole(loan: &Loan) -> bool {
 impl Drop for Host {
     fn drop(&mut self) {
         // SAFETY: the reservation is this backend's own, and its blocks end with it.
-        unsafe { system::unreserve(self.reservation.start, self.reservation.end - self.reservation.start) };
+        unsafe { syscalls::unreserve(self.reservation.start, self.reservation.end - self.reservation.start) };
     }
 }
 
@@ -66,9 +66,9 @@ impl Backend for Host {
     fn reserve(&mut self, bytes: u64) -> Result<Address, Fault> {
         // Under `ulimit -v`, the rest of the program needs addresses too.
         let spared = bytes / 4;
-        let start = system::reserve(bytes + PAGE + spared)?;
+        let start = syscalls::reserve(bytes + PAGE + spared)?;
         // SAFETY: it has just been reserved.
-        unsafe { system::unreserve(start + bytes + PAGE, spared) };
+        unsafe { syscalls::unreserve(start + bytes + PAGE, spared) };
         self.reservation = start..start + bytes + PAGE;
         Ok(start.next_multiple_of(PAGE))
     }
@@ -89,7 +89,7 @@ impl Backend for Host {
         // SAFETY: checked above.
         unsafe {
             match page.tier {
-                Tier::Device => system::prefer_huge_pages(at, page.bytes),
+                Tier::Device => syscalls::prefer_huge_pages(at, page.bytes),
                 Tier::Spill => self.spill.map(at, page.handle)?,
             }
         }
@@ -99,7 +99,7 @@ impl Backend for Host {
     fn unmap(&mut self, at: Address, page: Page) -> Result<(), Fault> {
         self.assert_owns(at, page.bytes);
         // SAFETY: checked above.
-        unsafe { system::vacate(at, page.bytes) }?;
+        unsafe { syscalls::vacate(at, page.bytes) }?;
         self.spill.forget_mapping(at);
         Ok(())
     }
@@ -112,11 +112,11 @@ impl Backend for Host {
         self.assert_owns(loan.home, loan.page.bytes);
         // SAFETY: checked above, and the used part of the page is free at home.
         unsafe {
-            match if is_whole(loan) { system::move_frames(loan.home, at, loan.page.bytes) } else { Move::Refused } {
+            match if is_whole(loan) { syscalls::move_frames(loan.home, at, loan.page.bytes) } else { Move::Refused } {
                 Move::Done => _ = self.borrowers.insert(at),
                 // What cannot move is dropped at home, and faults in afresh in the view.
-                Move::Refused => system::discard(loan.home + loan.used.start, loan.used.end - loan.used.start),
-                Move::LostTarget => return system::vacate(at, loan.page.bytes).and(Err(Fault::Exhausted)),
+                Move::Refused => syscalls::discard(loan.home + loan.used.start, loan.used.end - loan.used.start),
+                Move::LostTarget => return syscalls::vacate(at, loan.page.bytes).and(Err(Fault::Exhausted)),
             }
         }
         Ok(())
@@ -127,8 +127,8 @@ impl Backend for Host {
         self.assert_owns(loan.home, loan.page.bytes);
         // SAFETY: checked above, the page is still unused at home, and `unmap` comes next.
         unsafe {
-            if self.borrowers.remove(&at) && system::move_frames(at, loan.home, loan.page.bytes) == Move::LostTarget {
-                system::move_mapping(at, loan.home, loan.page.bytes);
+            if self.borrowers.remove(&at) && syscalls::move_frames(at, loan.home, loan.page.bytes) == Move::LostTarget {
+                syscalls::move_mapping(at, loan.home, loan.page.bytes);
             }
         }
     }
@@ -136,7 +136,7 @@ impl Backend for Host {
     fn grant(&mut self, range: Range<Address>) -> Result<(), Fault> {
         self.assert_owns(range.start, range.end - range.start);
         // SAFETY: checked above.
-        unsafe { system::allow(range.start, range.end - range.start) }
+        unsafe { syscalls::allow(range.start, range.end - range.start) }
     }
 
     fn prepare_for_fork(&mut self) -> Result<(), Fault> {
@@ -163,7 +163,7 @@ impl Backend for Host {
         // SAFETY: checked above, and the page is mapped there.
         unsafe {
             self.spill.make_private(at)?;
-            live.iter().for_each(|range| system::rewrite_frames(range.clone()));
+            live.iter().for_each(|range| syscalls::rewrite_frames(range.clone()));
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use rustix::{
     io::retry_on_intr,
 };
 
-use super::system;
+use super::syscalls;
 
 /// tmpfs and ramfs, whose files are memory.
 const MEMORY_FILESYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
@@ -69,7 +69,7 @@ impl SpillFile {
             Some(current) => current,
             None => {
                 let file = tempfile::tempfile_in(self.directory().ok_or(Fault::Exhausted)?);
-                let file = Arc::new(file.map_err(|error| system::fault("making the spill file", &error))?);
+                let file = Arc::new(file.map_err(|error| syscalls::fault("making the spill file", &error))?);
                 Current { file, length: 0, gaps: HashMap::new() }
             }
         };
@@ -98,11 +98,11 @@ impl SpillFile {
     }
 
     /// # Safety
-    /// As for the functions in `system`, until `forget_mapping`.
+    /// As for the functions in `syscalls`, until `forget_mapping`.
     pub unsafe fn map(&mut self, at: Address, handle: u64) -> Result<(), Fault> {
         let (slot, is_shared) = (&self.slots[&handle], !self.is_frozen(handle));
         // SAFETY: passed on to the caller.
-        unsafe { system::map_file(at, slot.bytes, &slot.file, slot.offset, is_shared) }?;
+        unsafe { syscalls::map_file(at, slot.bytes, &slot.file, slot.offset, is_shared) }?;
         if is_shared {
             self.shared.insert(at, handle);
         }
@@ -129,11 +129,11 @@ impl SpillFile {
     /// Keeps later writes at `at` from reaching the file. The contents do not change.
     ///
     /// # Safety
-    /// As for the functions in `system`.
+    /// As for the functions in `syscalls`.
     pub unsafe fn make_private(&mut self, at: Address) -> Result<(), Fault> {
         let Some(slot) = self.shared.get(&at).map(|handle| &self.slots[handle]) else { return Ok(()) };
         // SAFETY: this address already maps the same contents.
-        let map = |is_shared| unsafe { system::map_file(at, slot.bytes, &slot.file, slot.offset, is_shared) };
+        let map = |is_shared| unsafe { syscalls::map_file(at, slot.bytes, &slot.file, slot.offset, is_shared) };
         // Private pages count against limits on memory. Before Linux 6.12, a refusal may leave the address unmapped.
         map(false).or_else(|fault| map(true).and(Err(fault)))?;
         self.shared.remove(&at);

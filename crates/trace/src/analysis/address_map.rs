@@ -3,7 +3,7 @@
 use elbowroom_core::MIB;
 use serde::Serialize;
 
-use crate::gauges::saturate;
+use crate::levels::saturate;
 
 const CELLS: u128 = 1024;
 /// A smaller gap is only the rounding of the block before it.

@@ -5,9 +5,9 @@ use serde::Serialize;
 
 use super::{
     AddressMap, Breakdown, Point, Share,
-    census::{DeviceStock, Stock},
+    breakdown_pass::{DeviceStock, Stock},
     clip,
-    survey::{DeviceSurvey, Survey},
+    first_pass::{DeviceSurvey, Survey},
 };
 use crate::{Details, Held, Levels, Phase};
 

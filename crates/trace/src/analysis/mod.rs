@@ -3,12 +3,12 @@
 
 mod address_map;
 mod breakdown;
-mod census;
+mod breakdown_pass;
 mod figures;
+mod first_pass;
 mod kind;
 mod schedule;
 mod steps;
-mod survey;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -17,11 +17,11 @@ use std::{path::Path, thread};
 
 pub use address_map::AddressMap;
 pub use breakdown::{Breakdown, Share};
-use census::Census;
+use breakdown_pass::Census;
 use elbowroom_core::Limits;
 pub use figures::{Analysis, At, Costs, DeviceAnalysis, Failed, Growth, Mark, Moment, Reason, Span, StepEnd, Surge};
+use first_pass::Survey;
 pub use kind::Kind;
-use survey::Survey;
 pub use timeline::Point;
 
 use crate::{CsvTrace, Source, TraceError, open, replay};

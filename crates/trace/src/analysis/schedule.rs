@@ -2,7 +2,7 @@
 
 use super::{
     Reason,
-    survey::{DeviceSurvey, Survey},
+    first_pass::{DeviceSurvey, Survey},
 };
 
 /// Taking stock visits every live block, so a job with very many gets fewer moments.

@@ -2,7 +2,7 @@
 
 mod columns;
 mod frames;
-mod guesses;
+mod guessed_steps;
 mod locking;
 mod reader;
 #[cfg(test)]

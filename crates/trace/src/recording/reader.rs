@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use super::{
     Gap, Header, columns,
     frames::{self, Kind, corrupt},
-    guesses::wrong_guesses,
+    guessed_steps::wrong_guesses,
 };
 use crate::{Change, Details, Event, MOST_LIVE_BYTES, Phase, Site, SiteId, Source, TraceError};
 

@@ -1,18 +1,18 @@
 //! Reads the pickles of `torch.cuda.memory._dump_snapshot()`.
 //!
 //! `pickle` turns the bytes into `values`, and `records` picks out what matters, so that the values can be dropped.
-//! `history` works out what came before each device's first entry, and `timeline` gives the events.
+//! `history` works out what came before each device's first entry, and `events` plays them.
 
+mod events;
 mod history;
 mod phases;
 mod pickle;
 mod records;
 mod stacks;
-mod timeline;
 mod values;
 
 use self::{history::History, records::Annotation, stacks::Stacks};
-use crate::{Details, Event, Source, TraceError, stream::Stream};
+use crate::{Details, Event, Source, TraceError, byte_reader::Stream};
 
 /// How much of the first read goes to unpickling.
 const LOADING_SHARE: f64 = 0.8;
@@ -47,7 +47,7 @@ impl Source for Snapshot {
             done = LOADING_SHARE;
         }
         let contents = self.contents.as_ref().map_err(|message| TraceError::Refused(message.clone()))?;
-        let details = timeline::play(contents, each, &mut |share| progress(done + share * (1.0 - done)))?;
+        let details = events::play(contents, each, &mut |share| progress(done + share * (1.0 - done)))?;
         progress(1.0);
         Ok(details)
     }

@@ -9,7 +9,7 @@ use super::{
     clipped, past_limit,
     values::{Value, Values},
 };
-use crate::{TraceError, stream::Stream};
+use crate::{TraceError, byte_reader::Stream};
 
 const NEWEST_PROTOCOL: u8 = 5;
 const MOST_PICKLE_BYTES: u64 = 8 << 30;

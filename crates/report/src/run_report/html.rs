@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     Input, Report, Subject, file_name,
-    words::{extent, is_known, share_name, when},
+    phrases::{extent, is_known, share_name, when},
 };
 
 const STYLES: [&str; 2] = [include_str!("page/vendor/uPlot.min.css"), include_str!("page/style.css")];

@@ -8,7 +8,7 @@ use crate::{
     Cause, Class, Graph, Names, Node, ROOT, Scan, Step,
     dominators::Ancestry,
     graph::NONE,
-    strays::{Stray, strays},
+    unreachable::{Stray, strays},
 };
 
 /// Reaching something other than through its home.

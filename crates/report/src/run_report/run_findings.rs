@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{
     Report, Subject,
-    words::{counted, percent},
+    phrases::{counted, percent},
 };
 
 const MOST_DEVICES_NAMED: usize = 3;

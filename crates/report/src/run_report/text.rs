@@ -6,7 +6,7 @@ use elbowroom_trace::{Held, analysis::Share};
 use super::{
     Report, Subject,
     comparison::Difference,
-    words::{extent, is_known, percent, share_name, split_advice},
+    phrases::{extent, is_known, percent, share_name, split_advice},
 };
 use crate::Page;
 

@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use super::{
     AddressMap, At, Breakdown, Kind, Moment, Point, Reason, Share, Span,
     breakdown::{Grouping, by_site},
+    first_pass::Survey,
     kind::Stage,
     schedule::{Appointment, schedule},
-    survey::Survey,
 };
-use crate::{Change, Event, Gauges, Phase, Site, SiteId, gauges::saturate};
+use crate::{Change, Event, Gauges, Phase, Site, SiteId, levels::saturate};
 
 const SHARES_AT_THE_PEAK: usize = 20;
 const SHARES_ELSEWHERE: usize = 10;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Input, Report, Subject, words};
+use super::{Input, Report, Subject, phrases};
 
 /// Rises when a key is removed or changes its meaning.
 const VERSION: u32 = 1;
@@ -31,7 +31,7 @@ fn input(input: &Input) -> Value {
     };
     let mut value = json!(input.analysis);
     value["file"] = json!(input.name);
-    value["notes"] = json!(words::notes(&input.analysis));
+    value["notes"] = json!(phrases::notes(&input.analysis));
     value["devices"] = input.analysis.devices.iter().map(device).collect();
     value
 }

@@ -8,8 +8,8 @@ use elbowroom_trace::{
 
 use super::{
     Subject,
-    findings::{Finding, Topic},
-    words::{counted, duration, percent, share_name, split_advice, when},
+    phrases::{counted, duration, percent, share_name, split_advice, when},
+    run_findings::{Finding, Topic},
 };
 
 /// The default tolerance of `leaks`.

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::{Block, Cause, Class, Kind, Node, Routes, Shape, graph::NONE, trail::Trails};
+use crate::{Block, Cause, Class, Kind, Node, Routes, Shape, graph::NONE, labels::Trails};
 
 /// Marks what the running code reaches, with the whole of each model and optimizer that has a part in it.
 pub(crate) fn at_work(routes: &Routes, trails: &Trails, step_start: impl Fn(&Block) -> u64) -> Vec<bool> {

@@ -71,7 +71,10 @@ pub fn is_other_than_a_report(path: &Path) -> bool {
     let _ = File::open(path).and_then(|file| file.take(1 << 13).read_to_end(&mut head));
     let head = String::from_utf8_lossy(&head);
     let is_page = head.starts_with("<!doctype html>") && head.contains("<title>elbowroom report</title>");
-    !(is_page || head.starts_with(crate::history::PERFETTO_START) || is_text_report(&head) || is_json::<Report>(path))
+    !(is_page
+        || head.starts_with(crate::run_report::PERFETTO_START)
+        || is_text_report(&head)
+        || is_json::<Report>(path))
 }
 
 /// Its first line is like `run.elbow: 1024 events, 3 steps`.

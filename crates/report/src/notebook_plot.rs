@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use elbowroom_core::Bytes;
 
-use crate::page::escape;
+use crate::document::escape;
 
 const MOST_LINES: usize = 12;
 const MOST_BARS: usize = 60;

@@ -12,9 +12,10 @@ use std::{
 use elbowroom_backend::{Gpu, Management, Unavailable, cuda_devices, start_cuda, user_name};
 
 use crate::{
-    Survey, Usage, lineage, notice, numbering, probe,
+    Survey, Usage, cuda_numbering,
+    machine_status::Facts,
+    notice, orphans, probe,
     procfs::{self, Process},
-    survey::Facts,
 };
 
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
@@ -50,16 +51,16 @@ impl<'a> Surveyor<'a> {
     fn numbered<'g>(&self, gpus: &'g [Gpu]) -> Vec<Option<&'g Gpu>> {
         // Once CUDA has started, the variables no longer matter.
         if let Some(devices) = cuda_devices() {
-            return numbering::in_order(gpus, &devices.iter().map(|device| device.uuid).collect::<Vec<_>>());
+            return cuda_numbering::in_order(gpus, &devices.iter().map(|device| device.uuid).collect::<Vec<_>>());
         }
         let variable = |name| env::var_os(name).map(|value| value.to_string_lossy().into_owned());
         let (list, device_order) = (variable(VISIBLE_DEVICES), variable("CUDA_DEVICE_ORDER"));
-        let is_unsure = numbering::needs_cuda(gpus, list.as_deref(), device_order.as_deref());
+        let is_unsure = cuda_numbering::needs_cuda(gpus, list.as_deref(), device_order.as_deref());
         let order = match is_unsure.then(|| self.order_from_a_child()) {
-            Some(uuids) if !uuids.is_empty() => numbering::in_order(gpus, uuids),
+            Some(uuids) if !uuids.is_empty() => cuda_numbering::in_order(gpus, uuids),
             _ => gpus.iter().map(Some).collect(),
         };
-        numbering::select(gpus, order, list.as_deref())
+        cuda_numbering::select(gpus, order, list.as_deref())
     }
 
     /// Starting CUDA here would fix the visible devices, and spoil `fork`.
@@ -88,7 +89,7 @@ fn facts_of(pid: u32) -> Option<Facts> {
     Some(Facts {
         user: user_name(process.uid).unwrap_or_else(|| process.uid.to_string()),
         command: process.command(),
-        is_orphan: lineage::is_orphan(&process, Process::read),
+        is_orphan: orphans::is_orphan(&process, Process::read),
         minors: files.iter().filter_map(|(_, target)| minor(target)).collect(),
         usages: notices.find_map(|(link, _)| notice::read(link, process.inner_pid)).unwrap_or_default(),
     })

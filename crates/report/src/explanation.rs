@@ -3,7 +3,7 @@
 use elbowroom_core::Bytes;
 use elbowroom_holders::{Cause, Diagnosis, Holder, Kind, Row, Verdict};
 
-use crate::{fixes::fix, holders::path_text, page::printable};
+use crate::{document::printable, fixes::fix, holders::path_text};
 
 const MOST_ROWS: usize = 6;
 /// A row under this share of the live bytes is left out.

@@ -6,7 +6,7 @@ use elbowroom_backend::{Client, Gpu};
 use elbowroom_core::{Device, GIB};
 use serde::Serialize;
 
-use crate::{Usage, numbering::uuid_number};
+use crate::{Usage, cuda_numbering::uuid_number};
 
 const FORMAT_VERSION: u32 = 1;
 /// A context with the usual libraries' kernels stays under this.

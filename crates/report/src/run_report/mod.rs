@@ -2,14 +2,14 @@
 
 mod comparison;
 mod device_findings;
-mod findings;
 mod html;
 mod json;
 mod perfetto;
+mod phrases;
+mod run_findings;
 #[cfg(test)]
 mod tests;
 mod text;
-mod words;
 
 use std::{
     error::Error,
@@ -129,7 +129,7 @@ impl Report {
     /// What the inputs lack or warn of. A sentence that holds for all of them is given once, with no name.
     fn notes(&self) -> Vec<String> {
         let inputs = self.run.0.iter().chain(&self.before.0);
-        let all: Vec<_> = inputs.map(|input| (input, words::notes(&input.analysis))).collect();
+        let all: Vec<_> = inputs.map(|input| (input, phrases::notes(&input.analysis))).collect();
         let mut notes = Vec::new();
         for (index, (input, own)) in all.iter().enumerate() {
             for note in own {

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{
     Report,
-    words::{is_known, share_name},
+    phrases::{is_known, share_name},
 };
 
 const MOST_ROWS: usize = 12;

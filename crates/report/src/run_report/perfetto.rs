@@ -11,7 +11,7 @@ use elbowroom_core::Device;
 use elbowroom_trace::{Change, Details, Event, Gauges, Phase, Source, open};
 use serde_json::{Value, json};
 
-use super::{InputError, words::phase_name};
+use super::{InputError, phrases::phase_name};
 
 const STEPS: u32 = 1;
 const PHASES: u32 = 2;
