@@ -2,9 +2,10 @@
 
 use std::{env, fs};
 
-use elbowroom_backend::{Cuda, Management, Unavailable, cuda_devices, has_gpu, start_cuda};
+use elbowroom_backend::{Cuda, cuda_devices, start_cuda};
 use elbowroom_core::{Backend, Bytes, Fault, GIB, Tier};
 use elbowroom_status::{Probed, visible_gpus};
+use elbowroom_system::{Management, Unavailable, has_gpu};
 use serde::{Deserialize, Serialize};
 
 use crate::check::{Check, Subject};

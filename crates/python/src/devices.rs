@@ -8,9 +8,10 @@ use std::{
     },
 };
 
-use elbowroom_backend::{Cuda, Host, fair_share};
+use elbowroom_backend::{Cuda, Host};
 use elbowroom_cli::Spill;
 use elbowroom_core::{Address, Allocator, Backend, Device, Fault, Limits, Shared, Size, Tier};
+use elbowroom_system::fair_share;
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
 /// The CPU, then as many GPUs as torch can number.
@@ -167,7 +168,7 @@ fn open_first(device: Device) -> Result<&'static Managed, Fault> {
 /// The size of the first GPU in use, or else of the machine's memory.
 pub fn main_capacity() -> u64 {
     let gpu = all().find(|managed| managed.device != Device::Cpu);
-    gpu.map_or_else(elbowroom_backend::memory_total, |managed| managed.allocator.lock().geometry().capacity)
+    gpu.map_or_else(elbowroom_system::memory_total, |managed| managed.allocator.lock().geometry().capacity)
 }
 
 /// Those that the user asked to have managed.

@@ -10,7 +10,7 @@ use std::{
 
 use elbowroom_backend::cuda_devices;
 use elbowroom_core::Device;
-use elbowroom_status::{Usage, publish};
+use elbowroom_system::{Usage, publish};
 
 use crate::devices::{self, Managed};
 

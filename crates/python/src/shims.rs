@@ -19,7 +19,7 @@ pub struct TorchBuild {
 
 impl TorchBuild {
     pub fn has_gpu(&self) -> bool {
-        self.has_cuda && elbowroom_backend::has_gpu()
+        self.has_cuda && elbowroom_system::has_gpu()
     }
 
     /// Their paths, after building those that are not cached.

@@ -1,6 +1,6 @@
 //! Which GPU is `cuda:N`.
 
-use elbowroom_backend::Gpu;
+use elbowroom_system::Gpu;
 
 pub fn uuid_number(gpu: &Gpu) -> Option<u128> {
     u128::from_str_radix(&gpu.uuid.get("GPU-".len()..)?.replace('-', ""), 16).ok()

@@ -3,15 +3,12 @@
 
 mod cuda_numbering;
 mod machine_status;
-mod notice;
 mod orphans;
 mod probe;
-mod procfs;
 mod reader;
 mod text;
 
 pub use cuda_numbering::visible_gpus;
 pub use machine_status::Survey;
-pub use notice::{Usage, publish};
 pub use probe::{Probed, probe};
 pub use reader::{Surveyor, cuda_order};

@@ -2,11 +2,11 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use elbowroom_backend::{Client, Gpu};
 use elbowroom_core::{Device, GIB};
+use elbowroom_system::{Client, Gpu, Usage};
 use serde::Serialize;
 
-use crate::{Usage, cuda_numbering::uuid_number};
+use crate::cuda_numbering::uuid_number;
 
 const FORMAT_VERSION: u32 = 1;
 /// A context with the usual libraries' kernels stays under this.
@@ -166,7 +166,7 @@ fn is_idle(client: &Client, usage: Option<Usage>, most: u64) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use elbowroom_backend::Memory;
+    use elbowroom_system::Memory;
 
     use super::*;
 

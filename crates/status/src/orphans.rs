@@ -1,6 +1,6 @@
 //! Tells a worker that has outlived its job from a job that was merely left running, as by `nohup`.
 
-use crate::procfs::Process;
+use elbowroom_system::Process;
 
 /// Pids may be reused while the chain is read, so it could be a ring.
 const MOST_GENERATIONS: usize = 32;

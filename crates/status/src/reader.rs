@@ -9,14 +9,10 @@ use std::{
     time::Duration,
 };
 
-use elbowroom_backend::{Gpu, Management, Unavailable, cuda_devices, start_cuda, user_name};
+use elbowroom_backend::{cuda_devices, start_cuda};
+use elbowroom_system::{Gpu, Management, Process, Unavailable, Usage, user_name};
 
-use crate::{
-    Survey, Usage, cuda_numbering,
-    machine_status::Facts,
-    notice, orphans, probe,
-    procfs::{self, Process},
-};
+use crate::{Survey, cuda_numbering, machine_status::Facts, orphans, probe};
 
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -40,7 +36,7 @@ impl<'a> Surveyor<'a> {
             Err(cause) => return Survey::empty(format!("{cause}. For a remedy, run `elbowroom doctor`")),
         };
         let listed = gpus.iter().flat_map(|gpu| &gpu.clients).map(|client| client.pid);
-        let pids: BTreeSet<_> = listed.chain(procfs::pythons()).collect();
+        let pids: BTreeSet<_> = listed.chain(elbowroom_system::pythons()).collect();
         let mut facts: BTreeMap<_, _> = pids.into_iter().filter_map(|pid| Some((pid, facts_of(pid)?))).collect();
         if let Some(facts) = facts.get_mut(&process::id()) {
             facts.usages = own.to_vec();
@@ -82,8 +78,8 @@ pub fn cuda_order() -> String {
 }
 
 fn facts_of(pid: u32) -> Option<Facts> {
-    let (process, files) = (Process::read(pid)?, procfs::open_files(pid));
-    let mut notices = files.iter().filter(|(_, target)| notice::is_notice(target));
+    let (process, files) = (Process::read(pid)?, elbowroom_system::open_files(pid));
+    let mut notices = files.iter().filter(|(_, target)| elbowroom_system::is_notice(target));
     // Seen from outside a chroot, the path has more in front.
     let minor = |target: &Path| target.to_str()?.rsplit_once("/dev/nvidia")?.1.parse().ok();
     Some(Facts {
@@ -91,6 +87,6 @@ fn facts_of(pid: u32) -> Option<Facts> {
         command: process.command(),
         is_orphan: orphans::is_orphan(&process, Process::read),
         minors: files.iter().filter_map(|(_, target)| minor(target)).collect(),
-        usages: notices.find_map(|(link, _)| notice::read(link, process.inner_pid)).unwrap_or_default(),
+        usages: notices.find_map(|(link, _)| elbowroom_system::read(link, process.inner_pid)).unwrap_or_default(),
     })
 }

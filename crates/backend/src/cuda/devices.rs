@@ -1,6 +1,9 @@
 //! The devices as CUDA numbers them. Nothing here makes a context.
 
+use std::ffi::c_int;
+
 use elbowroom_core::Fault;
+use elbowroom_system::{GpuProcess, other_gpu_processes};
 use libloading::os::unix::Library;
 
 use super::api::{self, Api};
@@ -31,4 +34,17 @@ pub fn cuda_devices() -> Option<Vec<CudaDevice>> {
         Some(CudaDevice { uuid: u128::from_be_bytes(uuid), has_virtual_memory: virtual_memory != 0 })
     };
     (0..count).map(describe).collect()
+}
+
+/// The other processes on this process's GPU `ordinal`, where it has `reserved` bytes. Largest first.
+pub fn other_processes(ordinal: i32, reserved: u64) -> Vec<GpuProcess> {
+    bus_id(ordinal).map_or_else(Vec::new, |bus_id| other_gpu_processes(&bus_id, reserved))
+}
+
+/// The address by which NVML knows a device, whatever `CUDA_VISIBLE_DEVICES` says.
+fn bus_id(ordinal: i32) -> Option<String> {
+    let (api, mut device, mut text) = (Api::get().ok()?, 0, [0u8; 32]);
+    call!(api, cuDeviceGet(&mut device, ordinal)).ok()?;
+    call!(api, cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as c_int, device)).ok()?;
+    Some(std::ffi::CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
 }

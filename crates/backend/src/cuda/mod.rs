@@ -11,8 +11,7 @@ use std::{
 
 use api::{Access, AllocationProperties, Api, Handle, Location};
 use elbowroom_core::{Address, Backend, Event, Fault, Geometry, MIB, Page, Stream, Tier};
-
-use crate::machine;
+use elbowroom_system::{fair_share, memory_available, memory_total};
 
 const LARGEST_PAGE: u64 = 32 * MIB;
 /// A copy that gives way does so after this much, about 0.15 ms.
@@ -32,17 +31,9 @@ macro_rules! call {
 mod devices;
 mod import;
 mod stalls;
-pub use devices::{CudaDevice, cuda_devices, start_cuda};
+pub use devices::{CudaDevice, cuda_devices, other_processes, start_cuda};
 pub use import::Import;
 use stalls::Stalls;
-
-/// The address by which NVML knows a device, whatever `CUDA_VISIBLE_DEVICES` says.
-pub(crate) fn bus_id(ordinal: i32) -> Option<String> {
-    let (api, mut device, mut text) = (Api::get().ok()?, 0, [0u8; 32]);
-    call!(api, cuDeviceGet(&mut device, ordinal)).ok()?;
-    call!(api, cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as c_int, device)).ok()?;
-    Some(std::ffi::CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
-}
 
 /// Makes a context current, and lets this thread call the driver while another captures a graph.
 struct Entered {
@@ -128,7 +119,7 @@ impl Cuda {
     pub fn auto_spill_limit(&self) -> u64 {
         let mut count = 0;
         let devices = call!(self.api, cuDeviceGetCount(&mut count)).map_or(1, |()| count as u64);
-        machine::fair_share(machine::memory_available(), devices).min(self.geometry.capacity)
+        fair_share(memory_available(), devices).min(self.geometry.capacity)
     }
 
     fn enter(&mut self, ordinal: i32) -> Result<Entered, Fault> {
@@ -209,7 +200,7 @@ impl Backend for Cuda {
     fn available(&mut self, tier: Tier) -> Result<u64, Fault> {
         if tier == Tier::Spill {
             // Pinned pages cannot be swapped, so taking the last of the RAM would get some process killed.
-            return Ok(machine::memory_available().saturating_sub(machine::memory_total() / 16));
+            return Ok(memory_available().saturating_sub(memory_total() / 16));
         }
         let _entered = self.enter(self.ordinal)?;
         let mut free = 0;

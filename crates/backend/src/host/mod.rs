@@ -14,8 +14,6 @@ pub use spill_file::directory_on_disk;
 use syscalls::Move;
 pub use syscalls::can_commit;
 
-use crate::machine;
-
 /// The size of a huge page, which the kernel moves as one entry.
 const PAGE: u64 = 2 * MIB;
 
@@ -30,7 +28,7 @@ pub struct Host {
 
 impl Default for Host {
     fn default() -> Self {
-        let (capacity, largest_request) = (machine::memory_total(), machine::commit_limit());
+        let (capacity, largest_request) = (elbowroom_system::memory_total(), elbowroom_system::commit_limit());
         Self { capacity, largest_request, reservation: 0..0, spill: SpillFile::default(), borrowers: HashSet::new() }
     }
 }

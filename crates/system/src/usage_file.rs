@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use elbowroom_backend::Bulletin;
+use crate::memfd::Bulletin;
 
 const NAME: &str = "elbowroom-status";
 const VERSION: u64 = 1;
@@ -104,7 +104,7 @@ mod tests {
     use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
     use super::*;
-    use crate::procfs;
+    use crate::processes;
 
     const USAGE: Usage = Usage { uuid: 5 << 100 | 9, live: 10, reserved: 30, spilled: 4, idle_seconds: 0 };
 
@@ -135,7 +135,7 @@ mod tests {
     fn published_figures_are_found_and_follow_the_process() {
         static LIVE: AtomicU64 = AtomicU64::new(10);
         publish(|| vec![(Usage { live: LIVE.load(Relaxed), ..USAGE }, LIVE.load(Relaxed))]).unwrap();
-        let (link, _) = procfs::open_files(process::id()).into_iter().find(|file| is_notice(&file.1)).unwrap();
+        let (link, _) = processes::open_files(process::id()).into_iter().find(|file| is_notice(&file.1)).unwrap();
         let becomes = |expected: Usage| {
             (0..500).any(|_| {
                 thread::sleep(Duration::from_millis(10));

@@ -148,9 +148,9 @@ fn nvml() -> Option<&'static Nvml> {
     NVML.as_ref()
 }
 
-/// The other processes on this process's GPU `ordinal`, where it has `reserved` bytes. Largest first.
-pub fn other_processes(ordinal: i32, reserved: u64) -> Vec<Process> {
-    let device = crate::cuda::bus_id(ordinal).and_then(|id| nvml()?.device_by_pci_bus_id(id).ok());
+/// The other processes on the GPU at this PCI address, where this process has `reserved` bytes. Largest first.
+pub fn other_gpu_processes(bus_id: &str, reserved: u64) -> Vec<Process> {
+    let device = nvml().and_then(|nvml| nvml.device_by_pci_bus_id(bus_id).ok());
     let lists =
         device.iter().flat_map(|device| [device.running_compute_processes(), device.running_graphics_processes()]);
     let processes = lists.flatten().flatten().filter_map(|process| match process.used_gpu_memory {

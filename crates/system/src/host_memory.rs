@@ -39,7 +39,7 @@ pub fn fair_share(available: u64, devices: u64) -> u64 {
 }
 
 /// RAM and swap: the most that the kernel grants in one request.
-pub(crate) fn commit_limit() -> u64 {
+pub fn commit_limit() -> u64 {
     let machine = Machine::this();
     machine.meminfo("MemTotal").saturating_add(machine.meminfo("SwapTotal"))
 }
