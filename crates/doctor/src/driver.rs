@@ -1,11 +1,11 @@
 //! The checks of the driver and what it offers.
 
-use std::{env, fs};
+use std::env;
 
 use elbowroom_backend::{Cuda, cuda_devices, start_cuda};
 use elbowroom_core::{Backend, Bytes, Fault, GIB, Tier};
 use elbowroom_status::{Probed, visible_gpus};
-use elbowroom_system::{Management, Unavailable, has_gpu};
+use elbowroom_system::{Nvml, NvmlError, has_gpu, has_nvidia_card};
 use serde::{Deserialize, Serialize};
 
 use crate::check::{Check, Subject};
@@ -46,7 +46,7 @@ pub fn findings(probed: &Probed) -> Result<Findings, String> {
 /// What is known without CUDA.
 pub struct Machine {
     /// The driver's version and its GPUs, in words.
-    management: Result<String, Unavailable>,
+    nvml: Result<String, NvmlError>,
     /// Whether CUDA ought to find a GPU.
     expects_gpu: bool,
     /// `CUDA_VISIBLE_DEVICES`, if it leaves none of the machine's GPUs.
@@ -56,44 +56,35 @@ pub struct Machine {
 
 impl Machine {
     pub fn this() -> Self {
-        let management = Management::open();
-        let gpus = management.as_ref().map(Management::gpus).unwrap_or_default();
+        let nvml = Nvml::open();
+        let gpus = nvml.as_ref().map(Nvml::gpus).unwrap_or_default();
         let list = env::var("CUDA_VISIBLE_DEVICES").ok();
         let visible = visible_gpus(&gpus, list.as_deref());
-        let describe = |management: Management| {
+        let describe = |nvml: Nvml| {
             let [driver, cuda] =
-                [management.driver_version(), management.cuda_version()].map(|text| text.unwrap_or("unknown".into()));
+                [nvml.driver_version(), nvml.cuda_version()].map(|text| text.unwrap_or("unknown".into()));
             format!("version {driver}, for CUDA up to {cuda}")
         };
         Self {
-            management: management.map(describe),
+            nvml: nvml.map(describe),
             expects_gpu: if gpus.is_empty() { has_gpu() } else { visible > 0 },
             hidden_by: list.filter(|_| !gpus.is_empty() && visible == 0),
-            has_card: has_card(),
+            has_card: has_nvidia_card(),
         }
     }
-}
-
-/// Whether the PCI bus has a display controller of NVIDIA's, which shows with no driver.
-fn has_card() -> bool {
-    fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten().any(|device| {
-        let starts =
-            |name, start| fs::read_to_string(device.path().join(name)).is_ok_and(|text| text.starts_with(start));
-        starts("vendor", "0x10de") && starts("class", "0x03")
-    })
 }
 
 pub fn driver(machine: &Machine, cuda: &Result<Findings, String>) -> Check {
     const INSTALL: &str =
         "Install or load the NVIDIA driver, until nvidia-smi works. Start a container with --gpus all";
     let subject = Subject("driver");
-    match (&machine.management, cuda, &machine.hidden_by) {
+    match (&machine.nvml, cuda, &machine.hidden_by) {
         (Ok(version), Ok(_), _) => subject.ok(version),
         (Err(cause), Ok(_), _) => subject.warning(
             format!("CUDA works, but status and devices() will see no GPU: {cause}"),
             "Install the driver's utilities. In a container, add utility to NVIDIA_DRIVER_CAPABILITIES",
         ),
-        (Err(cause @ Unavailable::Mismatch), ..) => {
+        (Err(cause @ NvmlError::Mismatch), ..) => {
             subject.failed(cause.to_string(), "Reboot, to load the module of the driver that is now installed")
         }
         (.., Some(list)) => subject.skipped(format!("CUDA_VISIBLE_DEVICES={list:?} hides every GPU")),
@@ -153,15 +144,15 @@ mod tests {
 
     #[test]
     fn a_driver_fails_only_where_a_gpu_should_work() {
-        let status = |management, expects_gpu, has_card, cuda: &_| {
-            driver(&Machine { management, expects_gpu, hidden_by: None, has_card }, cuda).status
+        let status = |nvml, expects_gpu, has_card, cuda: &_| {
+            driver(&Machine { nvml, expects_gpu, hidden_by: None, has_card }, cuda).status
         };
-        let (broken, absent) = (Err("cuInit failed".into()), || Err(Unavailable::NotInstalled));
+        let (broken, absent) = (Err("cuInit failed".into()), || Err(NvmlError::NotInstalled));
         assert_eq!(status(absent(), false, false, &broken), Status::Skipped);
         assert_eq!(status(absent(), false, true, &broken), Status::Warning);
         assert_eq!(status(absent(), true, true, &broken), Status::Failed);
         assert_eq!(status(absent(), true, true, &working(None)), Status::Warning);
-        assert_eq!(status(Err(Unavailable::Mismatch), false, true, &broken), Status::Failed);
+        assert_eq!(status(Err(NvmlError::Mismatch), false, true, &broken), Status::Failed);
         assert_eq!(status(Ok("570".into()), true, true, &working(None)), Status::Ok);
     }
 

@@ -10,7 +10,7 @@ use std::{
 
 use elbowroom_backend::cuda_devices;
 use elbowroom_core::Device;
-use elbowroom_system::{Usage, publish};
+use elbowroom_system::{GpuUsage, publish_usage};
 
 use crate::devices::{self, Managed};
 
@@ -23,12 +23,12 @@ static PUBLISHER: AtomicU32 = AtomicU32::new(0);
 pub fn start() {
     if PUBLISHER.swap(process::id(), Ordering::Relaxed) != process::id() {
         UUIDS.get_or_init(|| cuda_devices().into_iter().flatten().map(|device| device.uuid).collect());
-        let _ = publish(sample);
+        let _ = publish_usage(sample);
     }
 }
 
 /// Each open GPU's figures, and its count of allocations.
-pub fn sample() -> Vec<(Usage, u64)> {
+pub fn sample() -> Vec<(GpuUsage, u64)> {
     let usage = |managed: &Managed| {
         let Device::Cuda(ordinal) = managed.device else { return None };
         let uuid = *UUIDS.get()?.get(ordinal as usize)?;
@@ -36,7 +36,7 @@ pub fn sample() -> Vec<(Usage, u64)> {
         let counters = allocator.counters();
         let (live, reserved, spilled) =
             (counters.all().live.current, counters.reserved.current, counters.spilled.current);
-        Some((Usage { uuid, live, reserved, spilled, idle_seconds: 0 }, allocator.serial()))
+        Some((GpuUsage { uuid, live, reserved, spilled, idle_seconds: 0 }, allocator.serial()))
     };
     let is_publisher = PUBLISHER.load(Ordering::Relaxed) == process::id();
     devices::all().filter(|_| is_publisher).filter_map(usage).collect()

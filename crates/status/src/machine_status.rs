@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use elbowroom_core::{Device, GIB};
-use elbowroom_system::{Client, Gpu, Usage};
+use elbowroom_system::{Gpu, GpuClient, GpuUsage};
 use serde::Serialize;
 
 use crate::cuda_numbering::uuid_number;
@@ -23,7 +23,7 @@ pub struct Facts {
     pub is_orphan: bool,
     /// The N of each `/dev/nvidiaN` that it has open.
     pub minors: Vec<u32>,
-    pub usages: Vec<Usage>,
+    pub usages: Vec<GpuUsage>,
 }
 
 #[derive(Debug, Serialize)]
@@ -128,8 +128,8 @@ fn processes(gpu: &Gpu, gpus: &[Gpu], facts: &BTreeMap<u32, Facts>) -> Vec<Proce
         let is_listed = gpu.clients.iter().any(|client| client.pid == pid);
         !is_listed && (usage_of(facts).is_some() || facts.is_orphan && holds_the_file && entries(pid).count() == 0)
     };
-    let missed = facts.iter().filter(is_missed).map(|(&pid, _)| Client { pid, ..Client::default() });
-    let describe = |client: Client| {
+    let missed = facts.iter().filter(is_missed).map(|(&pid, _)| GpuClient { pid, ..GpuClient::default() });
+    let describe = |client: GpuClient| {
         let facts = facts.get(&client.pid);
         let usage = facts.and_then(usage_of);
         let most = entries(client.pid).filter_map(|entry| entry.bytes).max().unwrap_or(0);
@@ -153,7 +153,7 @@ fn processes(gpu: &Gpu, gpus: &[Gpu], facts: &BTreeMap<u32, Facts>) -> Vec<Proce
 }
 
 /// `most` is the most that the process has on any one GPU.
-fn is_idle(client: &Client, usage: Option<Usage>, most: u64) -> bool {
+fn is_idle(client: &GpuClient, usage: Option<GpuUsage>, most: u64) -> bool {
     if client.is_graphics || client.is_busy == Some(true) {
         return false;
     }
@@ -166,23 +166,23 @@ fn is_idle(client: &Client, usage: Option<Usage>, most: u64) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use elbowroom_system::Memory;
+    use elbowroom_system::GpuMemory;
 
     use super::*;
 
-    fn client(pid: u32, bytes: u64) -> Client {
-        Client { pid, bytes: Some(bytes), ..Client::default() }
+    fn client(pid: u32, bytes: u64) -> GpuClient {
+        GpuClient { pid, bytes: Some(bytes), ..GpuClient::default() }
     }
 
-    fn gpu(index: u32, free: u64, clients: Vec<Client>) -> Gpu {
-        let memory = Some(Memory { total: 1000, used: 1000 - free, free });
+    fn gpu(index: u32, free: u64, clients: Vec<GpuClient>) -> Gpu {
+        let memory = Some(GpuMemory { total: 1000, used: 1000 - free, free });
         Gpu { index, uuid: format!("GPU-{index}"), minor: Some(index), memory, clients, ..Gpu::default() }
     }
 
     #[test]
     fn the_split_adds_up_and_ones_own_cache_counts_as_room() {
         let gpus = [gpu(0, 300, vec![client(7, 700)]), gpu(1, 400, vec![]), gpu(2, 900, vec![])];
-        let usage = Usage { uuid: 0, live: 450, reserved: 600, spilled: 50, idle_seconds: 0 };
+        let usage = GpuUsage { uuid: 0, live: 450, reserved: 600, spilled: 50, idle_seconds: 0 };
         let facts = BTreeMap::from([(7, Facts { usages: vec![usage], ..Facts::default() })]);
         let survey = Survey::new(&gpus, &[Some(&gpus[1]), Some(&gpus[0])], &facts);
         let own = &survey.devices[0].processes[0];
@@ -194,13 +194,13 @@ mod tests {
 
     #[test]
     fn a_context_is_idle_only_on_evidence() {
-        let (small, working) = (client(1, GIB / 2), Usage { live: 1, ..Usage::default() });
-        let with = |is_busy| Client { is_busy: Some(is_busy), ..small.clone() };
+        let (small, working) = (client(1, GIB / 2), GpuUsage { live: 1, ..GpuUsage::default() });
+        let with = |is_busy| GpuClient { is_busy: Some(is_busy), ..small.clone() };
         assert!(!is_idle(&small, None, GIB) && is_idle(&small, None, 2 * GIB) && is_idle(&with(false), None, 0));
-        assert!(!is_idle(&Client { bytes: Some(2 * GIB), ..with(false) }, None, 0));
-        assert!(!is_idle(&Client { is_graphics: true, ..with(false) }, None, 0));
-        assert!(is_idle(&small, Some(Usage::default()), 0) && !is_idle(&with(false), Some(working), 0));
-        let long_idle = Some(Usage { idle_seconds: 600, ..working });
+        assert!(!is_idle(&GpuClient { bytes: Some(2 * GIB), ..with(false) }, None, 0));
+        assert!(!is_idle(&GpuClient { is_graphics: true, ..with(false) }, None, 0));
+        assert!(is_idle(&small, Some(GpuUsage::default()), 0) && !is_idle(&with(false), Some(working), 0));
+        let long_idle = Some(GpuUsage { idle_seconds: 600, ..working });
         assert!(is_idle(&small, long_idle, 0) && !is_idle(&with(true), long_idle, 0));
     }
 }

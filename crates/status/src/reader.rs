@@ -10,7 +10,7 @@ use std::{
 };
 
 use elbowroom_backend::{cuda_devices, start_cuda};
-use elbowroom_system::{Gpu, Management, Process, Unavailable, Usage, user_name};
+use elbowroom_system::{Gpu, GpuUsage, Nvml, NvmlError, OpenFiles, Process, python_pids, read_usage};
 
 use crate::{Survey, cuda_numbering, machine_status::Facts, orphans, probe};
 
@@ -18,26 +18,26 @@ const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Surveyor<'a> {
-    management: Result<Management, Unavailable>,
+    nvml: Result<Nvml, NvmlError>,
     python: &'a Path,
 }
 
 impl<'a> Surveyor<'a> {
     /// `python` is the interpreter that elbowroom is installed in.
     pub fn new(python: &'a Path) -> Self {
-        Self { management: Management::open(), python }
+        Self { nvml: Nvml::open(), python }
     }
 
-    /// `own` is this process's use, which is fresher than its notice.
-    pub fn survey(&self, own: &[Usage]) -> Survey {
-        let gpus = match &self.management {
-            Ok(management) => management.gpus(),
-            Err(cause @ Unavailable::NotInstalled) => return Survey::empty(cause.to_string()),
+    /// `own` is this process's use, which is fresher than what it has published.
+    pub fn survey(&self, own: &[GpuUsage]) -> Survey {
+        let gpus = match &self.nvml {
+            Ok(nvml) => nvml.gpus(),
+            Err(cause @ NvmlError::NotInstalled) => return Survey::empty(cause.to_string()),
             Err(cause) => return Survey::empty(format!("{cause}. For a remedy, run `elbowroom doctor`")),
         };
         let listed = gpus.iter().flat_map(|gpu| &gpu.clients).map(|client| client.pid);
-        let pids: BTreeSet<_> = listed.chain(elbowroom_system::pythons()).collect();
-        let mut facts: BTreeMap<_, _> = pids.into_iter().filter_map(|pid| Some((pid, facts_of(pid)?))).collect();
+        let pids: BTreeSet<_> = listed.chain(python_pids()).collect();
+        let mut facts: BTreeMap<_, _> = pids.into_iter().filter_map(|pid| Some((pid, process_info(pid)?))).collect();
         if let Some(facts) = facts.get_mut(&process::id()) {
             facts.usages = own.to_vec();
         }
@@ -77,16 +77,13 @@ pub fn cuda_order() -> String {
     devices.iter().map(|device| device.uuid.to_string()).collect::<Vec<_>>().join(" ")
 }
 
-fn facts_of(pid: u32) -> Option<Facts> {
-    let (process, files) = (Process::read(pid)?, elbowroom_system::open_files(pid));
-    let mut notices = files.iter().filter(|(_, target)| elbowroom_system::is_notice(target));
-    // Seen from outside a chroot, the path has more in front.
-    let minor = |target: &Path| target.to_str()?.rsplit_once("/dev/nvidia")?.1.parse().ok();
+fn process_info(pid: u32) -> Option<Facts> {
+    let (process, files) = (Process::read(pid)?, OpenFiles::of(pid));
     Some(Facts {
-        user: user_name(process.uid).unwrap_or_else(|| process.uid.to_string()),
+        user: process.user(),
         command: process.command(),
         is_orphan: orphans::is_orphan(&process, Process::read),
-        minors: files.iter().filter_map(|(_, target)| minor(target)).collect(),
-        usages: notices.find_map(|(link, _)| elbowroom_system::read(link, process.inner_pid)).unwrap_or_default(),
+        minors: files.gpu_minors(),
+        usages: read_usage(&process, &files),
     })
 }

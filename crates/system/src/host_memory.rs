@@ -1,23 +1,11 @@
-//! What this process may use of the machine, read without touching any GPU.
+//! How much host memory this process may use, within the limits of its cgroups.
 
 use std::{
     env, fs,
     path::{Path, PathBuf},
 };
 
-/// Whether an NVIDIA GPU is visible. Asking CUDA would fix `CUDA_VISIBLE_DEVICES` before the script has set it, and
-/// would make CUDA unusable after `fork`.
-pub fn has_gpu() -> bool {
-    let hidden =
-        env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.trim().is_empty() || list.trim().starts_with('-'));
-    let is_card = |name: &str| name.strip_prefix("nvidia").is_some_and(|index| index.parse::<u32>().is_ok());
-    let mut nodes = fs::read_dir("/dev").into_iter().flatten().flatten();
-    // Jetson and WSL2 have no numbered nodes.
-    let others = ["/dev/nvgpu", "/usr/lib/wsl/lib/libcuda.so.1"];
-    !hidden
-        && (nodes.any(|node| node.file_name().to_str().is_some_and(is_card))
-            || others.iter().any(|path| Path::new(path).exists()))
-}
+use procfs::{FromRead, ProcessCGroups};
 
 /// RAM, or the cgroup's limit if that is lower.
 pub fn memory_total() -> u64 {
@@ -54,6 +42,7 @@ struct Cgroup {
     used: u64,
 }
 
+/// The number after `name` in a file with one name and one number on each line.
 fn field(text: &str, name: &str) -> Option<u64> {
     let mut rows = text.lines().map(|line| line.split([':', ' ']).filter(|word| !word.is_empty()));
     rows.find_map(|mut words| (words.next() == Some(name)).then(|| words.next()?.parse().ok())?)
@@ -78,6 +67,7 @@ impl Machine {
         fs::read_to_string(self.root.join(path)).unwrap_or_default()
     }
 
+    /// `procfs::Meminfo` is not used: it refuses the shorter list that gVisor gives, which would read as no memory.
     fn meminfo(&self, name: &str) -> u64 {
         field(&self.read("proc/meminfo"), name).unwrap_or(0) << 10
     }
@@ -85,19 +75,15 @@ impl Machine {
     /// Every cgroup with a memory limit, from this process's own up to the root, in version 1 or 2.
     fn cgroups(&self) -> impl Iterator<Item = Cgroup> {
         let mut found = Vec::new();
-        for line in self.read("proc/self/cgroup").lines() {
-            let (mount, limit, used, cache, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-                [_, "", path] => ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file", path),
-                [_, controllers, path] if controllers.split(',').any(|name| name == "memory") => (
-                    "sys/fs/cgroup/memory",
-                    "memory.limit_in_bytes",
-                    "memory.usage_in_bytes",
-                    "total_inactive_file",
-                    path,
-                ),
+        for cgroup in ProcessCGroups::from_file(self.root.join("proc/self/cgroup")).into_iter().flatten() {
+            let (mount, limit, used, cache) = match &cgroup.controllers[..] {
+                [] => ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+                controllers if controllers.iter().any(|name| name == "memory") => {
+                    ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+                }
                 _ => continue,
             };
-            for ancestor in Path::new(path.trim_start_matches('/')).ancestors() {
+            for ancestor in Path::new(cgroup.pathname.trim_start_matches('/')).ancestors() {
                 let read = |name| self.read(Path::new(mount).join(ancestor).join(name));
                 if let Ok(limit) = read(limit).trim().parse() {
                     let used: u64 = read(used).trim().parse().unwrap_or(0);
@@ -152,8 +138,10 @@ mod tests {
             ["0", "7", "18446744073709551615", "-", ":", "::", "/", "\n", " ", "max", "memory", "inactive_file"];
         let mut random = fastrand::Rng::with_seed(5);
         let mut noise = || (0..random.usize(..6)).map(|_| pieces[random.usize(..pieces.len())]).collect::<String>();
-        for _ in 0..300 {
-            let texts = [format!("{}\n0::/\n", noise()), noise(), noise(), noise()];
+        for round in 0..600 {
+            // Noise in the list of cgroups hides the other files, so half of the rounds have none there.
+            let list = if round % 2 == 0 { noise() + "\n0::/\n" } else { "0::/\n".into() };
+            let texts = [list, noise(), noise(), noise()];
             let names = ["memory.max", "memory.current", "memory.stat"].map(|name| format!("sys/fs/cgroup/{name}"));
             let names = ["proc/self/cgroup"].into_iter().chain(names.iter().map(String::as_str));
             let (total, available) = figures(&names.zip(texts.iter().map(String::as_str)).collect::<Vec<_>>());

@@ -2,15 +2,19 @@
 //!
 //! Nothing here starts CUDA.
 
+mod gpu_presence;
 mod host_memory;
 mod memfd;
 mod nvml;
+mod open_files;
 mod processes;
+mod threads;
 mod usage_file;
-mod users;
 
-pub use host_memory::{commit_limit, fair_share, has_gpu, memory_available, memory_total};
-pub use nvml::{Client, Gpu, Management, Memory, Process as GpuProcess, Unavailable, other_gpu_processes};
-pub use processes::{Process, open_files, pythons};
-pub use usage_file::{Usage, is_notice, publish, read};
-pub use users::user_name;
+pub use gpu_presence::{has_gpu, has_nvidia_card};
+pub use host_memory::{commit_limit, fair_share, memory_available, memory_total};
+pub use nvml::{Gpu, GpuClient, GpuMemory, GpuProcess, Nvml, NvmlError, other_gpu_processes};
+pub use open_files::OpenFiles;
+pub use processes::{Process, python_pids};
+pub use threads::{ThreadId, ThreadState, current_thread, other_threads, thread_cpu_time, thread_state};
+pub use usage_file::{GpuUsage, publish_usage, read_usage};

@@ -1,7 +1,7 @@
-//! A few words that a thread keeps fresh in a named memfd, for other processes to read through `/proc/PID/fd`.
+//! A small file in memory that a thread keeps up to date, for other processes to read through `/proc/PID/fd`.
 //!
-//! The kernel lets only the same user follow that link, and frees the file however the process ends. The words are
-//! written through a mapping, so a program that closes the descriptor and reuses its number comes to no harm.
+//! The kernel lets only the same user follow that link, and frees the file however the process ends. Its 64-bit words
+//! are written through a mapping, so a program that closes the descriptor and reuses its number is not harmed.
 
 use std::{
     fs::File,
@@ -26,13 +26,13 @@ use rustix::{
 };
 
 static DESCRIPTOR: AtomicI32 = AtomicI32::new(-1);
-/// The file's device and inode, by which a child knows that the descriptor is still the bulletin's.
+/// The file's device and inode, by which a child knows that the descriptor is still this file's.
 static IDENTITY: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
 /// A process has one, until it ends. A forked child inherits none of it.
-pub struct Bulletin(&'static [AtomicU64]);
+pub struct MappedMemfd(&'static [AtomicU64]);
 
-impl Bulletin {
+impl MappedMemfd {
     pub fn new(name: &str, words: usize) -> io::Result<Self> {
         let bytes = words * size_of::<u64>();
         // Growing a file past this limit raises SIGXFSZ.
@@ -68,9 +68,13 @@ impl Bulletin {
         Ok(Self(words))
     }
 
-    /// Has a thread post what `compose` gives, once each `period`. A reader may meet a post half written.
-    pub fn refresh(self, period: Duration, mut compose: impl FnMut() -> Vec<u64> + Send + 'static) -> io::Result<()> {
-        let post = move || {
+    /// Starts a thread that writes what `compose` gives, once each `period`. A reader may see it half written.
+    pub fn keep_updated(
+        self,
+        period: Duration,
+        mut compose: impl FnMut() -> Vec<u64> + Send + 'static,
+    ) -> io::Result<()> {
+        let update = move || {
             loop {
                 self.0.iter().zip(compose()).for_each(|(slot, word)| slot.store(word, Relaxed));
                 thread::sleep(period);
@@ -82,7 +86,7 @@ impl Bulletin {
         unsafe {
             libc::sigfillset(all.as_mut_ptr());
             libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-            let spawned = thread::Builder::new().name("elbowroom post".into()).spawn(post);
+            let spawned = thread::Builder::new().name("elbowroom post".into()).spawn(update);
             libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
             spawned.map(drop)
         }
@@ -120,8 +124,8 @@ mod tests {
     }
 
     #[test]
-    fn a_child_loses_the_bulletin_and_a_file_that_takes_its_number_is_left_alone() {
-        Bulletin::new("test", 1).unwrap().refresh(Duration::from_millis(1), || vec![7]).unwrap();
+    fn a_child_loses_the_memfd_and_a_file_that_takes_its_number_is_left_alone() {
+        MappedMemfd::new("test", 1).unwrap().keep_updated(Duration::from_millis(1), || vec![7]).unwrap();
         let descriptor = DESCRIPTOR.load(Relaxed);
         assert!(!is_open_in_a_child(descriptor));
 

@@ -1,4 +1,4 @@
-//! The GPUs and who is on them, from NVIDIA's management library. It needs no CUDA context.
+//! The GPUs and the processes on them, from NVIDIA's management library. It needs no CUDA context.
 
 use std::{
     fmt,
@@ -6,10 +6,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory, error::NvmlError};
+use nvml_wrapper::{Device, enums::device::UsedGpuMemory, error::NvmlError as Cause};
 
 /// How far back a kernel counts as recent.
-const LATELY: Duration = Duration::from_secs(10);
+const RECENT: Duration = Duration::from_secs(10);
 
 /// A card, or one MIG instance of a card.
 #[derive(Clone, Debug, Default)]
@@ -22,13 +22,13 @@ pub struct Gpu {
     /// The N of `/dev/nvidiaN`.
     pub minor: Option<u32>,
     /// Unknown where the GPU shares the host's memory.
-    pub memory: Option<Memory>,
-    pub clients: Vec<Client>,
+    pub memory: Option<GpuMemory>,
+    pub clients: Vec<GpuClient>,
 }
 
 /// The driver keeps some of the total for itself, which is neither used nor free.
 #[derive(Clone, Copy, Debug)]
-pub struct Memory {
+pub struct GpuMemory {
     pub total: u64,
     pub used: u64,
     pub free: u64,
@@ -36,7 +36,7 @@ pub struct Memory {
 
 /// A process with a context on a GPU.
 #[derive(Clone, Debug, Default)]
-pub struct Client {
+pub struct GpuClient {
     pub pid: u32,
     pub bytes: Option<u64>,
     pub is_graphics: bool,
@@ -46,14 +46,14 @@ pub struct Client {
 
 /// Why the library cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Unavailable {
+pub enum NvmlError {
     NotInstalled,
     NotLoaded,
     Mismatch,
     Other(String),
 }
 
-impl fmt::Display for Unavailable {
+impl fmt::Display for NvmlError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NotInstalled => f.write_str("the NVIDIA driver (libnvidia-ml.so.1) is not installed"),
@@ -65,15 +65,15 @@ impl fmt::Display for Unavailable {
 }
 
 /// A session with the library. Its device files close when it is dropped.
-pub struct Management(Nvml);
+pub struct Nvml(nvml_wrapper::Nvml);
 
-impl Management {
-    pub fn open() -> Result<Self, Unavailable> {
-        Nvml::init().map(Self).map_err(|error| match error {
-            NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => Unavailable::NotInstalled,
-            NvmlError::DriverNotLoaded => Unavailable::NotLoaded,
-            NvmlError::LibRmVersionMismatch => Unavailable::Mismatch,
-            other => Unavailable::Other(other.to_string()),
+impl Nvml {
+    pub fn open() -> Result<Self, NvmlError> {
+        nvml_wrapper::Nvml::init().map(Self).map_err(|error| match error {
+            Cause::LibloadingError(_) | Cause::LibraryNotFound => NvmlError::NotInstalled,
+            Cause::DriverNotLoaded => NvmlError::NotLoaded,
+            Cause::LibRmVersionMismatch => NvmlError::Mismatch,
+            other => NvmlError::Other(other.to_string()),
         })
     }
 
@@ -103,13 +103,14 @@ impl Management {
 }
 
 fn describe(device: &Device, index: u32, minor: Option<u32>) -> Option<Gpu> {
-    let memory = device.memory_info().ok().map(|info| Memory { total: info.total, used: info.used, free: info.free });
+    let memory =
+        device.memory_info().ok().map(|info| GpuMemory { total: info.total, used: info.used, free: info.free });
     let name = device.name().unwrap_or_else(|_| "NVIDIA GPU".into());
     Some(Gpu { index, uuid: device.uuid().ok()?, name, minor, memory, clients: clients(device) })
 }
 
-fn clients(device: &Device) -> Vec<Client> {
-    let mut clients: Vec<Client> = Vec::new();
+fn clients(device: &Device) -> Vec<GpuClient> {
+    let mut clients: Vec<GpuClient> = Vec::new();
     let busy = busy_pids(device);
     for (list, is_graphics) in
         [(device.running_graphics_processes(), true), (device.running_compute_processes(), false)]
@@ -122,7 +123,7 @@ fn clients(device: &Device) -> Vec<Client> {
             // One that both draws and computes is in both lists, with its whole memory in each.
             if !clients.iter().any(|client| client.pid == process.pid && client.is_graphics) {
                 let is_busy = busy.as_ref().map(|busy| busy.contains(&process.pid));
-                clients.push(Client { pid: process.pid, bytes, is_graphics, is_busy });
+                clients.push(GpuClient { pid: process.pid, bytes, is_graphics, is_busy });
             }
         }
     }
@@ -131,37 +132,38 @@ fn clients(device: &Device) -> Vec<Client> {
 
 /// No samples may mean no work or no sampling, so they count only if the whole GPU is at rest.
 fn busy_pids(device: &Device) -> Option<Vec<u32>> {
-    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(LATELY);
+    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(RECENT);
     let samples = device.process_utilization_stats(since.as_micros() as u64).unwrap_or_default();
     let busy: Vec<_> = samples.iter().filter(|sample| sample.sm_util > 0).map(|sample| sample.pid).collect();
     (!busy.is_empty() || device.utilization_rates().is_ok_and(|rates| rates.gpu == 0)).then_some(busy)
 }
 
+/// A process and its memory on one GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Process {
+pub struct GpuProcess {
     pub pid: u32,
     pub bytes: u64,
 }
 
-fn nvml() -> Option<&'static Nvml> {
-    static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
+fn nvml() -> Option<&'static nvml_wrapper::Nvml> {
+    static NVML: LazyLock<Option<nvml_wrapper::Nvml>> = LazyLock::new(|| nvml_wrapper::Nvml::init().ok());
     NVML.as_ref()
 }
 
 /// The other processes on the GPU at this PCI address, where this process has `reserved` bytes. Largest first.
-pub fn other_gpu_processes(bus_id: &str, reserved: u64) -> Vec<Process> {
+pub fn other_gpu_processes(bus_id: &str, reserved: u64) -> Vec<GpuProcess> {
     let device = nvml().and_then(|nvml| nvml.device_by_pci_bus_id(bus_id).ok());
     let lists =
         device.iter().flat_map(|device| [device.running_compute_processes(), device.running_graphics_processes()]);
     let processes = lists.flatten().flatten().filter_map(|process| match process.used_gpu_memory {
-        UsedGpuMemory::Used(bytes) => Some(Process { pid: process.pid, bytes }),
+        UsedGpuMemory::Used(bytes) => Some(GpuProcess { pid: process.pid, bytes }),
         UsedGpuMemory::Unavailable => None,
     });
     without_self(processes.collect(), std::process::id(), reserved)
 }
 
 /// In a container the driver may give the host's pids. This process is then the smallest that holds enough.
-fn without_self(mut processes: Vec<Process>, pid: u32, reserved: u64) -> Vec<Process> {
+fn without_self(mut processes: Vec<GpuProcess>, pid: u32, reserved: u64) -> Vec<GpuProcess> {
     processes.sort_by_key(|process| (std::cmp::Reverse(process.bytes), process.pid));
     processes.dedup();
     let by_pid = processes.iter().position(|process| process.pid == pid);
@@ -177,8 +179,8 @@ mod tests {
 
     #[test]
     fn this_process_is_left_out_even_under_another_pid() {
-        let all = || [(7, 900), (8, 5000), (9, 300), (8, 5000)].map(|(pid, bytes)| Process { pid, bytes }).to_vec();
-        let pids = |processes: Vec<Process>| processes.iter().map(|process| process.pid).collect::<Vec<_>>();
+        let all = || [(7, 900), (8, 5000), (9, 300), (8, 5000)].map(|(pid, bytes)| GpuProcess { pid, bytes }).to_vec();
+        let pids = |processes: Vec<GpuProcess>| processes.iter().map(|process| process.pid).collect::<Vec<_>>();
         assert_eq!(pids(without_self(all(), 8, 800)), [7, 9]);
         assert_eq!(pids(without_self(all(), 1, 800)), [8, 9]);
     }

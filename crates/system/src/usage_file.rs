@@ -1,6 +1,6 @@
-//! The figures that a process publishes about itself.
+//! The memory figures that a process publishes about itself, for `elbowroom status`.
 //!
-//! A notice is 64-bit words: the version, a checksum of all that follows, the writer's pid and the number of GPUs, then
+//! The file is 64-bit words: the version, a checksum of all that follows, the writer's pid and the number of GPUs, then
 //! for each GPU the two halves of its UUID, its live, reserved and spilled bytes, and its idle seconds.
 
 use std::{
@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::memfd::Bulletin;
+use crate::{OpenFiles, Process, memfd::MappedMemfd};
 
 const NAME: &str = "elbowroom-status";
 const VERSION: u64 = 1;
@@ -25,7 +25,7 @@ const READ_ATTEMPTS: u32 = 5;
 
 /// One process's use of one GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct GpuUsage {
     pub uuid: u128,
     pub live: u64,
     pub reserved: u64,
@@ -36,28 +36,28 @@ pub struct Usage {
 
 /// Publishes what `sample` gives until the process ends. With each usage comes a count that every allocation changes,
 /// from which `idle_seconds` is worked out.
-pub fn publish(sample: impl Fn() -> Vec<(Usage, u64)> + Send + 'static) -> io::Result<()> {
+pub fn publish_usage(sample: impl Fn() -> Vec<(GpuUsage, u64)> + Send + 'static) -> io::Result<()> {
     let mut changes = HashMap::new();
-    Bulletin::new(NAME, MOST_WORDS)?.refresh(PERIOD, move || {
-        let timed = |(usage, count): (Usage, u64)| {
+    MappedMemfd::new(NAME, MOST_WORDS)?.keep_updated(PERIOD, move || {
+        let timed = |(usage, count): (GpuUsage, u64)| {
             let change = changes.entry(usage.uuid).or_insert((count, Instant::now()));
             if change.0 != count {
                 *change = (count, Instant::now());
             }
-            Usage { idle_seconds: change.1.elapsed().as_secs(), ..usage }
+            GpuUsage { idle_seconds: change.1.elapsed().as_secs(), ..usage }
         };
         encode(process::id(), &sample().into_iter().map(timed).collect::<Vec<_>>())
     })
 }
 
-/// Whether a link in `/proc/PID/fd` leads to a notice.
-pub fn is_notice(target: &Path) -> bool {
-    let name = target.to_str().and_then(|target| target.trim_start_matches('/').strip_prefix("memfd:"));
-    name.is_some_and(|name| name.trim_end_matches(" (deleted)") == NAME)
+/// What a process has published, given its open files. Empty if it does not run under elbowroom.
+pub fn read_usage(process: &Process, files: &OpenFiles) -> Vec<GpuUsage> {
+    let mut links = files.memfds.iter().filter(|(name, _)| name == NAME);
+    links.find_map(|(_, link)| read(link, process.inner_pid)).unwrap_or_default()
 }
 
-/// `pid` is the process's own idea of its pid, which tells its notice from an inherited one.
-pub fn read(path: &Path, pid: u32) -> Option<Vec<Usage>> {
+/// `pid` is the process's pid in its own namespace, which tells its file from an inherited one.
+fn read(path: &Path, pid: u32) -> Option<Vec<GpuUsage>> {
     // By now the descriptor may be a pipe or a terminal.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
     let mut bytes = [0; MOST_WORDS * 8];
@@ -76,20 +76,20 @@ fn checksum(words: &[u64]) -> u64 {
     words.iter().fold(VERSION, |sum, word| (sum.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
-fn encode(pid: u32, usages: &[Usage]) -> Vec<u64> {
+fn encode(pid: u32, usages: &[GpuUsage]) -> Vec<u64> {
     let mut words = vec![VERSION, 0, pid.into(), usages.len() as u64];
-    for &Usage { uuid, live, reserved, spilled, idle_seconds } in usages {
+    for &GpuUsage { uuid, live, reserved, spilled, idle_seconds } in usages {
         words.extend([(uuid >> 64) as u64, uuid as u64, live, reserved, spilled, idle_seconds]);
     }
     words[1] = checksum(&words[2..]);
     words
 }
 
-/// Nothing if the notice is half written, or of another version.
-fn decode(words: &[u64]) -> Option<(u64, Vec<Usage>)> {
+/// `None` if the file is half written, or of another version.
+fn decode(words: &[u64]) -> Option<(u64, Vec<GpuUsage>)> {
     let &[VERSION, sum, pid, count, ref rest @ ..] = words else { return None };
     let gpus = rest.as_chunks::<GPU_WORDS>().0.get(..usize::try_from(count).ok()?)?;
-    let usage = |&[high, low, live, reserved, spilled, idle_seconds]: &[u64; GPU_WORDS]| Usage {
+    let usage = |&[high, low, live, reserved, spilled, idle_seconds]: &[u64; GPU_WORDS]| GpuUsage {
         uuid: u128::from(high) << 64 | u128::from(low),
         live,
         reserved,
@@ -104,14 +104,13 @@ mod tests {
     use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
     use super::*;
-    use crate::processes;
 
-    const USAGE: Usage = Usage { uuid: 5 << 100 | 9, live: 10, reserved: 30, spilled: 4, idle_seconds: 0 };
+    const USAGE: GpuUsage = GpuUsage { uuid: 5 << 100 | 9, live: 10, reserved: 30, spilled: 4, idle_seconds: 0 };
 
     #[test]
-    fn a_notice_that_is_torn_short_or_newer_is_not_believed() {
-        let words = encode(42, &[USAGE, Usage::default()]);
-        assert_eq!(decode(&words), Some((42, vec![USAGE, Usage::default()])));
+    fn a_file_that_is_half_written_short_or_newer_is_refused() {
+        let words = encode(42, &[USAGE, GpuUsage::default()]);
+        assert_eq!(decode(&words), Some((42, vec![USAGE, GpuUsage::default()])));
         for at in 0..words.len() {
             assert_eq!(decode(&words[..at]), None);
             for flip in [1, 1 << 63, u64::MAX] {
@@ -123,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn noise_is_not_believed() {
+    fn noise_is_refused() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
             let noise = (0..random.usize(..40)).map(|_| random.u64(..) >> random.u32(..64));
@@ -134,17 +133,17 @@ mod tests {
     #[test]
     fn published_figures_are_found_and_follow_the_process() {
         static LIVE: AtomicU64 = AtomicU64::new(10);
-        publish(|| vec![(Usage { live: LIVE.load(Relaxed), ..USAGE }, LIVE.load(Relaxed))]).unwrap();
-        let (link, _) = processes::open_files(process::id()).into_iter().find(|file| is_notice(&file.1)).unwrap();
-        let becomes = |expected: Usage| {
+        publish_usage(|| vec![(GpuUsage { live: LIVE.load(Relaxed), ..USAGE }, LIVE.load(Relaxed))]).unwrap();
+        let (own, files) = (Process::read(process::id()).unwrap(), OpenFiles::of(process::id()));
+        let becomes = |expected: GpuUsage| {
             (0..500).any(|_| {
                 thread::sleep(Duration::from_millis(10));
-                read(&link, process::id()) == Some(vec![expected])
+                read_usage(&own, &files) == [expected]
             })
         };
-        assert!(becomes(Usage { idle_seconds: 1, ..USAGE }));
+        assert!(becomes(GpuUsage { idle_seconds: 1, ..USAGE }));
         LIVE.store(20, Relaxed);
-        assert!(becomes(Usage { live: 20, ..USAGE }));
-        assert_eq!(read(&link, process::id() + 1), None);
+        assert!(becomes(GpuUsage { live: 20, ..USAGE }));
+        assert_eq!(read_usage(&Process { inner_pid: own.inner_pid + 1, ..own }, &files), []);
     }
 }
