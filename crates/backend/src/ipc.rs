@@ -27,20 +27,20 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const REFUSED: u64 = u64::MAX;
 
 /// The sender's blocks.
-pub trait Shares: Send + Sync {
+pub trait SharedBlocks: Send + Sync {
     fn pages(&self, share: Share) -> Result<Vec<Page>, Fault>;
 
     fn export(&self, share: Share, page: Page) -> Result<OwnedFd, Fault>;
 }
 
 /// Answers requests at `name` for as long as the process lives.
-pub fn offer(name: &str, shares: &'static dyn Shares) -> io::Result<()> {
+pub fn serve_blocks(name: &str, blocks: &'static dyn SharedBlocks) -> io::Result<()> {
     let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
     let serve = move || {
         loop {
             match listener.accept() {
                 // A thread each, so that a receiver that has been stopped holds up no other.
-                Ok((stream, _)) => drop(thread::Builder::new().spawn(move || answer(&stream, shares))),
+                Ok((stream, _)) => drop(thread::Builder::new().spawn(move || answer(&stream, blocks))),
                 Err(_) => thread::sleep(Duration::from_millis(100)),
             }
         }
@@ -48,14 +48,14 @@ pub fn offer(name: &str, shares: &'static dyn Shares) -> io::Result<()> {
     thread::Builder::new().name("elbowroom sharing".into()).spawn(serve).map(drop)
 }
 
-fn answer(mut stream: &UnixStream, shares: &dyn Shares) -> io::Result<()> {
-    trust(stream)?;
+fn answer(mut stream: &UnixStream, blocks: &dyn SharedBlocks) -> io::Result<()> {
+    check_same_user(stream)?;
     let share = Share { address: read_number(stream)?, serial: read_number(stream)? };
     let send_all = || {
-        let pages = shares.pages(share).map_err(io::Error::other)?;
+        let pages = blocks.pages(share).map_err(io::Error::other)?;
         send(stream, pages.iter().map(|page| page.bytes).sum(), None)?;
         for page in pages {
-            send(stream, page.bytes, Some(shares.export(share, page).map_err(io::Error::other)?))?;
+            send(stream, page.bytes, Some(blocks.export(share, page).map_err(io::Error::other)?))?;
             // The kernel bounds the descriptors in flight.
             read_number(stream)?;
         }
@@ -68,17 +68,17 @@ fn answer(mut stream: &UnixStream, shares: &dyn Shares) -> io::Result<()> {
 }
 
 /// One block's pages as they arrive, each with its size.
-pub struct Arrival {
+pub struct IncomingBlock {
     stream: UnixStream,
     pub bytes: u64,
     left: u64,
 }
 
-impl Arrival {
+impl IncomingBlock {
     pub fn request(name: &str, share: Share) -> io::Result<Self> {
         let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)
             .map_err(|_| io::Error::other("the process that sent it has ended. Keep that one running"))?;
-        trust(&stream)?;
+        check_same_user(&stream)?;
         send(&stream, share.address, None)?;
         send(&stream, share.serial, None)?;
         let (bytes, _) = receive(&stream)?;
@@ -98,7 +98,7 @@ impl Arrival {
 }
 
 /// An abstract socket has no permissions of its own.
-fn trust(stream: &UnixStream) -> io::Result<()> {
+fn check_same_user(stream: &UnixStream) -> io::Result<()> {
     if socket_peercred(stream)?.uid != rustix::process::geteuid() {
         return Err(io::Error::other("the process that sent it is another user's"));
     }
@@ -151,7 +151,7 @@ mod tests {
     /// A block has as many pages as its address says. Each is a file of its own size, and serial 0 is freed.
     struct Files;
 
-    impl Shares for Files {
+    impl SharedBlocks for Files {
         fn pages(&self, share: Share) -> Result<Vec<Page>, Fault> {
             let pages = (1..=share.address).map(|bytes| Page { handle: 0, bytes, tier: Tier::Device });
             if share.serial == 0 { Err(Fault::Failed("freed".into())) } else { Ok(pages.collect()) }
@@ -167,18 +167,18 @@ mod tests {
     #[test]
     fn pages_arrive_in_order_and_a_refusal_gives_its_reason() {
         let name = format!("elbowroom-test-{}", std::process::id());
-        let request = |address, serial| Arrival::request(&name, Share { address, serial });
+        let request = |address, serial| IncomingBlock::request(&name, Share { address, serial });
         assert!(request(1, 9).err().unwrap().to_string().contains("has ended"));
-        offer(&name, &Files).unwrap();
+        serve_blocks(&name, &Files).unwrap();
 
         let mut stalled = request(3, 2).unwrap();
-        let mut arrival = request(2000, 9999).unwrap();
-        assert_eq!(arrival.bytes, (1..=2000).sum());
+        let mut incoming = request(2000, 9999).unwrap();
+        assert_eq!(incoming.bytes, (1..=2000).sum());
         for expected in 1..=2000 {
-            let (descriptor, bytes) = arrival.next_page().unwrap().unwrap();
+            let (descriptor, bytes) = incoming.next_page().unwrap().unwrap();
             assert_eq!((File::from(descriptor).metadata().unwrap().len(), bytes), (expected, expected));
         }
-        assert!(arrival.next_page().unwrap().is_none());
+        assert!(incoming.next_page().unwrap().is_none());
 
         assert_eq!(request(1, 0).err().unwrap().to_string(), "freed");
         stalled.next_page().unwrap();

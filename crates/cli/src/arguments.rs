@@ -1,4 +1,4 @@
-//! Reads what a shell leaves unfinished: a `~` that it did not expand, and a size that it split at a space.
+//! Parses command-line values, including a `~` that the shell did not expand and a size that it split at a space.
 
 use std::{
     env,

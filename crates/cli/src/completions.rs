@@ -1,9 +1,9 @@
 //! `elbowroom completions`.
 
-use clap::{Args, CommandFactory, ValueEnum};
+use clap::{Args, Command, ValueEnum};
 use clap_complete::aot;
 
-use crate::{Arguments, Stop, output::print_line};
+use crate::{CommandError, output::print_line};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Shell {
@@ -25,7 +25,7 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn execute(self) -> Result<(), Stop> {
+    pub fn execute(self, mut top: Command) -> Result<(), CommandError> {
         let shell = match self.shell {
             Shell::Bash => aot::Shell::Bash,
             Shell::Zsh => aot::Shell::Zsh,
@@ -33,7 +33,7 @@ impl Completions {
         };
         // The generator panics if a write fails, as to a closed pipe.
         let mut script = Vec::new();
-        aot::generate(shell, &mut Arguments::command(), "elbowroom", &mut script);
+        aot::generate(shell, &mut top, "elbowroom", &mut script);
         // With two colons, zsh would complete no option after a report's first file.
         print_line(String::from_utf8_lossy(&script).replace("'*::files", "'*:files").trim_end()).map(drop)
     }

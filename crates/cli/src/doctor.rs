@@ -8,7 +8,7 @@ use std::{
 use clap::Args;
 
 use crate::{
-    Stop,
+    CommandError,
     output::{Format, print_line},
 };
 
@@ -25,7 +25,7 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    pub fn execute(self, python: &Path) -> Result<(), Stop> {
+    pub fn execute(self, python: &Path) -> Result<(), CommandError> {
         if io::stderr().is_terminal() {
             eprintln!("elbowroom: checking. The first run builds the shim, which can take a minute");
         }
@@ -33,7 +33,7 @@ impl Doctor {
         print_line(&self.format.of(&checks.answer()))?;
         match checks.failures().join(", ") {
             names if names.is_empty() => Ok(()),
-            names => Err(Stop { code: 1, message: format!("these checks failed: {names}") }),
+            names => Err(CommandError { code: 1, message: format!("these checks failed: {names}") }),
         }
     }
 }

@@ -4,6 +4,7 @@
 mod arguments;
 mod completions;
 mod doctor;
+mod error;
 mod output;
 mod overwrite_check;
 mod progress;
@@ -17,6 +18,7 @@ use std::{ffi::OsString, path::Path};
 
 use arguments as words;
 use clap::{CommandFactory, Parser, Subcommand};
+use error::CommandError;
 pub use settings::{Devices, FileSize, PARENT_VARIABLE, Settings, Spill};
 
 /// A GPU memory manager that slips under unmodified PyTorch.
@@ -44,18 +46,6 @@ enum Command {
     Completions(completions::Completions),
 }
 
-/// Why a command stopped, and the exit code for it.
-struct Stop {
-    code: i32,
-    message: String,
-}
-
-impl Stop {
-    fn bad_input(message: String) -> Self {
-        Self { code: 2, message }
-    }
-}
-
 /// Runs the command and returns its exit code. `python` is the interpreter that elbowroom is installed in.
 pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
     let arguments = arguments::join_units(&Arguments::command(), arguments);
@@ -72,9 +62,9 @@ pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
         Command::Replay(replay) => replay.execute(),
         Command::Status(status) => status.execute(python),
         Command::Doctor(doctor) => doctor.execute(python),
-        Command::Completions(completions) => completions.execute(),
+        Command::Completions(completions) => completions.execute(Arguments::command()),
     };
-    outcome.err().map_or(0, |Stop { code, message }| {
+    outcome.err().map_or(0, |CommandError { code, message }| {
         eprintln!("elbowroom: {message}");
         code
     })

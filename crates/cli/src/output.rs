@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use clap::ValueEnum;
 use elbowroom_report::Answer;
 
-use crate::Stop;
+use crate::CommandError;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -16,17 +16,17 @@ pub enum Format {
 impl Format {
     pub fn of(self, answer: &Answer) -> String {
         match self {
-            Self::Text => answer.page.text(),
+            Self::Text => answer.document.text(),
             Self::Json => format!("{:#}", answer.data),
         }
     }
 }
 
 /// Returns whether anyone is still reading.
-pub fn print_line(text: &str) -> Result<bool, Stop> {
+pub fn print_line(text: &str) -> Result<bool, CommandError> {
     match writeln!(io::stdout(), "{text}") {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        Err(error) => Err(Stop::bad_input(format!("cannot print the result: {error}"))),
+        Err(error) => Err(CommandError::bad_input(format!("cannot print the result: {error}"))),
     }
 }

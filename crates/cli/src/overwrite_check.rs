@@ -1,11 +1,11 @@
-//! An option whose file was forgotten takes the next word for it. That must not cost a script or a trace.
+//! Keeps an output from overwriting a script or a trace. An option whose file was forgotten takes the next word.
 
 use std::{fs::File, io::Read, path::Path};
 
 const SCRIPT_ENDINGS: [&str; 6] = ["py", "pyw", "pyc", "pyz", "ipynb", "sh"];
 
 /// What writing to this path would destroy, if it is something that no summary or report could be.
-pub fn casualty(path: &Path) -> Option<&'static str> {
+pub fn protected_kind(path: &Path) -> Option<&'static str> {
     // Reading a pipe or a terminal would wait, or take another reader's bytes.
     if !path.is_file() {
         None

@@ -8,7 +8,7 @@ use elbowroom_report::{files_of_ranks, replay_failure, replay_json, replay_text}
 use elbowroom_trace::replay_file;
 
 use crate::{
-    Spill, Stop, arguments,
+    CommandError, Spill, arguments,
     output::{Format, print_line},
     progress::{progress_bar, show},
 };
@@ -51,27 +51,29 @@ fn absolute(size: Size) -> Result<u64, String> {
 }
 
 impl Replay {
-    pub fn execute(self) -> Result<(), Stop> {
+    pub fn execute(self) -> Result<(), CommandError> {
         let spill = match self.spill.unwrap_or(Spill::Off) {
             Spill::Off => 0,
             // The budget stands for the card's size.
             Spill::Auto => self.budget.unwrap_or(0),
-            Spill::UpTo(size) => absolute(size).map_err(Stop::bad_input)?,
+            Spill::UpTo(size) => absolute(size).map_err(CommandError::bad_input)?,
         };
         let limits = Limits { budget: self.budget, cap: None, spill };
         if let Some(first) = files_of_ranks(&self.trace).first() {
             let (named, first) = (self.trace.display(), first.display());
-            return Err(Stop::bad_input(format!("{named}: each rank wrote its own file. Name one, such as {first}")));
+            return Err(CommandError::bad_input(format!(
+                "{named}: each rank wrote its own file. Name one, such as {first}"
+            )));
         }
         let bar = progress_bar();
         let result = replay_file(&self.trace, limits, &mut |share| show(&bar, share))
-            .map_err(|error| Stop::bad_input(format!("{}: {error}", self.trace.display())))?;
+            .map_err(|error| CommandError::bad_input(format!("{}: {error}", self.trace.display())))?;
         let report = match self.format {
             Format::Text => replay_text(&result),
             Format::Json => replay_json(&result),
         };
         bar.finish_and_clear();
         print_line(report.trim_end())?;
-        result.failure.map_or(Ok(()), |failure| Err(Stop { code: 1, message: replay_failure(&failure) }))
+        result.failure.map_or(Ok(()), |failure| Err(CommandError { code: 1, message: replay_failure(&failure) }))
     }
 }

@@ -11,8 +11,8 @@ use clap::{Args, ValueEnum, ValueHint};
 use elbowroom_report::{InputError, Perfetto, is_other_than_a_report, replace, with_ranks};
 
 use crate::{
-    Stop, arguments,
-    overwrite_check::casualty,
+    CommandError, arguments,
+    overwrite_check::protected_kind,
     progress::{progress_bar, show},
 };
 
@@ -65,14 +65,14 @@ pub struct Report {
     compare: Vec<PathBuf>,
 }
 
-impl From<InputError> for Stop {
+impl From<InputError> for CommandError {
     fn from(error: InputError) -> Self {
         Self::bad_input(error.to_string())
     }
 }
 
 impl Report {
-    pub fn execute(self) -> Result<(), Stop> {
+    pub fn execute(self) -> Result<(), CommandError> {
         let format = self.format.or(self.output.as_deref().map(Format::of)).unwrap_or(Format::Text);
         let (files, before) = (with_ranks(&self.files), with_ranks(&self.compare));
         self.check_output(format, &[&files[..], &before[..]].concat())?;
@@ -93,30 +93,32 @@ impl Report {
     }
 
     /// Refuses before the long work, and not after it.
-    fn check_output(&self, format: Format, inputs: &[PathBuf]) -> Result<(), Stop> {
+    fn check_output(&self, format: Format, inputs: &[PathBuf]) -> Result<(), CommandError> {
         let Some(output) = &self.output else {
             return match matches!(format, Format::Html | Format::Perfetto) && io::stdout().is_terminal() {
-                true => Err(Stop::bad_input("this format is too long for a terminal. Name a file with -o".into())),
+                true => {
+                    Err(CommandError::bad_input("this format is too long for a terminal. Name a file with -o".into()))
+                }
                 false => Ok(()),
             };
         };
         let problem = if inputs.iter().any(|input| is_same_file(input, output)) {
             "it is an input, and would be overwritten. Give -o another name".into()
-        } else if let Some(kind) = casualty(output) {
+        } else if let Some(kind) = protected_kind(output) {
             format!("it is a {kind}, and would be overwritten. Give -o a file of its own, as in -o report.html")
         } else if output.parent().is_some_and(|parent| parent != Path::new("") && !parent.is_dir()) {
             "cannot write it, as its directory does not exist".into()
         } else {
             return Ok(());
         };
-        Err(Stop::bad_input(format!("{}: {problem}", output.display())))
+        Err(CommandError::bad_input(format!("{}: {problem}", output.display())))
     }
 
-    fn write(&self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Stop> {
+    fn write(&self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), CommandError> {
         let written = match &self.output {
             Some(path) if is_other_than_a_report(path) => {
                 let problem = "it exists, and is not a report. Give -o another name, or delete it first";
-                return Err(Stop::bad_input(format!("{}: {problem}", path.display())));
+                return Err(CommandError::bad_input(format!("{}: {problem}", path.display())));
             }
             Some(path) if path.exists() => replace(path, content),
             // In place, since Ctrl-C would leave a hidden temporary file of any size.
@@ -126,7 +128,7 @@ impl Report {
         match written {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 let name = self.output.as_deref().unwrap_or(Path::new("standard output"));
-                Err(Stop::bad_input(format!("{}: cannot write it: {error}", name.display())))
+                Err(CommandError::bad_input(format!("{}: cannot write it: {error}", name.display())))
             }
             _ => Ok(()),
         }

@@ -15,7 +15,7 @@ use clap::{Args, ValueHint};
 use elbowroom_report::{Summary, SummaryFile, is_other_than_a_summary};
 use elbowroom_trace::{check_recording_path, remove_finished_recording};
 
-use crate::{PARENT_VARIABLE, Settings, Stop, overwrite_check::casualty};
+use crate::{CommandError, PARENT_VARIABLE, Settings, overwrite_check::protected_kind};
 
 /// Run a Python script, a module or any command under elbowroom
 #[derive(Args)]
@@ -45,22 +45,22 @@ pub struct Run {
 
 impl Run {
     /// Returns only on failure. `arguments` is the whole command line, as parsing drops the `--`.
-    pub fn execute(mut self, arguments: &[OsString], python: &Path) -> Stop {
+    pub fn execute(mut self, arguments: &[OsString], python: &Path) -> CommandError {
         if elbowroom_doctor::is_autoload_off() {
-            return Stop::bad_input(
+            return CommandError::bad_input(
                 "TORCH_DEVICE_BACKEND_AUTOLOAD stops torch from loading elbowroom. Unset it, or call \
                  elbowroom.install() in the script"
                     .into(),
             );
         }
         let mut command = self.command(arguments, python);
-        if let Err(stop) = self.prepare_outputs(can_start(&command, python)) {
-            return stop;
+        if let Err(error) = self.prepare_outputs(can_start(&command, python)) {
+            return error;
         }
         let error = command.envs(self.settings.environment()).env_remove(PARENT_VARIABLE).exec();
         let name = command.get_program().display();
         let message = format!("cannot run {name}: {error}. After -- comes a command; a Python script needs no --");
-        Stop { code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }, message }
+        CommandError { code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }, message }
     }
 
     fn command(&self, arguments: &[OsString], python: &Path) -> Command {
@@ -78,7 +78,7 @@ impl Run {
 
     /// Finds bad paths before the job starts. An earlier run's files go only once nothing stands in its way, so that
     /// they neither pass for this run's nor are lost to a mistyped command.
-    fn prepare_outputs(&mut self, can_start: bool) -> Result<(), Stop> {
+    fn prepare_outputs(&mut self, can_start: bool) -> Result<(), CommandError> {
         let Settings { summary, record, .. } = &mut self.settings;
         summary.as_deref().map_or(Ok(()), check_summary)?;
         if let Some(named) = record {
@@ -88,7 +88,9 @@ impl Run {
         if let Some(named) = summary {
             *named = path::absolute(&named).map_err(|error| unwritable("summary", named, &error))?;
             if record.as_ref() == Some(named) {
-                return Err(Stop::bad_input("--summary and --record name the same file. Give each its own".into()));
+                return Err(CommandError::bad_input(
+                    "--summary and --record name the same file. Give each its own".into(),
+                ));
             }
             if can_start || !named.exists() {
                 let started = SummaryFile::new(named.clone()).write(None, Summary::new(Vec::new()));
@@ -101,21 +103,23 @@ impl Run {
 }
 
 /// `--summary train.py`, with the file forgotten, must not cost the script.
-fn check_summary(named: &Path) -> Result<(), Stop> {
+fn check_summary(named: &Path) -> Result<(), CommandError> {
     let is_named_as_script = named.extension().is_some_and(|ending| ending == "py");
-    let kind = is_named_as_script.then_some("script").or_else(|| casualty(named));
+    let kind = is_named_as_script.then_some("script").or_else(|| protected_kind(named));
     let Some(kind) = kind.or_else(|| is_other_than_a_summary(named).then_some("file")) else { return Ok(()) };
-    Err(Stop::bad_input(format!(
+    Err(CommandError::bad_input(format!(
         "the summary would replace the {kind} {}. Give it a file of its own, as in --summary memory.json",
         named.display()
     )))
 }
 
-fn unwritable(what: &str, named: &Path, error: &io::Error) -> Stop {
+fn unwritable(what: &str, named: &Path, error: &io::Error) -> CommandError {
     // A system error's own text may name a temporary file.
     let cause = if error.kind() == io::ErrorKind::AlreadyExists { error.to_string() } else { error.kind().to_string() };
     let named = named.display();
-    Stop::bad_input(format!("cannot write the {what} {named}: {cause}. Name a new file in a writable directory"))
+    CommandError::bad_input(format!(
+        "cannot write the {what} {named}: {cause}. Name a new file in a writable directory"
+    ))
 }
 
 /// False if the program, or Python's script, does not exist.

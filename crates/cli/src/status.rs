@@ -8,10 +8,10 @@ use std::{
 };
 
 use clap::Args;
-use elbowroom_status::Surveyor;
+use elbowroom_status::StatusReader;
 
 use crate::{
-    Stop,
+    CommandError,
     output::{Format, print_line},
 };
 
@@ -36,15 +36,17 @@ pub struct Status {
 }
 
 impl Status {
-    pub fn execute(self, python: &Path) -> Result<(), Stop> {
-        let surveyor = Surveyor::new(python);
+    pub fn execute(self, python: &Path) -> Result<(), CommandError> {
+        let reader = StatusReader::new(python);
         loop {
-            let survey = surveyor.survey(&[]);
-            let (answer, goes_on) = (survey.answer(), self.watch && !survey.is_empty());
+            let status = reader.read(&[]);
+            let (answer, goes_on) = (status.answer(), self.watch && !status.is_empty());
             let text = match self.format {
                 Format::Json if self.watch => answer.data.to_string(),
-                Format::Text if goes_on && io::stdout().is_terminal() => CLEAR_SCREEN.to_owned() + &answer.page.text(),
-                Format::Text if goes_on => answer.page.text() + "\n",
+                Format::Text if goes_on && io::stdout().is_terminal() => {
+                    CLEAR_SCREEN.to_owned() + &answer.document.text()
+                }
+                Format::Text if goes_on => answer.document.text() + "\n",
                 format => format.of(&answer),
             };
             if !(print_line(&text)? && goes_on) {

@@ -1,6 +1,6 @@
 //! The outcome of each check, as data and as it prints.
 
-use elbowroom_report::{Answer, Page};
+use elbowroom_report::{Answer, Document};
 use serde::Serialize;
 use serde_json::json;
 
@@ -55,7 +55,7 @@ impl Checks {
     }
 
     pub fn answer(&self) -> Answer {
-        let mut page = Page::default();
+        let mut document = Document::default();
         for Check { name, status, detail, remedy } in &self.0 {
             let status = match status {
                 Status::Ok => "ok",
@@ -63,11 +63,14 @@ impl Checks {
                 Status::Failed => "FAILED",
                 Status::Skipped => "skipped",
             };
-            page.line(format!("{status:9}{name:17}{detail}"));
+            document.line(format!("{status:9}{name:17}{detail}"));
             if let Some(remedy) = remedy {
-                page.line(format!("{:26}{remedy}.", ""));
+                document.line(format!("{:26}{remedy}.", ""));
             }
         }
-        Answer { data: json!({"version": FORMAT_VERSION, "ok": self.failures().is_empty(), "checks": self.0}), page }
+        Answer {
+            data: json!({"version": FORMAT_VERSION, "ok": self.failures().is_empty(), "checks": self.0}),
+            document,
+        }
     }
 }

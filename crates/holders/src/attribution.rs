@@ -1,14 +1,14 @@
-//! Puts each block down to exactly one holder, so that the holders add up to the live bytes.
+//! Attributes each block to exactly one holder, so that the holders add up to the live bytes.
 
 use std::{cmp::Reverse, collections::VecDeque};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
-    Block, Cause, Class, Holder, Kind, Names, Node, ROOT, Routes, Step, Tensor,
+    BestPaths, Block, Cause, Class, Holder, Kind, Link, Names, Node, ROOT, Tensor,
     dominators::{Ancestry, dominators},
     graph::NONE,
-    labels::{Cut, Place, Trail, Trails},
+    labels::{Cut, Labelled, Labelling, Place},
     path::render,
     running_step, why,
 };
@@ -22,41 +22,41 @@ struct Member {
     node: Node,
     block: Block,
     place: Place,
-    trail: Trail,
+    labelled: Labelled,
 }
 
 struct Attribution<'a> {
-    routes: &'a Routes,
-    trails: Trails,
+    best: &'a BestPaths,
+    labelling: Labelling,
     dominators: Ancestry,
-    at_work: Vec<bool>,
+    in_use: Vec<bool>,
     additions: FxHashSet<Node>,
     /// Whether the node's parent is its only way in.
     sole_entries: FxHashMap<Node, bool>,
 }
 
-/// The holders of every block, largest first. Blocks that are younger than `step_start(block)` belong to the running step.
-pub fn attribute(routes: &Routes, names: &mut dyn Names, step_start: impl Fn(&Block) -> u64) -> Vec<Holder> {
-    let trails = Trails::new(routes, names);
+/// The holders of every block, largest first. Blocks newer than `step_start(block)` belong to the running step.
+pub fn attribute(best: &BestPaths, names: &mut dyn Names, step_start: impl Fn(&Block) -> u64) -> Vec<Holder> {
+    let labelling = Labelling::new(best, names);
     let mut attribution = Attribution {
-        routes,
-        dominators: dominators(&routes.scan.graph, &routes.referrers, &routes.matters),
-        at_work: running_step::at_work(routes, &trails, step_start),
-        trails,
-        additions: routes.scan.additions.iter().copied().collect(),
+        best,
+        dominators: dominators(&best.scan.graph, &best.referrers, &best.leads_to_block),
+        in_use: running_step::in_use(best, &labelling, step_start),
+        labelling,
+        additions: best.scan.additions.iter().copied().collect(),
         sole_entries: FxHashMap::default(),
     };
-    let inputs = running_step::inputs(routes);
+    let inputs = running_step::inputs(best);
     let (mut groups, mut unexplained) = (FxHashMap::<_, Vec<Member>>::default(), FxHashMap::<_, Vec<Block>>::default());
-    for &(node, block) in routes.blocks() {
-        let Some(&trail) = attribution.trails.ends.get(&node) else {
+    for &(node, block) in best.blocks() {
+        let Some(&labelled) = attribution.labelling.ends.get(&node) else {
             unexplained.entry((block.device, block.origin, block.is_counted)).or_default().push(block);
             continue;
         };
-        let place = trail.model.filter(|_| trail.is_member).map_or(trail.place, |model| model.1);
-        let kind = if place.cause == Cause::Autocast { Kind::Other } else { kind_of(routes, node, &inputs) };
-        let key = (place.label, trail.end == NONE, block.device, kind, block.is_counted);
-        groups.entry(key).or_default().push(Member { node, block, place, trail });
+        let place = labelled.model.filter(|_| labelled.is_member).map_or(labelled.place, |model| model.1);
+        let kind = if place.cause == Cause::Autocast { Kind::Other } else { kind_of(best, node, &inputs) };
+        let key = (place.label, labelled.end == NONE, block.device, kind, block.is_counted);
+        groups.entry(key).or_default().push(Member { node, block, place, labelled });
     }
 
     let mut groups: Vec<_> = groups.into_iter().collect();
@@ -72,49 +72,49 @@ pub fn attribute(routes: &Routes, names: &mut dyn Names, step_start: impl Fn(&Bl
     holders
 }
 
-fn tensors_on(routes: &Routes, block: Node) -> impl Iterator<Item = (Node, &Tensor)> {
-    routes.referrers.edges(block).iter().filter_map(|node| Some((*node, routes.scan.tensors.get(node)?)))
+fn tensors_on(best: &BestPaths, block: Node) -> impl Iterator<Item = (Node, &Tensor)> {
+    best.referrers.edges(block).iter().filter_map(|node| Some((*node, best.scan.tensors.get(node)?)))
 }
 
-fn kind_of(routes: &Routes, block: Node, inputs: &FxHashSet<Node>) -> Kind {
+fn kind_of(best: &BestPaths, block: Node, inputs: &FxHashSet<Node>) -> Kind {
     let kind = |(node, tensor): (Node, &Tensor)| {
-        let is_saved = routes.referrers.edges(node).iter().any(|&by| routes.scan.class(by) == Class::Operation);
+        let is_saved = best.referrers.edges(node).iter().any(|&by| best.scan.class(by) == Class::Operation);
         let role = if is_saved { Kind::Activations } else { Kind::Other };
         tensor.kind.max(if inputs.contains(&node) { Kind::Input } else { role })
     };
-    tensors_on(routes, block).map(kind).max().unwrap_or_default()
+    tensors_on(best, block).map(kind).max().unwrap_or_default()
 }
 
 impl Attribution<'_> {
     fn holder(&mut self, names: &mut dyn Names, kind: Kind, members: &[Member], searches: bool) -> Holder {
-        let (routes, labels) = (self.routes, &self.trails.labels);
+        let (best, labels) = (self.best, &self.labelling.labels);
         let largest = members.iter().max_by_key(|member| member.block.bytes).expect("a group has a member");
-        let Member { place, trail, .. } = *largest;
-        let steps = labels.steps(place.label);
+        let Member { place, labelled, .. } = *largest;
+        let links = labels.links(place.label);
         let (ending, generic_ending) =
-            match Some(trail.end).filter(|&end| end != NONE).map(|end| routes.scan.class(end)) {
+            match Some(labelled.end).filter(|&end| end != NONE).map(|end| best.scan.class(end)) {
                 Some(Class::Operation) if members.len() == 1 => (" → 1 saved tensor".into(), " → saved tensors"),
                 Some(Class::Operation) => (format!(" → {} saved tensors", members.len()), " → saved tensors"),
                 Some(Class::Cache) => (" → lru_cache".into(), " → lru_cache"),
                 _ => (String::new(), ""),
             };
-        let tensor = routes.scan.tensors.get(&routes.parent(largest.node));
-        let seen = |member: &Member| routes.scan.tensors.get(&routes.parent(member.node)).map(|tensor| tensor.bytes);
+        let tensor = best.scan.tensors.get(&best.parent(largest.node));
+        let seen = |member: &Member| best.scan.tensors.get(&best.parent(member.node)).map(|tensor| tensor.bytes);
         let mut holder = Holder::new(String::new(), place.cause, kind, members.iter().map(|m| m.block).collect());
         let viewed: u64 = members.iter().map(|member| seen(member).unwrap_or(member.block.bytes)).sum();
         if 2 * viewed <= holder.bytes && !kind.is_of_a_model() {
             holder.cause = holder.cause.max(Cause::View);
         }
-        holder.pattern = render(steps.iter().map(Step::generic)) + generic_ending;
-        holder.path = render(steps) + &ending;
-        holder.handle = render(labels.steps(place.handle));
+        holder.pattern = render(links.iter().map(Link::generic)) + generic_ending;
+        holder.path = render(links) + &ending;
+        holder.drop_path = render(labels.links(place.drop_path));
         holder.entries = members.iter().map(|member| member.place.entry).collect::<FxHashSet<_>>().len();
         holder.shape = tensor.map(|tensor| tensor.shape.clone());
-        holder.is_inner = routes.scan.inner_frames.contains(&trail.root);
-        holder.is_running_sum = self.is_running_sum(trail.end);
+        holder.is_inner = best.scan.inner_frames.contains(&labelled.root);
+        holder.is_running_sum = self.is_running_sum(labelled.end);
         let mut shared: Option<&Member> = None;
         for member in members {
-            holder.at_work += if self.at_work[member.node as usize] { member.block.bytes } else { 0 };
+            holder.in_use += if self.in_use[member.node as usize] { member.block.bytes } else { 0 };
             if self.frees(member.place.cut, member.node) {
                 holder.frees += member.block.bytes;
             } else if shared.is_none_or(|other| other.block.bytes < member.block.bytes) {
@@ -123,26 +123,26 @@ impl Attribution<'_> {
         }
         if searches {
             holder.shared_with = shared
-                .and_then(|member| why::around(routes, names, member.node, member.place.cut))
+                .and_then(|member| why::around(best, names, member.node, member.place.cut))
                 .filter(|other| *other != holder.path);
             if holder.cause == Cause::Cycle {
-                let nodes = shortest_loop(routes, trail.root);
-                let start = Step::Arrow(names.describe(trail.root), Cause::Cycle);
-                holder.cycle = Some(render([start].into_iter().chain(routes.steps_along(names, &nodes))));
-                holder.is_in_graph_cycle = nodes.iter().any(|&node| routes.scan.class(node) == Class::Operation);
+                let nodes = shortest_loop(best, labelled.root);
+                let start = Link::Arrow(names.describe(labelled.root), Cause::Cycle);
+                holder.cycle = Some(render([start].into_iter().chain(best.links_along(names, &nodes))));
+                holder.is_in_graph_cycle = nodes.iter().any(|&node| best.scan.class(node) == Class::Operation);
             }
         }
         holder
     }
 
     fn frees(&mut self, cut: Cut, block: Node) -> bool {
-        let (routes, dominators) = (self.routes, &self.dominators);
+        let (best, dominators) = (self.best, &self.dominators);
         match cut {
             Cut::Clear(node) => dominators.covers(node, block),
             Cut::Delete(node) => {
                 let is_sole = || {
-                    let is_way_in = |&&by: &&Node| routes.is_reached(by) && !dominators.covers(node, by);
-                    routes.referrers.edges(node).iter().filter(is_way_in).count() == 1
+                    let is_way_in = |&&by: &&Node| best.is_reached(by) && !dominators.covers(node, by);
+                    best.referrers.edges(node).iter().filter(is_way_in).count() == 1
                 };
                 dominators.covers(node, block) && *self.sole_entries.entry(node).or_insert_with(is_sole)
             }
@@ -151,16 +151,16 @@ impl Attribution<'_> {
 
     fn is_running_sum(&self, end: Node) -> bool {
         let is_addition = |node: &Node| self.additions.contains(node);
-        let earlier = |&node: &Node| self.routes.scan.graph.edges(node).iter().copied().find(is_addition);
+        let earlier = |&node: &Node| self.best.scan.graph.edges(node).iter().copied().find(is_addition);
         std::iter::successors(Some(end).filter(is_addition), earlier).nth(LONG_SUM - 1).is_some()
     }
 }
 
 /// The nodes from `start` back to itself.
-fn shortest_loop(routes: &Routes, start: Node) -> Vec<Node> {
+fn shortest_loop(best: &BestPaths, start: Node) -> Vec<Node> {
     let (mut towards_start, mut queue) = (FxHashMap::default(), VecDeque::from([start]));
     while let Some(node) = queue.pop_front().filter(|_| !towards_start.contains_key(&start)) {
-        for &referrer in routes.referrers.edges(node).iter().filter(|&&referrer| referrer != ROOT) {
+        for &referrer in best.referrers.edges(node).iter().filter(|&&referrer| referrer != ROOT) {
             towards_start.entry(referrer).or_insert_with(|| {
                 queue.push_back(referrer);
                 node

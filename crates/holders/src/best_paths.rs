@@ -5,55 +5,56 @@ use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Cause, Class, Graph, Names, Node, ROOT, Scan, Step,
+    Cause, Class, Graph, Link, Names, Node, ROOT, Scan,
     dominators::Ancestry,
     graph::NONE,
-    unreachable::{Stray, strays},
+    unreachable::{Unreachable, entry_points},
 };
 
-/// Reaching something other than through its home.
+/// The cost of reaching a node other than through its owner.
 const DETOUR: u32 = 200;
-/// Entering an autograd graph. Any variable is a better name than a saved tensor.
+/// The cost of entering an autograd graph. Any variable is a better name than a saved tensor.
 const INTO_GRAPH: u32 = 400;
-const STRAY: u32 = 1 << 28;
+/// The cost of starting from a node that no variable reaches.
+const UNREACHABLE: u32 = 1 << 28;
 
-pub struct Routes {
+pub struct BestPaths {
     pub(crate) scan: Scan,
     pub(crate) referrers: Graph,
     /// Whether a node leads to any block. The rest are ignored.
-    pub(crate) matters: Vec<bool>,
+    pub(crate) leads_to_block: Vec<bool>,
     pub(crate) costs: Vec<u32>,
     pub(crate) parents: Vec<Node>,
     /// The nodes reached, each after its parent.
     pub(crate) order: Vec<Node>,
     pub(crate) tree: Ancestry,
-    pub(crate) strays: FxHashMap<Node, Stray>,
+    pub(crate) unreachable: FxHashMap<Node, Unreachable>,
 }
 
-impl Routes {
+impl BestPaths {
     pub fn new(mut scan: Scan) -> Self {
         let count = scan.classes.len();
         let mut referrers = scan.graph.reversed();
-        let mut matters = vec![false; count];
-        referrers.flood(&mut matters, scan.blocks.iter().map(|block| block.0).chain([ROOT]), |_| true);
+        let mut leads_to_block = vec![false; count];
+        referrers.flood(&mut leads_to_block, scan.blocks.iter().map(|block| block.0).chain([ROOT]), |_| true);
         let mut is_rooted = vec![false; count];
-        scan.graph.flood(&mut is_rooted, [ROOT], |node| matters[node as usize]);
+        scan.graph.flood(&mut is_rooted, [ROOT], |node| leads_to_block[node as usize]);
 
-        let is_stray =
-            |node: Node| matters[node as usize] && !is_rooted[node as usize] && scan.class(node) != Class::Block;
-        let mut found = strays(&scan, &referrers, &scan.graph.nodes().map(is_stray).collect::<Vec<_>>());
+        let is_unreachable =
+            |node: Node| leads_to_block[node as usize] && !is_rooted[node as usize] && scan.class(node) != Class::Block;
+        let mut found = entry_points(&scan, &referrers, &scan.graph.nodes().map(is_unreachable).collect::<Vec<_>>());
         // Torch keeps a storage's Python object as long as the storage, and a pack hook as long as its graph. Such an
         // object counts only if nothing else explains what it leads to.
         let is_attached = |node: Node| matches!(scan.class(node), Class::Storage | Class::Function);
-        let others = found.iter().map(|stray| stray.0).filter(|&node| !is_attached(node));
-        scan.graph.flood(&mut is_rooted, others, |node| matters[node as usize]);
+        let others = found.iter().map(|entry| entry.0).filter(|&node| !is_attached(node));
+        scan.graph.flood(&mut is_rooted, others, |node| leads_to_block[node as usize]);
         let (mut explains, blocks) = (vec![false; count], scan.blocks.iter().map(|block| block.0));
         referrers.flood(&mut explains, blocks.filter(|&block| !is_rooted[block as usize]), |_| true);
         found.retain(|&(node, _)| !is_attached(node) || explains[node as usize]);
-        let roots: Vec<_> = scan.graph.edges(ROOT).iter().copied().chain(found.iter().map(|stray| stray.0)).collect();
+        let roots: Vec<_> = scan.graph.edges(ROOT).iter().copied().chain(found.iter().map(|entry| entry.0)).collect();
         scan.graph.set_edges(ROOT, &roots);
         for &(node, _) in &found {
-            scan.tolls.insert((ROOT, node), STRAY);
+            scan.penalties.insert((ROOT, node), UNREACHABLE);
             referrers.set_edges(node, &[referrers.edges(node), &[ROOT]].concat());
         }
 
@@ -71,7 +72,7 @@ impl Routes {
             }
             order.push(node);
             for &next in scan.graph.edges(node) {
-                if !matters[next as usize] || costs[next as usize] <= cost {
+                if !leads_to_block[next as usize] || costs[next as usize] <= cost {
                     continue;
                 }
                 let total = cost.saturating_add(edge_cost(&scan, node, next)).min(u32::MAX - 1);
@@ -82,7 +83,7 @@ impl Routes {
             }
         }
         let tree = Ancestry::new(count, &order, |node| parents[node as usize]);
-        Self { scan, referrers, matters, costs, parents, order, tree, strays: found.into_iter().collect() }
+        Self { scan, referrers, leads_to_block, costs, parents, order, tree, unreachable: found.into_iter().collect() }
     }
 
     pub fn blocks(&self) -> &[(Node, crate::Block)] {
@@ -106,34 +107,36 @@ impl Routes {
         std::iter::successors(Some(node), |&node| Some(self.parent(node)).filter(|&parent| parent != NONE))
     }
 
-    pub(crate) fn steps(&self, names: &mut dyn Names, before: Node, from: Node, to: &[Node]) -> Vec<Step> {
+    pub(crate) fn links(&self, names: &mut dyn Names, before: Node, from: Node, to: &[Node]) -> Vec<Link> {
         if self.scan.class(from) == Class::Operation && to.iter().all(|&to| self.scan.class(to) == Class::Operation) {
-            return vec![Step::Silent; to.len()];
+            return vec![Link::Silent; to.len()];
         }
-        let mut steps = names.steps(before, from, to);
-        for (step, &node) in steps.iter_mut().zip(to).filter(|_| from == ROOT) {
-            match self.strays.get(&node) {
-                Some(Stray::Cycle) => *step = Step::Arrow(format!("cycle → {}", names.describe(node)), Cause::Cycle),
-                Some(Stray::Held) if names.is_hook_table(node) => {
-                    *step = Step::Arrow("<autograd hooks>".into(), Cause::Hook)
+        let mut links = names.links(before, from, to);
+        for (link, &node) in links.iter_mut().zip(to).filter(|_| from == ROOT) {
+            match self.unreachable.get(&node) {
+                Some(Unreachable::Cycle) => {
+                    *link = Link::Arrow(format!("cycle → {}", names.describe(node)), Cause::Cycle)
                 }
-                Some(Stray::Held) => *step = Step::Arrow(names.describe(node), Cause::Native),
+                Some(Unreachable::Native) if names.is_hook_table(node) => {
+                    *link = Link::Arrow("<autograd hooks>".into(), Cause::Hook)
+                }
+                Some(Unreachable::Native) => *link = Link::Arrow(names.describe(node), Cause::Native),
                 None => {}
             }
         }
-        steps
+        links
     }
 
-    pub(crate) fn steps_along(&self, names: &mut dyn Names, nodes: &[Node]) -> Vec<Step> {
-        let step = |at: usize| self.steps(names, nodes[at.saturating_sub(2)], nodes[at - 1], &nodes[at..=at]);
-        (1..nodes.len()).flat_map(step).collect()
+    pub(crate) fn links_along(&self, names: &mut dyn Names, nodes: &[Node]) -> Vec<Link> {
+        let link = |at: usize| self.links(names, nodes[at.saturating_sub(2)], nodes[at - 1], &nodes[at..=at]);
+        (1..nodes.len()).flat_map(link).collect()
     }
 }
 
 pub(crate) fn edge_cost(scan: &Scan, from: Node, to: Node) -> u32 {
     let (source, target) = (scan.class(from), scan.class(to));
     let length = match (source, target) {
-        _ if from == ROOT || source == Class::Namespace => 1 + scan.tolls.get(&(from, to)).unwrap_or(&0),
+        _ if from == ROOT || source == Class::Namespace => 1 + scan.penalties.get(&(from, to)).unwrap_or(&0),
         (Class::Operation, Class::Operation) => 0,
         (_, Class::Operation) => INTO_GRAPH,
         // An optimizer's state has the parameters as its keys.
@@ -141,6 +144,6 @@ pub(crate) fn edge_cost(scan: &Scan, from: Node, to: Node) -> u32 {
         (_, Class::Type) => 4,
         _ => 1,
     };
-    let may_have_home = matches!(target, Class::Tensor | Class::Model | Class::Block);
-    length + if may_have_home && scan.homes.get(&to).is_some_and(|&home| home != from) { DETOUR } else { 0 }
+    let may_have_owner = matches!(target, Class::Tensor | Class::Model | Class::Block);
+    length + if may_have_owner && scan.owners.get(&to).is_some_and(|&owner| owner != from) { DETOUR } else { 0 }
 }

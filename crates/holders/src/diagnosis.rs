@@ -69,19 +69,19 @@ impl Diagnosis {
 }
 
 impl Moment {
-    /// The blocks that the look did not reach.
+    /// The blocks that the scan did not reach.
     pub fn unexplained(&self) -> impl Iterator<Item = &Block> {
         self.holders.iter().filter(|holder| holder.cause == Cause::Unexplained).flat_map(|holder| &holder.blocks)
     }
 
-    /// Whether a whole walk could change the diagnosis.
-    pub fn has_gaps(&self) -> bool {
+    /// Whether walking the whole heap could change the diagnosis.
+    pub fn needs_full_walk(&self) -> bool {
         self.is_worth_a_walk(self.unexplained())
     }
 
-    /// `has_gaps`, leaving out what the running step has made, such as the gradients on their way through a backward.
-    pub fn has_old_gaps(&self) -> bool {
-        let has_steps = |block: &Block| self.marks(block.device).len() > 1;
+    /// The same, but ignoring what the running step has made, such as gradients during the backward pass.
+    pub fn needs_full_walk_for_old_blocks(&self) -> bool {
+        let has_steps = |block: &Block| self.step_ends(block.device).len() > 1;
         self.is_worth_a_walk(self.unexplained().filter(|block| !(has_steps(block) && self.is_new(block))))
     }
 
@@ -90,8 +90,8 @@ impl Moment {
         blocks.into_iter().map(|block| block.bytes).sum::<u64>() as f64 > NOTABLE / 2.0 * live as f64
     }
 
-    /// Takes in what a later walk found for blocks that were unexplained.
-    pub fn fill_gaps(&mut self, found: Vec<Holder>) {
+    /// Adds the holders that a later walk found for blocks that were unexplained.
+    pub fn add_explained(&mut self, found: Vec<Holder>) {
         let found: Vec<_> = found.into_iter().filter(|holder| holder.cause != Cause::Unexplained).collect();
         let explained: FxHashSet<_> = found.iter().flat_map(|holder| &holder.blocks).map(Block::identity).collect();
         for holder in self.holders.iter_mut().filter(|holder| holder.cause == Cause::Unexplained) {
@@ -107,7 +107,7 @@ impl Moment {
     pub fn diagnosis(&self, requested: u64) -> Diagnosis {
         let (mut rows, mut activations) = (Vec::new(), Vec::<Block>::new());
         let has_step =
-            !self.input.is_empty() || self.holders.iter().any(|h| h.at_work > 0 && h.kind == Kind::Parameters);
+            !self.input.is_empty() || self.holders.iter().any(|h| h.in_use > 0 && h.kind == Kind::Parameters);
         for holder in &self.holders {
             let mut add = |verdict, bytes| {
                 rows.extend((bytes > 0).then(|| Row {
@@ -138,12 +138,12 @@ impl Moment {
                     activations.extend(new);
                     add(Verdict::Held, old.iter().map(|block| block.bytes).sum());
                 }
-                Verdict::Step if has_step && (holder.is_inner || holder.at_work > 0) => {
+                Verdict::Step if has_step && (holder.is_inner || holder.in_use > 0) => {
                     activations.extend(&holder.blocks)
                 }
                 Verdict::Old if holder.kind.is_of_a_model() && holder.cause < Cause::Traceback => {
-                    add(Verdict::Model, holder.at_work);
-                    add(Verdict::Old, holder.bytes - holder.at_work);
+                    add(Verdict::Model, holder.in_use);
+                    add(Verdict::Old, holder.bytes - holder.in_use);
                 }
                 verdict => add(verdict, holder.bytes),
             }
@@ -158,14 +158,14 @@ impl Moment {
     }
 
     fn verdict(&self, holder: &Holder) -> Verdict {
-        let is_at_work = holder.at_work == holder.bytes;
+        let is_in_use = holder.in_use == holder.bytes;
         match holder.cause {
             Cause::Workspace => Verdict::Model,
             Cause::Unexplained if holder.blocks.iter().any(|block| self.is_new(block)) => Verdict::Step,
             Cause::Unexplained => Verdict::Held,
-            Cause::Traceback | Cause::Cycle if !is_at_work => Verdict::Old,
+            Cause::Traceback | Cause::Cycle if !is_in_use => Verdict::Old,
             _ if holder.kind.is_of_a_model() && holder.cause != Cause::Autocast => {
-                if is_at_work || self.is_only_model(holder) { Verdict::Model } else { Verdict::Old }
+                if is_in_use || self.is_only_model(holder) { Verdict::Model } else { Verdict::Old }
             }
             _ if self.is_growing(holder) => Verdict::Growing,
             Cause::Output => Verdict::Old,
@@ -174,7 +174,7 @@ impl Moment {
                 let newest = holder.blocks.iter().max_by_key(|block| block.serial);
                 let signs = [
                     holder.kind != Kind::Other || holder.cause == Cause::Autocast,
-                    holder.at_work > 0,
+                    holder.in_use > 0,
                     newest.is_some_and(|block| self.is_new(block)),
                 ];
                 // No one of these is enough: an old graph, a model's cache and a new data set each have one.
@@ -187,13 +187,14 @@ impl Moment {
     fn is_only_model(&self, holder: &Holder) -> bool {
         let models =
             self.holders.iter().filter(|other| other.kind == Kind::Parameters && other.cause < Cause::Traceback);
-        let models: Vec<_> = models.filter(|model| model.at_work > 0 || 100 * model.bytes > holder.bytes).collect();
-        !self.is_building && matches!(models[..], [model] if model.at_work == 0 && model.entries == 1)
+        let models: Vec<_> = models.filter(|model| model.in_use > 0 || 100 * model.bytes > holder.bytes).collect();
+        !self.is_building && matches!(models[..], [model] if model.in_use == 0 && model.entries == 1)
     }
 
     fn is_outgrown(&self, holder: &Holder, requested: u64) -> bool {
-        let is_recent =
-            |block: &Block| self.marks(block.device).iter().filter(|&&mark| mark >= block.serial).count() <= MANY_STEPS;
+        let is_recent = |block: &Block| {
+            self.step_ends(block.device).iter().filter(|&&end| end >= block.serial).count() <= MANY_STEPS
+        };
         let is_named = holder.cause != Cause::Unexplained && !holder.is_inner && holder.kind == Kind::Other;
         is_named
             && matches!(&holder.blocks[..], [block] if is_recent(block) && (block.bytes + 1..block.bytes + block.bytes / 4).contains(&requested))
@@ -203,32 +204,35 @@ impl Moment {
         if holder.is_inner {
             return false;
         }
-        let marks = self.marks(holder.device);
+        let ends = self.step_ends(holder.device);
         let serials = || holder.blocks.iter().map(|block| block.serial);
         let (oldest, newest) = (serials().min().unwrap_or(0), serials().max().unwrap_or(0));
-        let step_of = |serial: u64| marks.partition_point(|&mark| mark < serial);
+        let step_of = |serial: u64| ends.partition_point(|&end| end < serial);
         let steps = serials().map(step_of).collect::<FxHashSet<_>>().len();
-        let is_recent = newest > 0 && step_of(newest) + MANY_STEPS >= marks.len();
+        let is_recent = newest > 0 && step_of(newest) + MANY_STEPS >= ends.len();
         // Inference has no steps to count by. There, entries that keep coming at their usual pace show growth.
         let pace = (newest - oldest) / holder.entries as u64 + 1;
-        let keeps_pace = newest > 0 && marks.last().is_some_and(|now| now.saturating_sub(newest) <= 4 * pace);
+        let keeps_pace = newest > 0 && ends.last().is_some_and(|now| now.saturating_sub(newest) <= 4 * pace);
         (steps >= MANY_STEPS && is_recent)
             || (holder.entries >= MANY_ENTRIES && keeps_pace)
-            || (holder.is_running_sum && holder.at_work < holder.bytes)
+            || (holder.is_running_sum && holder.in_use < holder.bytes)
     }
 
-    fn marks(&self, device: Device) -> &[u64] {
+    fn step_ends(&self, device: Device) -> &[u64] {
         self.steps.iter().find(|steps| steps.0 == device).map_or(&[], |steps| &steps.1)
     }
 
     /// Beside its result, an operation may hold small blocks, such as the 1 of `x + 1`.
     fn is_newest(&self, holder: &Holder) -> bool {
         let is_nearly_all = |block: &Block| 100 * block.bytes >= 99 * holder.bytes;
-        holder.blocks.iter().any(|block| self.marks(block.device).last() == Some(&block.serial) && is_nearly_all(block))
+        holder
+            .blocks
+            .iter()
+            .any(|block| self.step_ends(block.device).last() == Some(&block.serial) && is_nearly_all(block))
     }
 
     fn is_new(&self, block: &Block) -> bool {
-        block.serial > self.marks(block.device).iter().rev().nth(1).copied().unwrap_or(0)
+        block.serial > self.step_ends(block.device).iter().rev().nth(1).copied().unwrap_or(0)
     }
 }
 
@@ -237,14 +241,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_gap_is_old_unless_the_running_step_made_it() {
-        let gaps = |marks: &[u64]| {
+    fn an_unexplained_block_is_old_unless_the_running_step_made_it() {
+        let needs = |ends: &[u64]| {
             let block =
                 Block { device: Device::Cpu, address: 64, bytes: 64, serial: 7, origin: None, is_counted: true };
             let holders = vec![Holder::new(String::new(), Cause::Unexplained, Kind::Other, vec![block])];
-            let moment = Moment { holders, steps: vec![(Device::Cpu, marks.to_vec())], ..Moment::default() };
-            (moment.has_gaps(), moment.has_old_gaps())
+            let moment = Moment { holders, steps: vec![(Device::Cpu, ends.to_vec())], ..Moment::default() };
+            (moment.needs_full_walk(), moment.needs_full_walk_for_old_blocks())
         };
-        assert_eq!([gaps(&[5, 9]), gaps(&[8, 9]), gaps(&[9])], [(true, false), (true, true), (true, true)]);
+        assert_eq!([needs(&[5, 9]), needs(&[8, 9]), needs(&[9])], [(true, false), (true, true), (true, true)]);
     }
 }

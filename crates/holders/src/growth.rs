@@ -1,10 +1,10 @@
-//! Which holders grew between two looks.
+//! Which holders grew between two scans.
 
 use rustc_hash::FxHashMap;
 
 use crate::{Holder, Origin, holder::main_origin};
 
-pub struct Grower {
+pub struct GrowingHolder {
     pub holder: Holder,
     pub bytes_per_step: u64,
     /// The line that made most of the growth, which need not have made most of the holder.
@@ -12,7 +12,7 @@ pub struct Grower {
 }
 
 /// Fastest first.
-pub fn growers(before: &[Holder], after: &[Holder], steps: u64) -> Vec<Grower> {
+pub fn growing_holders(before: &[Holder], after: &[Holder], steps: u64) -> Vec<GrowingHolder> {
     // Not by kind: last step's input is this step's "other".
     let mut groups = FxHashMap::<_, [Vec<&Holder>; 2]>::default();
     for (side, holders) in [before, after].into_iter().enumerate() {
@@ -20,7 +20,7 @@ pub fn growers(before: &[Holder], after: &[Holder], steps: u64) -> Vec<Grower> {
             groups.entry((&holder.pattern, holder.device)).or_default()[side].push(holder);
         }
     }
-    let grower = |[before, after]: [Vec<&Holder>; 2]| {
+    let growing = |[before, after]: [Vec<&Holder>; 2]| {
         let sizes = |holders: &[&Holder], sign: i64| -> Vec<_> {
             holders
                 .iter()
@@ -35,9 +35,10 @@ pub fn growers(before: &[Holder], after: &[Holder], steps: u64) -> Vec<Grower> {
         let holder =
             (*after.iter().max_by_key(|holder| (holder.bytes.saturating_sub(was(holder)), holder.bytes))?).clone();
         let origin = main_origin(changes.into_iter());
-        Some(Grower { holder, bytes_per_step: grown / steps.max(1), origin }).filter(|grower| grower.bytes_per_step > 0)
+        Some(GrowingHolder { holder, bytes_per_step: grown / steps.max(1), origin })
+            .filter(|growing| growing.bytes_per_step > 0)
     };
-    let mut growers: Vec<_> = groups.into_values().filter_map(grower).collect();
-    growers.sort_by(|a, b| (b.bytes_per_step, &a.holder.path).cmp(&(a.bytes_per_step, &b.holder.path)));
-    growers
+    let mut growing_holders: Vec<_> = groups.into_values().filter_map(growing).collect();
+    growing_holders.sort_by(|a, b| (b.bytes_per_step, &a.holder.path).cmp(&(a.bytes_per_step, &b.holder.path)));
+    growing_holders
 }

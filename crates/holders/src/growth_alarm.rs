@@ -10,31 +10,31 @@ const GROUP: usize = 8;
 const LEAST_GROWTH: u64 = 4 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Suspicion {
-    /// Time for a first look at the holders.
-    Raised,
-    /// It went on for `steps` more.
+pub enum GrowthAlert {
+    /// Memory may be growing. Scan the holders now, to compare with later.
+    Suspected,
+    /// It kept growing for `steps` more steps.
     Confirmed { bytes_per_step: u64, steps: u64 },
 }
 
 #[derive(Default)]
-pub struct Vigil {
+pub struct GrowthAlarm {
     levels: Vec<Vec<Sample>>,
-    /// The level that raised the suspicion.
+    /// The level at which growth is suspected.
     suspect: Option<usize>,
-    /// Each suspicion costs a walk, so after one that came to nothing the next waits longer.
     steps: u64,
+    /// Each alert costs a scan of the heap, so after a false one the next waits longer.
     quiet_until: u64,
 }
 
-impl Vigil {
-    pub fn is_worth_a_word(grown: u64, live: u64) -> bool {
+impl GrowthAlarm {
+    pub fn is_worth_a_warning(grown: u64, live: u64) -> bool {
         grown >= LEAST_GROWTH.max(live / 100)
     }
 
-    pub fn note(&mut self, mut sample: Sample) -> Option<Suspicion> {
+    pub fn note(&mut self, mut sample: Sample) -> Option<GrowthAlert> {
         self.steps += 1;
-        let mut news = None;
+        let mut alert = None;
         for level in 0.. {
             if level == self.levels.len() {
                 self.levels.push(Vec::new());
@@ -49,12 +49,12 @@ impl Vigil {
                 .min_by_key(|sample| sample.bytes)
                 .expect("a group is not empty");
             samples.drain(..samples.len().saturating_sub(WINDOW));
-            news = news.or_else(|| self.judge(level));
+            alert = alert.or_else(|| self.judge(level));
         }
-        news
+        alert
     }
 
-    fn judge(&mut self, level: usize) -> Option<Suspicion> {
+    fn judge(&mut self, level: usize) -> Option<GrowthAlert> {
         let samples = &self.levels[level];
         if samples.len() < WINDOW
             || self.suspect.is_some_and(|suspect| suspect != level)
@@ -63,10 +63,10 @@ impl Vigil {
             return None;
         }
         let (growth, stride) = (growth_per_step(samples, || 0), (GROUP as u64).pow(level as u32));
-        let is_growing = Self::is_worth_a_word(growth * WINDOW as u64, samples[WINDOW - 1].bytes);
+        let is_growing = Self::is_worth_a_warning(growth * WINDOW as u64, samples[WINDOW - 1].bytes);
         match (self.suspect.take(), is_growing) {
             (Some(_), true) => {
-                Some(Suspicion::Confirmed { bytes_per_step: growth / stride, steps: GROUP as u64 * stride })
+                Some(GrowthAlert::Confirmed { bytes_per_step: growth / stride, steps: GROUP as u64 * stride })
             }
             (Some(_), false) => {
                 self.quiet_until = self.steps + self.steps / 4;
@@ -74,7 +74,7 @@ impl Vigil {
             }
             (None, true) => {
                 self.suspect = Some(level);
-                Some(Suspicion::Raised)
+                Some(GrowthAlert::Suspected)
             }
             (None, false) => None,
         }
@@ -87,9 +87,9 @@ mod tests {
 
     /// The step at which growth is confirmed, and its rate.
     fn confirmed(steps: u64, mut bytes: impl FnMut(u64) -> u64) -> Option<(u64, u64)> {
-        let mut vigil = Vigil::default();
-        (1..=steps).find_map(|step| match vigil.note(Sample { bytes: bytes(step), blocks: 1 }) {
-            Some(Suspicion::Confirmed { bytes_per_step, .. }) => Some((step, bytes_per_step)),
+        let mut alarm = GrowthAlarm::default();
+        (1..=steps).find_map(|step| match alarm.note(Sample { bytes: bytes(step), blocks: 1 }) {
+            Some(GrowthAlert::Confirmed { bytes_per_step, .. }) => Some((step, bytes_per_step)),
             _ => None,
         })
     }

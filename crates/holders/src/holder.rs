@@ -1,97 +1,17 @@
-//! One row of the answer: a path, and the blocks that are put down to it.
+//! A holder: a path of references, and the blocks that it keeps alive.
 
 use elbowroom_core::Device;
 use rustc_hash::FxHashMap;
-use serde::{Serialize, Serializer};
 
-use crate::{Block, Origin, Shape};
-
-/// Where tensors of several kinds share a block, it takes the last of them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Kind {
-    #[default]
-    Other,
-    Activations,
-    Input,
-    OptimizerState,
-    Gradients,
-    Parameters,
-}
-
-impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Other => "other",
-            Self::Activations => "activations",
-            Self::Input => "input",
-            Self::OptimizerState => "optimizer state",
-            Self::Gradients => "gradients",
-            Self::Parameters => "parameters",
-        }
-    }
-
-    pub fn is_of_a_model(self) -> bool {
-        self >= Self::OptimizerState
-    }
-}
-
-impl Serialize for Kind {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
-    }
-}
-
-/// What keeps a holder alive. Where a path passes several, it takes the last of them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Cause {
-    #[default]
-    Variable,
-    Container,
-    /// No variable leads to it, so native code or an unfinished expression holds it.
-    Native,
-    Closure,
-    View,
-    Graph,
-    Thread,
-    Generator,
-    Cache,
-    /// IPython's `Out` and its aliases.
-    Output,
-    Hook,
-    Traceback,
-    Cycle,
-    Autocast,
-    Workspace,
-    Unexplained,
-}
-
-impl Cause {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Variable => "variable",
-            Self::Container => "container",
-            Self::Native | Self::Autocast | Self::Workspace => "native",
-            Self::Closure => "closure",
-            Self::View => "view",
-            Self::Graph => "graph",
-            Self::Thread => "thread",
-            Self::Generator => "generator",
-            Self::Cache | Self::Output => "cache",
-            Self::Hook => "hook",
-            Self::Traceback => "traceback",
-            Self::Cycle => "cycle",
-            Self::Unexplained => "unexplained",
-        }
-    }
-}
+use crate::{Block, Cause, Kind, Origin, Shape};
 
 #[derive(Clone, Debug)]
 pub struct Holder {
     pub path: String,
-    /// The path with its numbers starred, which stays the same as containers grow.
+    /// The path with `*` for its numbers, so that it stays the same as containers grow.
     pub pattern: String,
     /// The start of the path, up to what a user would delete or clear.
-    pub handle: String,
+    pub drop_path: String,
     pub device: Device,
     pub kind: Kind,
     pub cause: Cause,
@@ -101,7 +21,7 @@ pub struct Holder {
     pub frees: u64,
     /// How many entries of a container, or separate roots, the path stands for.
     pub entries: usize,
-    /// That of its largest tensor.
+    /// The shape of its largest tensor.
     pub shape: Option<Shape>,
     /// Another path to some of its blocks.
     pub shared_with: Option<String>,
@@ -109,8 +29,8 @@ pub struct Holder {
     pub cycle: Option<String>,
     /// That loop passes through an autograd graph, where the collector may not see it.
     pub is_in_graph_cycle: bool,
-    /// The part of `bytes` that the running code is working on.
-    pub at_work: u64,
+    /// The part of `bytes` that the running code is using.
+    pub in_use: u64,
     /// It is a local variable inside a running model.
     pub is_inner: bool,
     /// It is a graph that ends in a long run of additions.
@@ -121,7 +41,7 @@ impl Holder {
     pub(crate) fn new(path: String, cause: Cause, kind: Kind, blocks: Vec<Block>) -> Self {
         Self {
             pattern: path.clone(),
-            handle: path.clone(),
+            drop_path: path.clone(),
             path,
             device: blocks[0].device,
             kind,
@@ -134,7 +54,7 @@ impl Holder {
             shared_with: None,
             cycle: None,
             is_in_graph_cycle: false,
-            at_work: 0,
+            in_use: 0,
             is_inner: false,
             is_running_sum: false,
         }

@@ -4,12 +4,14 @@
 
 mod attribution;
 mod best_paths;
+mod cause;
 mod diagnosis;
 mod dominators;
 mod graph;
 mod growth;
 mod growth_alarm;
 mod holder;
+mod kind;
 mod labels;
 mod path;
 mod running_step;
@@ -19,13 +21,15 @@ mod unreachable;
 mod why;
 
 pub use attribution::attribute;
-pub use best_paths::Routes;
+pub use best_paths::BestPaths;
+pub use cause::Cause;
 pub use diagnosis::{Diagnosis, Moment, Row, Verdict};
 pub use graph::{Graph, Node, ROOT};
-pub use growth::{Grower, growers};
-pub use growth_alarm::{Suspicion, Vigil};
-pub use holder::{Cause, Holder, Kind};
-pub use path::{Key, Names, Step};
+pub use growth::{GrowingHolder, growing_holders};
+pub use growth_alarm::{GrowthAlarm, GrowthAlert};
+pub use holder::Holder;
+pub use kind::Kind;
+pub use path::{Key, Link, Names};
 pub use running_step::step_input;
 pub use scan::{Block, Class, Origin, Scan, Shape, Tensor};
 pub use trend::{Sample, growth_per_step};

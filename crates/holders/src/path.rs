@@ -5,7 +5,7 @@ use std::fmt::Write;
 use crate::{Cause, Node};
 
 /// A longer path loses its middle.
-const MOST_STEPS: usize = 24;
+const MOST_LINKS: usize = 24;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Key {
@@ -18,9 +18,10 @@ pub enum Key {
     Any,
 }
 
+/// One reference in a path.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Step {
-    /// Plumbing, such as an object's `__dict__`.
+pub enum Link {
+    /// A reference that is not shown, such as an object's `__dict__`.
     Silent,
     Attribute(String),
     Key(Key),
@@ -28,13 +29,13 @@ pub enum Step {
     Arrow(String, Cause),
     /// A global variable, which follows its module's name if there is one.
     Global(String),
-    /// The steps before it come round again.
+    /// The links before it repeat.
     Repeat,
 }
 
 pub trait Names {
     /// How `from` refers to each of `to`. `before` is the node from which `from` was reached.
-    fn steps(&mut self, before: Node, from: Node, to: &[Node]) -> Vec<Step>;
+    fn links(&mut self, before: Node, from: Node, to: &[Node]) -> Vec<Link>;
 
     /// What to call an object that no variable leads to.
     fn describe(&mut self, node: Node) -> String;
@@ -43,7 +44,7 @@ pub trait Names {
     fn is_hook_table(&mut self, node: Node) -> bool;
 }
 
-impl Step {
+impl Link {
     pub(crate) fn cause(&self) -> Cause {
         match self {
             Self::Arrow(_, cause) => *cause,
@@ -54,7 +55,7 @@ impl Step {
         }
     }
 
-    /// With whatever differs between the entries of a growing container starred.
+    /// With `*` for whatever differs between the entries of a growing container.
     pub(crate) fn generic(&self) -> Self {
         match self {
             Self::Key(Key::Text(text)) if !text.contains(|c: char| c.is_ascii_digit()) => self.clone(),
@@ -63,7 +64,7 @@ impl Step {
         }
     }
 
-    /// With the number at the end of a name starred, as in `feature_*`.
+    /// With `*` for the number at the end of a name, as in `feature_*`.
     pub(crate) fn starred(&self) -> Self {
         let star = |name: &str| format!("{}*", name.trim_end_matches(|c: char| c.is_ascii_digit()));
         match self {
@@ -79,24 +80,24 @@ fn is_output_alias(name: &str) -> bool {
     matches!(name, "Out" | "_oh") || number.is_some_and(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
-pub(crate) fn render(steps: impl IntoIterator<Item = Step>) -> String {
-    let mut steps: Vec<_> = steps.into_iter().filter(|step| *step != Step::Silent).collect();
-    if steps.len() > MOST_STEPS {
-        steps.splice(MOST_STEPS / 2..steps.len() - MOST_STEPS / 2, [Step::Repeat]);
+pub(crate) fn render(links: impl IntoIterator<Item = Link>) -> String {
+    let mut links: Vec<_> = links.into_iter().filter(|link| *link != Link::Silent).collect();
+    if links.len() > MOST_LINKS {
+        links.splice(MOST_LINKS / 2..links.len() - MOST_LINKS / 2, [Link::Repeat]);
     }
     let mut text = String::new();
-    for step in steps {
-        let _ = match step {
-            Step::Silent => Ok(()),
-            Step::Attribute(name) | Step::Global(name) | Step::Arrow(name, _) if text.is_empty() => {
+    for link in links {
+        let _ = match link {
+            Link::Silent => Ok(()),
+            Link::Attribute(name) | Link::Global(name) | Link::Arrow(name, _) if text.is_empty() => {
                 write!(text, "{name}")
             }
-            Step::Attribute(name) | Step::Global(name) => write!(text, ".{name}"),
-            Step::Arrow(name, _) => write!(text, " → {name}"),
-            Step::Key(Key::Index(index)) => write!(text, "[{index}]"),
-            Step::Key(Key::Text(key) | Key::Other(key)) => write!(text, "[{key}]"),
-            Step::Key(Key::Any) => write!(text, "[*]"),
-            Step::Repeat => write!(text, "…"),
+            Link::Attribute(name) | Link::Global(name) => write!(text, ".{name}"),
+            Link::Arrow(name, _) => write!(text, " → {name}"),
+            Link::Key(Key::Index(index)) => write!(text, "[{index}]"),
+            Link::Key(Key::Text(key) | Key::Other(key)) => write!(text, "[{key}]"),
+            Link::Key(Key::Any) => write!(text, "[*]"),
+            Link::Repeat => write!(text, "…"),
         };
     }
     text

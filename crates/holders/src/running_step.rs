@@ -2,32 +2,32 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::{Block, Cause, Class, Kind, Node, Routes, Shape, graph::NONE, labels::Trails};
+use crate::{BestPaths, Block, Cause, Class, Kind, Node, Shape, graph::NONE, labels::Labelling};
 
 /// Marks what the running code reaches, with the whole of each model and optimizer that has a part in it.
-pub(crate) fn at_work(routes: &Routes, trails: &Trails, step_start: impl Fn(&Block) -> u64) -> Vec<bool> {
-    let scan = &routes.scan;
+pub(crate) fn in_use(best: &BestPaths, labelling: &Labelling, step_start: impl Fn(&Block) -> u64) -> Vec<bool> {
+    let scan = &best.scan;
     let mut marks = vec![false; scan.classes.len()];
     let spread = |marks: &mut [bool], seeds: Vec<Node>| {
         use Class::{Error, Frame, Function, Namespace, Type};
         let admits = |node| !matches!(scan.class(node), Error | Frame | Function | Namespace | Type);
-        scan.graph.flood(marks, seeds, |node| routes.matters[node as usize] && admits(node));
+        scan.graph.flood(marks, seeds, |node| best.leads_to_block[node as usize] && admits(node));
     };
-    let with_trails =
-        || routes.blocks().iter().filter_map(|(node, block)| Some((*node, block, trails.ends.get(node)?)));
-    spread(&mut marks, scan.at_work.clone());
+    let labelled_blocks =
+        || best.blocks().iter().filter_map(|(node, block)| Some((*node, block, labelling.ends.get(node)?)));
+    spread(&mut marks, scan.in_use.clone());
     // At a script's top level no frame shows the step, but the newest graph does.
-    if !scan.at_work.iter().any(|&node| matches!(scan.class(node), Class::Model | Class::Optimizer)) {
-        let graphs = with_trails().filter(|(_, block, trail)| {
-            let is_graph = trail.end != NONE && scan.class(trail.end) == Class::Operation;
-            is_graph && block.serial > step_start(block) && trail.place.cause < Cause::Traceback
+    if !scan.in_use.iter().any(|&node| matches!(scan.class(node), Class::Model | Class::Optimizer)) {
+        let graphs = labelled_blocks().filter(|(_, block, labelled)| {
+            let is_graph = labelled.end != NONE && scan.class(labelled.end) == Class::Operation;
+            is_graph && block.serial > step_start(block) && labelled.place.cause < Cause::Traceback
         });
-        let newest = graphs.max_by_key(|(_, block, _)| block.serial).map(|(_, _, trail)| trail.end);
+        let newest = graphs.max_by_key(|(_, block, _)| block.serial).map(|(_, _, labelled)| labelled.end);
         spread(&mut marks, newest.into_iter().collect());
     }
-    spread(&mut marks, scan.mentioned.clone());
-    let members = with_trails().filter(|(node, _, trail)| trail.is_member && marks[*node as usize]);
-    let models = members.filter_map(|(_, _, trail)| Some(trail.model?.0)).collect();
+    spread(&mut marks, scan.used_by_loop.clone());
+    let members = labelled_blocks().filter(|(node, _, labelled)| labelled.is_member && marks[*node as usize]);
+    let models = members.filter_map(|(_, _, labelled)| Some(labelled.model?.0)).collect();
     spread(&mut marks, models);
     let optimizers =
         scan.optimizers.iter().filter(|(_, parameters)| parameters.iter().any(|&node| marks[node as usize]));
@@ -36,32 +36,31 @@ pub(crate) fn at_work(routes: &Routes, trails: &Trails, step_start: impl Fn(&Blo
     marks
 }
 
-fn is_plain(routes: &Routes, tensor: Node) -> bool {
-    routes.scan.tensors.get(&tensor).is_some_and(|tensor| tensor.kind == Kind::Other && !tensor.shape.0.is_empty())
+fn is_plain(best: &BestPaths, tensor: Node) -> bool {
+    best.scan.tensors.get(&tensor).is_some_and(|tensor| tensor.kind == Kind::Other && !tensor.shape.0.is_empty())
 }
 
 /// The running model's arguments, the first data that a graph saved, and any other that also has a name.
-pub(crate) fn inputs(routes: &Routes) -> FxHashSet<Node> {
+pub(crate) fn inputs(best: &BestPaths) -> FxHashSet<Node> {
     let is_named = |tensor: Node| {
-        routes.is_reached(tensor)
-            && routes.ancestors(tensor).take(4).all(|node| routes.scan.class(node) != Class::Operation)
+        best.is_reached(tensor) && best.ancestors(tensor).take(4).all(|node| best.scan.class(node) != Class::Operation)
     };
-    let saved = routes.scan.saved_inputs.iter().map(|saved| saved.2).filter(|&tensor| is_named(tensor));
-    saved.filter(|&tensor| is_plain(routes, tensor)).chain(first_inputs(routes)).collect()
+    let saved = best.scan.saved_inputs.iter().map(|saved| saved.2).filter(|&tensor| is_named(tensor));
+    saved.filter(|&tensor| is_plain(best, tensor)).chain(first_inputs(best)).collect()
 }
 
-fn first_inputs(routes: &Routes) -> Vec<Node> {
-    let scan = &routes.scan;
+fn first_inputs(best: &BestPaths) -> Vec<Node> {
+    let scan = &best.scan;
     // A loss, or a later stage, takes activations.
     if !scan.arguments.is_empty() && scan.arguments.iter().all(|node| scan.tensors[node].kind != Kind::Activations) {
         return scan.arguments.clone();
     }
     // The graph that the running code has in hand, or else any.
     let mut in_hand = vec![false; scan.classes.len()];
-    scan.graph.flood(&mut in_hand, scan.at_work.iter().copied(), |node| scan.class(node) == Class::Operation);
+    scan.graph.flood(&mut in_hand, scan.in_use.iter().copied(), |node| scan.class(node) == Class::Operation);
     let is_data = |tensor: Node| {
-        let is_weight = |&block: &Node| scan.homes.contains_key(&block);
-        is_plain(routes, tensor) && !scan.graph.edges(tensor).iter().any(is_weight)
+        let is_weight = |&block: &Node| scan.owners.contains_key(&block);
+        is_plain(best, tensor) && !scan.graph.edges(tensor).iter().any(is_weight)
     };
     let saved = scan.saved_inputs.iter().filter(|saved| is_data(saved.2));
     let first = saved.min_by_key(|&&(sequence, operation, _)| (!in_hand[operation as usize], sequence));
@@ -69,22 +68,22 @@ fn first_inputs(routes: &Routes) -> Vec<Node> {
 }
 
 /// The shapes of the running step's input, largest first.
-pub fn step_input(routes: &Routes) -> Vec<Shape> {
-    let scan = &routes.scan;
-    let mut tensors = first_inputs(routes);
+pub fn step_input(best: &BestPaths) -> Vec<Shape> {
+    let scan = &best.scan;
+    let mut tensors = first_inputs(best);
     // By the optimizer's step the graph is gone, and the batch is only a variable.
-    if tensors.is_empty() && scan.at_work.iter().any(|&node| scan.class(node) == Class::Optimizer) {
+    if tensors.is_empty() && scan.in_use.iter().any(|&node| scan.class(node) == Class::Optimizer) {
         let is_variable = |node: Node| {
-            routes.is_reached(node) && routes.ancestors(node).take(8).all(|above| scan.class(above) != Class::Model)
+            best.is_reached(node) && best.ancestors(node).take(8).all(|above| scan.class(above) != Class::Model)
         };
-        let newest = routes
+        let newest = best
             .blocks()
             .iter()
-            .flat_map(|(node, block)| routes.referrers.edges(*node).iter().map(|&tensor| (block.serial, tensor)));
+            .flat_map(|(node, block)| best.referrers.edges(*node).iter().map(|&tensor| (block.serial, tensor)));
         let batches = newest.filter(|&(_, tensor)| {
-            is_plain(routes, tensor) && scan.tensors[&tensor].shape.0.len() > 1 && is_variable(tensor)
+            is_plain(best, tensor) && scan.tensors[&tensor].shape.0.len() > 1 && is_variable(tensor)
         });
-        let is_optimizers = |tensor| routes.ancestors(tensor).any(|above| scan.inner_frames.contains(&above));
+        let is_optimizers = |tensor| best.ancestors(tensor).any(|above| scan.inner_frames.contains(&above));
         let mut batches: Vec<_> = batches.collect();
         batches.sort_unstable_by(|a, b| b.cmp(a));
         let recent = batches.into_iter().map(|batch| batch.1).filter(|&tensor| !is_optimizers(tensor)).take(2);

@@ -101,9 +101,9 @@ pub struct Scan {
     /// Each object's reference count, or 0 where that says nothing.
     pub references: Vec<u32>,
     /// Makes an edge less likely to be part of a reported path. Only for edges from the root and from namespaces.
-    pub tolls: FxHashMap<(Node, Node), u32>,
+    pub penalties: FxHashMap<(Node, Node), u32>,
     /// The referrer through which a node is best named, such as its model for a parameter.
-    pub homes: FxHashMap<Node, Node>,
+    pub owners: FxHashMap<Node, Node>,
     pub tensors: FxHashMap<Node, Tensor>,
     pub blocks: Vec<(Node, Block)>,
     /// Each optimizer, with its parameters.
@@ -111,9 +111,9 @@ pub struct Scan {
     /// Frames that are running inside a model's call.
     pub inner_frames: Vec<Node>,
     /// The models, optimizers and tensors that the running code is working on.
-    pub at_work: Vec<Node>,
+    pub in_use: Vec<Node>,
     /// Models and optimizers that are not running, but that the running loop uses.
-    pub mentioned: Vec<Node>,
+    pub used_by_loop: Vec<Node>,
     /// A model is being made, or moved to a device.
     pub is_building: bool,
     /// The tensors passed to the outermost running model.

@@ -1,20 +1,21 @@
-//! Finds where to enter what no variable reaches: garbage cycles, and objects that only native code holds.
+//! Finds what no variable reaches: garbage cycles, and objects that only native code holds.
 
 use crate::{Class, Graph, Node, Scan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stray {
+pub(crate) enum Unreachable {
     Cycle,
-    Held,
+    /// Native code holds it.
+    Native,
 }
 
-/// One node of each group that nothing else among `is_stray` refers to.
-pub(crate) fn strays(scan: &Scan, referrers: &Graph, is_stray: &[bool]) -> Vec<(Node, Stray)> {
+/// Where paths into the unreachable nodes start: one node of each group that no other such node refers to.
+pub(crate) fn entry_points(scan: &Scan, referrers: &Graph, is_unreachable: &[bool]) -> Vec<(Node, Unreachable)> {
     let mut found = Vec::new();
-    let mut is_covered: Vec<bool> = is_stray.iter().map(|stray| !stray).collect();
-    let mut is_member = vec![false; is_stray.len()];
+    let mut is_covered: Vec<bool> = is_unreachable.iter().map(|&is_unreachable| !is_unreachable).collect();
+    let mut is_member = vec![false; is_unreachable.len()];
     // The uncovered node that finished last always lies in a group with no referrer.
-    for start in finishing_order(&scan.graph, is_stray).into_iter().rev() {
+    for start in finishing_order(&scan.graph, is_unreachable).into_iter().rev() {
         if is_covered[start as usize] {
             continue;
         }
@@ -35,9 +36,9 @@ pub(crate) fn strays(scan: &Scan, referrers: &Graph, is_stray: &[bool]) -> Vec<(
         };
         let best = |nodes: &mut dyn Iterator<Item = Node>| nodes.min_by_key(|&node| (rank(scan.class(node)), node));
         found.push(match best(&mut members.iter().copied().filter(has_unseen_referrer)) {
-            Some(held) => (held, Stray::Held),
-            None if referrers.edges(start).is_empty() => (start, Stray::Held),
-            None => (best(&mut members.into_iter()).unwrap_or(start), Stray::Cycle),
+            Some(held) => (held, Unreachable::Native),
+            None if referrers.edges(start).is_empty() => (start, Unreachable::Native),
+            None => (best(&mut members.into_iter()).unwrap_or(start), Unreachable::Cycle),
         });
     }
     found

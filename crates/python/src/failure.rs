@@ -11,7 +11,7 @@ use std::{
 
 use elbowroom_core::{Bound as Limit, Bytes, Device, GIB, Shortfall, Tier};
 use elbowroom_holders::{Block, Cause, Holder, Moment};
-use elbowroom_report::{Crowd, Explanation, out_of_memory};
+use elbowroom_report::{Explanation, OtherProcesses, out_of_memory};
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
@@ -37,7 +37,7 @@ struct Failure {
     message: String,
     device: Device,
     shortfall: Shortfall,
-    crowd: Option<Crowd>,
+    crowd: Option<OtherProcesses>,
     moment: Moment,
     has_walked: bool,
 }
@@ -72,7 +72,7 @@ pub fn message(device: Device, shortfall: &Shortfall, moment: Option<Moment>) ->
         crowd.as_ref(),
     );
     recorder::failed(device, shortfall.requested, &message, moment.as_ref().map_or(&[], |moment| &moment.holders));
-    if let Some(moment) = moment.filter(|moment| moment.has_gaps() && !shortfall.is_absurd()) {
+    if let Some(moment) = moment.filter(|moment| moment.needs_full_walk() && !shortfall.is_absurd()) {
         let recent = &mut failures().recent;
         recent.truncate(MOST_FAILURES - 1);
         recent.push_front(Failure {
@@ -107,16 +107,16 @@ pub fn complete_diagnosis(error: &Bound<'_, PyAny>, text: &str) -> Option<String
     if !failure.has_walked {
         let gaps: FxHashSet<_> = failure.moment.unexplained().map(Block::identity).collect();
         let still_stands = |holder: &Holder| holder.blocks.iter().all(|block| gaps.contains(&block.identity()));
-        failure.moment.fill_gaps(found.into_iter().filter(still_stands).collect());
+        failure.moment.add_explained(found.into_iter().filter(still_stands).collect());
         let start = Instant::now();
-        if failure.moment.has_gaps() && next_walk.is_none_or(|next| start >= next) {
+        if failure.moment.needs_full_walk() && next_walk.is_none_or(|next| start >= next) {
             let first = error.getattr("__traceback__").ok();
             let entries = std::iter::successors(first, |entry| entry.getattr("tb_next").ok());
             let unwound = entries.flat_map(|entry| entry.getattr("tb_frame")).map(Bound::unbind).collect();
             let found = looking::fill_gaps(error.py(), Asker::this_thread(), unwound, &mut failure.moment);
             let found = unless_failed(error.py(), found).unwrap_or_default();
             let mut failures = failures();
-            failures.next_walk = failure.moment.has_gaps().then(|| Instant::now() + PAUSE * start.elapsed());
+            failures.next_walk = failure.moment.needs_full_walk().then(|| Instant::now() + PAUSE * start.elapsed());
             failures.found = found;
         }
         failure.has_walked = true;
@@ -136,7 +136,7 @@ pub fn complete_diagnosis(error: &Bound<'_, PyAny>, text: &str) -> Option<String
 pub fn explain_spilling(device: Device, is_first: bool, place: Place) -> Explanation {
     let asker = Asker::this_thread();
     let complete = move |py: Python<'_>, moment: &mut Moment| {
-        if moment.has_old_gaps() || (is_first && moment.has_gaps()) {
+        if moment.needs_full_walk_for_old_blocks() || (is_first && moment.needs_full_walk()) {
             looking::fill_gaps(py, asker, Vec::new(), moment).ok();
         }
     };
@@ -182,7 +182,7 @@ fn with_unexplained(mut moment: Moment, keeps: impl Fn(&Block) -> bool) -> Momen
 }
 
 /// `None` unless others have a tenth of the card.
-fn crowd(device: Device) -> Option<Crowd> {
+fn crowd(device: Device) -> Option<OtherProcesses> {
     let Device::Cuda(index) = device else { return None };
     let mut allocator = devices::get(device)?.allocator.lock();
     let (capacity, reserved) = (allocator.geometry().capacity, allocator.counters().reserved.current);
@@ -191,6 +191,6 @@ fn crowd(device: Device) -> Option<Crowd> {
     let others = (elsewhere > capacity / 10).then(|| elbowroom_backend::other_processes(index, reserved))?;
     let processes: Vec<_> = others.iter().map(|process| (process.pid, process.bytes)).collect();
     let named = processes.iter().map(|process| process.1).sum::<u64>().min(elsewhere);
-    Some(Crowd { processes, bytes: named.max(elsewhere.saturating_sub(OWN_OVERHEAD)) })
+    Some(OtherProcesses { processes, bytes: named.max(elsewhere.saturating_sub(OWN_OVERHEAD)) })
         .filter(|crowd| crowd.bytes > capacity / 10)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use elbowroom_core::Device;
-use elbowroom_holders::{Holder, Sample, Suspicion, Vigil, growers, growth_per_step};
+use elbowroom_holders::{GrowthAlarm, GrowthAlert, Holder, Sample, growing_holders, growth_per_step};
 use elbowroom_report::{growth_warning, leaks_answer};
 use pyo3::prelude::*;
 
@@ -59,7 +59,7 @@ impl LeakSearch {
     fn finish(&self, py: Python<'_>) -> PyResult<Shown> {
         let growth = growth_per_step(&self.samples, || self.kept_per_step()) + growth_per_step(&self.outside, || 0);
         let now = if growth > self.tolerance { looking::everything(py, true)? } else { Vec::new() };
-        let growers = growers(&self.halfway, &now, (self.steps - self.steps / 2) as u64);
+        let growers = growing_holders(&self.halfway, &now, (self.steps - self.steps / 2) as u64);
         let series: Vec<_> = self.samples.iter().map(|sample| sample.bytes).collect();
         Ok(leaks_answer(&series, growth, self.tolerance, &growers).into())
     }
@@ -85,7 +85,7 @@ impl LeakSearch {
 #[pyclass]
 #[derive(Default)]
 pub struct GrowthWatch {
-    vigils: BTreeMap<Device, Vigil>,
+    vigils: BTreeMap<Device, GrowthAlarm>,
     suspects: Vec<Holder>,
     /// Each device's first steps, with the serial number of its newest block at each.
     beginnings: BTreeMap<Device, Vec<(Sample, u64)>>,
@@ -106,9 +106,9 @@ impl GrowthWatch {
             beginning.extend((beginning.len() < SHORT_RUN.end).then(|| (now, managed.allocator.lock().serial())));
             match self.vigils.entry(managed.device).or_default().note(now) {
                 None => {}
-                Some(Suspicion::Raised) => self.suspects = looking::everything(py, false)?,
-                Some(Suspicion::Confirmed { bytes_per_step, steps }) => {
-                    let mut growers = growers(&self.suspects, &looking::everything(py, false)?, steps);
+                Some(GrowthAlert::Suspected) => self.suspects = looking::everything(py, false)?,
+                Some(GrowthAlert::Confirmed { bytes_per_step, steps }) => {
+                    let mut growers = growing_holders(&self.suspects, &looking::everything(py, false)?, steps);
                     growers.retain(|grower| {
                         grower.holder.device == managed.device && 10 * grower.bytes_per_step > bytes_per_step
                     });
@@ -124,12 +124,12 @@ impl GrowthWatch {
         for (&device, steps) in self.beginnings.iter().filter(|entry| SHORT_RUN.contains(&entry.1.len())) {
             let samples: Vec<_> = steps.iter().map(|step| step.0).collect();
             let (growth, live) = (growth_per_step(&samples, || 0), samples[samples.len() - 1].bytes);
-            if Vigil::is_worth_a_word(growth * samples.len() as u64, live) {
+            if GrowthAlarm::is_worth_a_warning(growth * samples.len() as u64, live) {
                 let mut now = looking::everything(py, false)?;
                 now.retain(|holder| holder.device == device);
                 let (mut halfway, middle) = (now.clone(), steps.len() / 2);
                 halfway.iter_mut().for_each(|holder| holder.blocks.retain(|block| block.serial <= steps[middle - 1].1));
-                let mut growers = growers(&halfway, &now, (steps.len() - middle) as u64);
+                let mut growers = growing_holders(&halfway, &now, (steps.len() - middle) as u64);
                 growers.retain(|grower| 4 * grower.bytes_per_step > growth);
                 return Ok(Some(growth_warning(device, growth, live, &growers)));
             }

@@ -1,7 +1,7 @@
 //! The ways to look at who holds memory: `holders`, `why`, and a glance at the moment of a failure.
 
 use elbowroom_core::Device;
-use elbowroom_holders::{Block, Holder, Moment, Routes, attribute, step_input};
+use elbowroom_holders::{BestPaths, Block, Holder, Moment, attribute, step_input};
 use elbowroom_report::{holders_answer, why_answer};
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -78,7 +78,7 @@ pub fn fill_gaps(py: Python<'_>, asker: Asker, unwound: Vec<Py<PyAny>>, moment: 
         return Ok(Vec::new());
     }
     let found = self::moment(py, Plan { asker, unwound, ..Plan::new(Reach::Everything, blocks) })?.holders;
-    moment.fill_gaps(found.clone());
+    moment.add_explained(found.clone());
     Ok(found)
 }
 
@@ -154,7 +154,7 @@ pub fn why(tensor: &Bound<'_, PyAny>) -> PyResult<Shown> {
     drop(torch);
     let addresses: Vec<_> = storages.iter().map(|storage| (Device::at(storage.device), storage.address)).collect();
     let plan = Plan { takes_others: true, ..Plan::new(Reach::Everything, live_blocks(py)?) };
-    let explain = |routes: &Routes, names: &mut dyn elbowroom_holders::Names| {
+    let explain = |routes: &BestPaths, names: &mut dyn elbowroom_holders::Names| {
         let lies_in = |block: &Block, &(device, address)| {
             device == block.device && (block.address..block.address + block.bytes).contains(&address)
         };

@@ -199,7 +199,7 @@ impl Meter {
         let Excess { moment, frame, .. } = std::mem::take(&mut *self.stopped.as_ref()?.excess.try_lock().ok()?);
         let mut moment = moment?;
         unless_failed(py, looking::fill_gaps(py, Asker::this_thread(), frame.into_iter().collect(), &mut moment));
-        Some(Shown::of(&elbowroom_report::peak_page(&moment.holders)))
+        Some(Shown::of(&elbowroom_report::peak_holders(&moment.holders)))
     }
 }
 

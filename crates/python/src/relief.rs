@@ -52,7 +52,7 @@ impl Relief for ProcessRelief {
     }
 
     fn may_have_old_garbage(&self) -> bool {
-        self.moment().is_none_or(|moment| moment.has_old_gaps())
+        self.moment().is_none_or(|moment| moment.needs_full_walk_for_old_blocks())
     }
 
     fn may_spill(&self) -> bool {

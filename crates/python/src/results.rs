@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use elbowroom_core::{Budget, Bytes, Size};
-use elbowroom_report::{Answer, Cell, Page, Report, cells_svg, cells_text, escape, with_ranks};
+use elbowroom_report::{Answer, Cell, Document, Report, cells_svg, cells_text, escape, with_ranks};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 /// Three strings, so that returning one gives the collector no cause to run.
@@ -15,14 +15,14 @@ pub struct Shown {
 }
 
 impl Shown {
-    pub fn of(page: &Page) -> Self {
+    pub fn of(page: &Document) -> Self {
         Self { json: "{}".into(), text: page.text(), html: page.html() }
     }
 }
 
 impl From<Answer> for Shown {
     fn from(answer: Answer) -> Self {
-        Self { json: answer.data.to_string(), ..Self::of(&answer.page) }
+        Self { json: answer.data.to_string(), ..Self::of(&answer.document) }
     }
 }
 
@@ -37,7 +37,7 @@ enum Part {
 impl Shown {
     #[new]
     fn new(json: String, parts: Vec<Part>) -> PyResult<Self> {
-        let mut page = Page::default();
+        let mut page = Document::default();
         for part in parts {
             match part {
                 Part::Line(line) => page.line(line),

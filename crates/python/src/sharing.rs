@@ -10,7 +10,7 @@ use std::{
     time::SystemTime,
 };
 
-use elbowroom_backend::{Arrival, Import, Shares, offer};
+use elbowroom_backend::{Import, IncomingBlock, SharedBlocks, serve_blocks};
 use elbowroom_core::{Address, Fault, Locked, Page, Share};
 
 use crate::devices;
@@ -39,7 +39,7 @@ fn allocator_of(address: Address) -> Result<Locked<'static>, Fault> {
 
 struct OwnBlocks;
 
-impl Shares for OwnBlocks {
+impl SharedBlocks for OwnBlocks {
     fn pages(&self, share: Share) -> Result<Vec<Page>, Fault> {
         allocator_of(share.address)?.shared_pages(share)
     }
@@ -60,7 +60,7 @@ pub fn share(address: Address) -> Result<(String, u64), Fault> {
         // Containers may share the socket namespace and repeat a process number.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         let name = format!("elbowroom-{}-{now}", std::process::id());
-        offer(&name, &OwnBlocks).map(|()| name).map_err(|error| format!("{error}. Send tensor.cpu()"))
+        serve_blocks(&name, &OwnBlocks).map(|()| name).map_err(|error| format!("{error}. Send tensor.cpu()"))
     });
     let socket = socket.as_ref().map_err(|cause| failure("sent to", cause))?;
     let shared = allocator_of(address)?.share(address);
@@ -75,7 +75,7 @@ pub fn open(device: i32, handle: &str) -> Result<Address, Fault> {
     };
     let open = || {
         let (socket, share) = parse().ok_or("another version of elbowroom sent it. Use the same in both")?;
-        let arrival = Arrival::request(socket, share).map_err(|error| error.to_string())?;
+        let arrival = IncomingBlock::request(socket, share).map_err(|error| error.to_string())?;
         let peers = received().peers.get(&device).cloned().unwrap_or_default();
         Import::open(device, &peers, arrival).map_err(|fault| fault.to_string())
     };

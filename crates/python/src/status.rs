@@ -6,14 +6,14 @@ use std::{
 };
 
 use elbowroom_core::Device;
-use elbowroom_status::{Survey, Surveyor};
+use elbowroom_status::{MachineStatus, StatusReader};
 use pyo3::prelude::*;
 
 use crate::{devices, publishing, results::Shown};
 
-fn survey(python: &Path) -> Survey {
+fn survey(python: &Path) -> MachineStatus {
     let own: Vec<_> = publishing::sample().into_iter().map(|(usage, _)| usage).collect();
-    Surveyor::new(python).survey(&own).visible()
+    StatusReader::new(python).read(&own).visible()
 }
 
 #[pyfunction]

@@ -1,20 +1,20 @@
 //! The native side of `TokenStream`.
 
-use elbowroom_tokens::{Epoch, Stream};
+use elbowroom_tokens::{Epoch, TokenStream};
 use pyo3::{
     exceptions::{PyIndexError, PyValueError},
     prelude::*,
 };
 
 #[pyclass(frozen)]
-pub struct TokenIndex(Stream);
+pub struct TokenIndex(TokenStream);
 
 #[pymethods]
 impl TokenIndex {
     #[new]
     fn new(lengths: &Bound<'_, PyAny>, window: u64, rows: u64) -> PyResult<Self> {
         let lengths = lengths.try_iter()?.map(|length| length?.extract::<u64>()).collect::<PyResult<_>>()?;
-        Stream::new(lengths, window, rows).map(Self).map_err(|unfit| PyValueError::new_err(unfit.to_string()))
+        TokenStream::new(lengths, window, rows).map(Self).map_err(|unfit| PyValueError::new_err(unfit.to_string()))
     }
 
     #[getter]

@@ -10,7 +10,7 @@ const WIDEST_COLUMN: usize = 56;
 /// A result as data and as it prints.
 pub struct Answer {
     pub data: Value,
-    pub page: Page,
+    pub document: Document,
 }
 
 enum Part {
@@ -19,9 +19,9 @@ enum Part {
 }
 
 #[derive(Default)]
-pub struct Page(Vec<Part>);
+pub struct Document(Vec<Part>);
 
-impl Page {
+impl Document {
     pub fn line(&mut self, text: impl Into<String>) -> &mut Self {
         self.0.push(Part::Line(text.into()));
         self
@@ -115,11 +115,15 @@ mod tests {
     #[test]
     fn numbers_go_right_empty_columns_go_and_names_stay_text() {
         let rows = [["1.0 MiB", "", "<b>\x1b"], ["12.5 MiB", "", "x"]].map(|row| row.map(String::from).to_vec());
-        let mut page = Page::default();
-        page.line("a & b").table(&["Size", "Origin", "Path"], rows.to_vec());
-        assert_eq!(page.text(), "a & b\n      Size  Path\n   1.0 MiB  <b>\u{fffd}\n  12.5 MiB  x");
-        assert!(page.html().contains("a &amp; b") && page.html().contains("&lt;b&gt;") && !page.html().contains("<b>"));
-        let html = page.line("  $x$").html();
+        let mut document = Document::default();
+        document.line("a & b").table(&["Size", "Origin", "Path"], rows.to_vec());
+        assert_eq!(document.text(), "a & b\n      Size  Path\n   1.0 MiB  <b>\u{fffd}\n  12.5 MiB  x");
+        assert!(
+            document.html().contains("a &amp; b")
+                && document.html().contains("&lt;b&gt;")
+                && !document.html().contains("<b>")
+        );
+        let html = document.line("  $x$").html();
         assert!(html.contains("mathjax_ignore") && html.contains("2ch\">$x$"));
     }
 }

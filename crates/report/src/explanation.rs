@@ -9,9 +9,9 @@ const MOST_ROWS: usize = 6;
 /// A row under this share of the live bytes is left out.
 const SMALLEST_ROW: u64 = 50;
 
-/// What the card has lost to other processes.
+/// The GPU memory that other processes use.
 #[derive(Clone, Debug, Default)]
-pub struct Crowd {
+pub struct OtherProcesses {
     /// Each one's pid and size, as far as the driver tells.
     pub processes: Vec<(u32, u64)>,
     pub bytes: u64,
@@ -26,21 +26,21 @@ pub struct Explanation {
 
 impl Explanation {
     /// `is_absurd` says that the request could not have fitted even in an empty device.
-    pub fn new(diagnosis: Option<&Diagnosis>, crowd: Option<&Crowd>, is_absurd: bool) -> Self {
+    pub fn new(diagnosis: Option<&Diagnosis>, others: Option<&OtherProcesses>, is_absurd: bool) -> Self {
         let (mut rows, mut verdicts, mut remedies) = (Vec::new(), Vec::<String>::new(), Vec::new());
         if is_absurd {
             verdicts.push("This one request is larger than the whole limit, so freeing memory cannot help.".into());
             remedies
                 .push("checking the shapes at the failing line, for a wrong size or an unintended broadcast".into());
         }
-        if let Some(crowd) = crowd.filter(|_| !is_absurd) {
-            let named = crowd.processes.iter().take(3);
+        if let Some(others) = others.filter(|_| !is_absurd) {
+            let named = others.processes.iter().take(3);
             rows.extend(named.clone().map(|(pid, bytes)| (*bytes, format!("another process, pid {pid}"))));
             let pids: Vec<_> = named.map(|process| process.0.to_string()).collect();
             verdicts.push(match pids.len() {
-                0 => format!("Another process, or a library outside torch, has {} of the card.", Bytes(crowd.bytes)),
-                1 => format!("Another process has {} of the card.", Bytes(crowd.bytes)),
-                _ => format!("Other processes have {} of the card.", Bytes(crowd.bytes)),
+                0 => format!("Another process, or a library outside torch, has {} of the card.", Bytes(others.bytes)),
+                1 => format!("Another process has {} of the card.", Bytes(others.bytes)),
+                _ => format!("Other processes have {} of the card.", Bytes(others.bytes)),
             });
             let which = if pids.is_empty() { "the other process".into() } else { format!("pid {}", pids.join(", ")) };
             remedies.push(format!("stopping {which}, or another GPU"));
@@ -64,7 +64,9 @@ impl Explanation {
                 });
                 let holders = diagnosis.rows.iter().filter(|row| row.verdict == culprit).flat_map(|row| &row.holder);
                 let remedy = |holder: &Holder| match (culprit, holder.cause) {
-                    (Verdict::Growing, Cause::Variable) => format!("keeping what {} gathers on the CPU", holder.handle),
+                    (Verdict::Growing, Cause::Variable) => {
+                        format!("keeping what {} gathers on the CPU", holder.drop_path)
+                    }
                     _ => fix(holder),
                 };
                 let mut fixes = holders.filter(|holder| holder.kind != Kind::Gradients).map(remedy);

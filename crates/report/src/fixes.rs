@@ -4,9 +4,9 @@ use elbowroom_holders::{Cause, Holder, Kind};
 
 /// A phrase that can follow "Try:".
 pub fn fix(holder: &Holder) -> String {
-    let Holder { handle, .. } = holder;
+    let Holder { drop_path, .. } = holder;
     // What follows the last arrow is the name in the user's own function.
-    let name = handle.rsplit(" → ").next().unwrap_or(handle);
+    let name = drop_path.rsplit(" → ").next().unwrap_or(drop_path);
     match holder.cause {
         Cause::Variable if holder.kind == Kind::Gradients => format!("zero_grad(set_to_none=True) for {name}"),
         Cause::Variable if holder.kind == Kind::OptimizerState => {
@@ -26,7 +26,7 @@ pub fn fix(holder: &Holder) -> String {
         Cause::Cache => format!("{name}.cache_clear(), and no lru_cache on methods or tensors"),
         Cause::Output => "%reset -f out, and a semicolon at the end of such cells".into(),
         Cause::Hook => "calling remove() on the handle that registering the hook returned".into(),
-        Cause::Traceback if handle.starts_with("sys.last_") => {
+        Cause::Traceback if drop_path.starts_with("sys.last_") => {
             "sys.last_value = sys.last_traceback = sys.last_exc = None".into()
         }
         Cause::Traceback => "keeping str(error) instead of the exception, whose traceback holds every local".into(),

@@ -3,20 +3,20 @@
 use elbowroom_core::{Bound, Bytes, Device, Shortfall};
 use elbowroom_holders::Diagnosis;
 
-use crate::{Crowd, Explanation};
+use crate::{Explanation, OtherProcesses};
 
 /// Starts with PyTorch's own words, which Accelerate and Lightning look for.
 pub fn out_of_memory(
     device: Device,
     shortfall: &Shortfall,
     diagnosis: Option<&Diagnosis>,
-    crowd: Option<&Crowd>,
+    others: Option<&OtherProcesses>,
 ) -> String {
     let opening = match device {
         Device::Cpu => "DefaultCPUAllocator: can't allocate memory.",
         Device::Cuda(_) => "CUDA out of memory.",
     };
-    let Explanation { text, mut remedies } = Explanation::new(diagnosis, crowd, shortfall.is_absurd());
+    let Explanation { text, mut remedies } = Explanation::new(diagnosis, others, shortfall.is_absurd());
     if remedies.is_empty() {
         remedies.push("a smaller batch; dropping tensors that are no longer needed".into());
     }
@@ -76,12 +76,12 @@ mod tests {
 
     #[test]
     fn another_process_is_named_unless_the_request_is_absurd() {
-        let crowd = Crowd { processes: vec![(4242, 6 * GIB)], bytes: 6 * GIB };
+        let others = OtherProcesses { processes: vec![(4242, 6 * GIB)], bytes: 6 * GIB };
         let shortfall = Shortfall { bound: Bound::Capacity(8 * GIB), live: GIB, ..FULL };
-        let message = out_of_memory(Device::Cuda(0), &shortfall, None, Some(&crowd));
+        let message = out_of_memory(Device::Cuda(0), &shortfall, None, Some(&others));
         assert!(message.contains("6.00 GiB  another process, pid 4242") && message.contains("stopping pid 4242"));
         let message =
-            out_of_memory(Device::Cuda(0), &Shortfall { requested: 900 * GIB, ..shortfall }, None, Some(&crowd));
+            out_of_memory(Device::Cuda(0), &Shortfall { requested: 900 * GIB, ..shortfall }, None, Some(&others));
         assert!(message.contains("This one request") && !message.contains("4242"), "{message}");
     }
 }

@@ -9,6 +9,6 @@ mod reader;
 mod text;
 
 pub use cuda_numbering::visible_gpus;
-pub use machine_status::Survey;
+pub use machine_status::MachineStatus;
 pub use probe::{Probed, probe};
-pub use reader::{Surveyor, cuda_order};
+pub use reader::{StatusReader, cuda_order};

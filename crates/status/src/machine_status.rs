@@ -1,4 +1,4 @@
-//! Joins what the driver, the kernel and the processes themselves say.
+//! Each GPU's memory and processes, joined from what the driver, the kernel and the processes themselves say.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -15,9 +15,9 @@ const LARGEST_CONTEXT: u64 = GIB;
 const ELSEWHERE: u64 = 4;
 const LONG_IDLE_SECONDS: u64 = 600;
 
-/// What is known of a process apart from the driver's word.
+/// What is known of a process apart from what the driver says.
 #[derive(Clone, Debug, Default)]
-pub struct Facts {
+pub struct ProcessInfo {
     pub user: String,
     pub command: String,
     pub is_orphan: bool,
@@ -55,20 +55,20 @@ pub struct GpuStatus {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Survey {
+pub struct MachineStatus {
     version: u32,
     pub(crate) devices: Vec<GpuStatus>,
     /// Why there are none.
     pub(crate) reason: Option<String>,
 }
 
-impl Survey {
+impl MachineStatus {
     pub(crate) fn empty(reason: String) -> Self {
         Self { version: FORMAT_VERSION, devices: Vec::new(), reason: Some(reason) }
     }
 
     /// `numbered` has the GPUs by CUDA ordinal.
-    pub(crate) fn new(gpus: &[Gpu], numbered: &[Option<&Gpu>], facts: &BTreeMap<u32, Facts>) -> Self {
+    pub(crate) fn new(gpus: &[Gpu], numbered: &[Option<&Gpu>], infos: &BTreeMap<u32, ProcessInfo>) -> Self {
         if gpus.is_empty() {
             return Self::empty("the NVIDIA driver finds none".into());
         }
@@ -82,7 +82,7 @@ impl Survey {
                 total_bytes: gpu.memory.map(|memory| memory.total),
                 used_bytes: gpu.memory.map(|memory| memory.used),
                 free_bytes: gpu.memory.map(|memory| memory.free),
-                processes: processes(gpu, gpus, facts),
+                processes: processes(gpu, gpus, infos),
             }
         };
         Self { version: FORMAT_VERSION, devices: gpus.iter().map(describe).collect(), reason: None }
@@ -117,33 +117,33 @@ impl Survey {
     }
 }
 
-fn processes(gpu: &Gpu, gpus: &[Gpu], facts: &BTreeMap<u32, Facts>) -> Vec<ProcessStatus> {
+fn processes(gpu: &Gpu, gpus: &[Gpu], infos: &BTreeMap<u32, ProcessInfo>) -> Vec<ProcessStatus> {
     let uuid = uuid_number(gpu);
-    let usage_of = |facts: &Facts| facts.usages.iter().find(|usage| Some(usage.uuid) == uuid).copied();
+    let usage_of = |info: &ProcessInfo| info.usages.iter().find(|usage| Some(usage.uuid) == uuid).copied();
     let entries = |pid| gpus.iter().flat_map(|gpu| &gpu.clients).filter(move |client| client.pid == pid);
     // The driver leaves out a forked worker, though it keeps its dead parent's memory taken. In some containers it
     // knows every process by another pid.
-    let is_missed = |&(&pid, facts): &(&u32, &Facts)| {
-        let holds_the_file = gpu.minor.is_some_and(|minor| facts.minors.contains(&minor));
+    let is_missed = |&(&pid, info): &(&u32, &ProcessInfo)| {
+        let holds_the_file = gpu.minor.is_some_and(|minor| info.minors.contains(&minor));
         let is_listed = gpu.clients.iter().any(|client| client.pid == pid);
-        !is_listed && (usage_of(facts).is_some() || facts.is_orphan && holds_the_file && entries(pid).count() == 0)
+        !is_listed && (usage_of(info).is_some() || info.is_orphan && holds_the_file && entries(pid).count() == 0)
     };
-    let missed = facts.iter().filter(is_missed).map(|(&pid, _)| GpuClient { pid, ..GpuClient::default() });
+    let missed = infos.iter().filter(is_missed).map(|(&pid, _)| GpuClient { pid, ..GpuClient::default() });
     let describe = |client: GpuClient| {
-        let facts = facts.get(&client.pid);
-        let usage = facts.and_then(usage_of);
+        let info = infos.get(&client.pid);
+        let usage = info.and_then(usage_of);
         let most = entries(client.pid).filter_map(|entry| entry.bytes).max().unwrap_or(0);
         ProcessStatus {
             pid: client.pid,
-            user: facts.map(|facts| facts.user.clone()),
-            command: facts.map(|facts| facts.command.clone()),
+            user: info.map(|info| info.user.clone()),
+            command: info.map(|info| info.command.clone()),
             used_bytes: client.bytes,
             live_bytes: usage.map(|usage| usage.live),
             cached_bytes: usage.map(|usage| usage.reserved.saturating_sub(usage.live.saturating_sub(usage.spilled))),
             spilled_bytes: usage.map(|usage| usage.spilled),
             context_bytes: usage.zip(client.bytes).map(|(usage, used)| used.saturating_sub(usage.reserved)),
             idle_seconds: usage.map(|usage| usage.idle_seconds),
-            orphaned: facts.is_some_and(|facts| facts.is_orphan),
+            orphaned: info.is_some_and(|info| info.is_orphan),
             idle: is_idle(&client, usage, most),
         }
     };
@@ -183,13 +183,13 @@ mod tests {
     fn the_split_adds_up_and_ones_own_cache_counts_as_room() {
         let gpus = [gpu(0, 300, vec![client(7, 700)]), gpu(1, 400, vec![]), gpu(2, 900, vec![])];
         let usage = GpuUsage { uuid: 0, live: 450, reserved: 600, spilled: 50, idle_seconds: 0 };
-        let facts = BTreeMap::from([(7, Facts { usages: vec![usage], ..Facts::default() })]);
-        let survey = Survey::new(&gpus, &[Some(&gpus[1]), Some(&gpus[0])], &facts);
-        let own = &survey.devices[0].processes[0];
+        let infos = BTreeMap::from([(7, ProcessInfo { usages: vec![usage], ..ProcessInfo::default() })]);
+        let status = MachineStatus::new(&gpus, &[Some(&gpus[1]), Some(&gpus[0])], &infos);
+        let own = &status.devices[0].processes[0];
         let split = [own.live_bytes, own.cached_bytes, own.spilled_bytes, own.context_bytes];
         assert_eq!(split, [450, 200, 50, 100].map(Some));
-        assert_eq!((survey.freest(7), survey.freest(8)), (Device::Cuda(1), Device::Cuda(0)));
-        assert_eq!(survey.visible().devices.iter().map(|gpu| gpu.index).collect::<Vec<_>>(), [1, 0]);
+        assert_eq!((status.freest(7), status.freest(8)), (Device::Cuda(1), Device::Cuda(0)));
+        assert_eq!(status.visible().devices.iter().map(|gpu| gpu.index).collect::<Vec<_>>(), [1, 0]);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Tells a worker that has outlived its job from a job that was merely left running, as by `nohup`.
+//! Finds workers that have outlived their job. A job that was only left running, as by `nohup`, is not one.
 
 use elbowroom_system::Process;
 

@@ -1,4 +1,4 @@
-//! Gathers what a survey is made of.
+//! Gathers the status from the driver, `/proc` and the processes themselves.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,36 +12,36 @@ use std::{
 use elbowroom_backend::{cuda_devices, start_cuda};
 use elbowroom_system::{Gpu, GpuUsage, Nvml, NvmlError, OpenFiles, Process, python_pids, read_usage};
 
-use crate::{Survey, cuda_numbering, machine_status::Facts, orphans, probe};
+use crate::{MachineStatus, cuda_numbering, machine_status::ProcessInfo, orphans, probe};
 
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub struct Surveyor<'a> {
+pub struct StatusReader<'a> {
     nvml: Result<Nvml, NvmlError>,
     python: &'a Path,
 }
 
-impl<'a> Surveyor<'a> {
+impl<'a> StatusReader<'a> {
     /// `python` is the interpreter that elbowroom is installed in.
     pub fn new(python: &'a Path) -> Self {
         Self { nvml: Nvml::open(), python }
     }
 
     /// `own` is this process's use, which is fresher than what it has published.
-    pub fn survey(&self, own: &[GpuUsage]) -> Survey {
+    pub fn read(&self, own: &[GpuUsage]) -> MachineStatus {
         let gpus = match &self.nvml {
             Ok(nvml) => nvml.gpus(),
-            Err(cause @ NvmlError::NotInstalled) => return Survey::empty(cause.to_string()),
-            Err(cause) => return Survey::empty(format!("{cause}. For a remedy, run `elbowroom doctor`")),
+            Err(cause @ NvmlError::NotInstalled) => return MachineStatus::empty(cause.to_string()),
+            Err(cause) => return MachineStatus::empty(format!("{cause}. For a remedy, run `elbowroom doctor`")),
         };
         let listed = gpus.iter().flat_map(|gpu| &gpu.clients).map(|client| client.pid);
         let pids: BTreeSet<_> = listed.chain(python_pids()).collect();
-        let mut facts: BTreeMap<_, _> = pids.into_iter().filter_map(|pid| Some((pid, process_info(pid)?))).collect();
-        if let Some(facts) = facts.get_mut(&process::id()) {
-            facts.usages = own.to_vec();
+        let mut infos: BTreeMap<_, _> = pids.into_iter().filter_map(|pid| Some((pid, process_info(pid)?))).collect();
+        if let Some(info) = infos.get_mut(&process::id()) {
+            info.usages = own.to_vec();
         }
-        Survey::new(&gpus, &self.numbered(&gpus), &facts)
+        MachineStatus::new(&gpus, &self.numbered(&gpus), &infos)
     }
 
     fn numbered<'g>(&self, gpus: &'g [Gpu]) -> Vec<Option<&'g Gpu>> {
@@ -77,9 +77,9 @@ pub fn cuda_order() -> String {
     devices.iter().map(|device| device.uuid.to_string()).collect::<Vec<_>>().join(" ")
 }
 
-fn process_info(pid: u32) -> Option<Facts> {
+fn process_info(pid: u32) -> Option<ProcessInfo> {
     let (process, files) = (Process::read(pid)?, OpenFiles::of(pid));
-    Some(Facts {
+    Some(ProcessInfo {
         user: process.user(),
         command: process.command(),
         is_orphan: orphans::is_orphan(&process, Process::read),

@@ -1,40 +1,39 @@
-//! A survey as it prints.
+//! What `elbowroom status` prints.
 
 use std::collections::BTreeSet;
 
 use elbowroom_core::Bytes;
-use elbowroom_report::{Answer, Page};
+use elbowroom_report::{Answer, Document};
 
-use crate::{
-    Survey,
-    machine_status::{GpuStatus, ProcessStatus},
-};
+use crate::machine_status::{GpuStatus, MachineStatus, ProcessStatus};
 
 const LONGEST_COMMAND: usize = 56;
 
-impl Survey {
+impl MachineStatus {
     pub fn answer(&self) -> Answer {
-        let mut page = Page::default();
+        let mut document = Document::default();
         if let Some(reason) = &self.reason {
-            page.line(format!("No GPU: {reason}."));
+            document.line(format!("No GPU: {reason}."));
         }
         for (at, gpu) in self.devices.iter().enumerate() {
             if at > 0 {
-                page.line("");
+                document.line("");
             }
             let header = ["PID", "User", "Used", "Live", "Cached", "Spilled", "Context", "Command"];
-            page.line(heading(gpu)).table(&header, gpu.processes.iter().map(row).collect());
+            document.line(heading(gpu)).table(&header, gpu.processes.iter().map(row).collect());
             for note in gpu.processes.iter().filter_map(idle_note) {
-                page.line(note);
+                document.line(note);
             }
         }
         let processes = self.devices.iter().flat_map(|gpu| &gpu.processes);
         let orphans: BTreeSet<_> = processes.filter(|process| process.orphaned).map(|process| process.pid).collect();
         if !orphans.is_empty() {
             let pids = orphans.iter().map(u32::to_string).collect::<Vec<_>>().join(" ");
-            page.line("").line(format!("Orphaned workers hold GPU memory after their job has ended. Try: kill {pids}"));
+            document
+                .line("")
+                .line(format!("Orphaned workers hold GPU memory after their job has ended. Try: kill {pids}"));
         }
-        Answer { data: serde_json::to_value(self).unwrap_or_default(), page }
+        Answer { data: serde_json::to_value(self).unwrap_or_default(), document }
     }
 }
 

@@ -7,4 +7,4 @@ mod shuffle;
 mod stream;
 
 pub use lengths::Lengths;
-pub use stream::{Epoch, Span, Stream, Unfit};
+pub use stream::{Epoch, ShapeError, Span, TokenStream};

@@ -9,7 +9,7 @@ use crate::{Lengths, shuffle::Shuffle};
 const MARK_EVERY: usize = 64;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Unfit {
+pub enum ShapeError {
     #[error("length and batch_size must each be at least 1")]
     EmptyBatch,
     #[error(
@@ -28,20 +28,20 @@ pub struct Span {
 }
 
 #[derive(Clone)]
-pub struct Stream {
+pub struct TokenStream {
     lengths: Arc<Lengths>,
     window: u64,
     rows: u64,
 }
 
-impl Stream {
-    pub fn new(lengths: Lengths, window: u64, rows: u64) -> Result<Self, Unfit> {
+impl TokenStream {
+    pub fn new(lengths: Lengths, window: u64, rows: u64) -> Result<Self, ShapeError> {
         let needed = u128::from(window) * u128::from(rows) + 1;
         if needed == 1 {
-            return Err(Unfit::EmptyBatch);
+            return Err(ShapeError::EmptyBatch);
         }
         if u128::from(lengths.total()) < needed {
-            return Err(Unfit::TooFewTokens { tokens: lengths.total(), rows, window, needed });
+            return Err(ShapeError::TooFewTokens { tokens: lengths.total(), rows, window, needed });
         }
         Ok(Self { lengths: Arc::new(lengths), window, rows })
     }
@@ -73,7 +73,7 @@ impl Stream {
 }
 
 pub struct Epoch {
-    stream: Stream,
+    stream: TokenStream,
     shuffle: Option<Shuffle>,
     marks: Vec<u64>,
 }
@@ -81,7 +81,7 @@ pub struct Epoch {
 impl Epoch {
     /// Row after row, each with one token more than the window: the last target. `None` past the last batch.
     pub fn batch(&self, number: u64) -> Option<Vec<Span>> {
-        let (Stream { window, rows, .. }, batches) = (&self.stream, self.stream.batches());
+        let (TokenStream { window, rows, .. }, batches) = (&self.stream, self.stream.batches());
         (number < batches).then(|| {
             let mut spans = Vec::new();
             for row in 0..*rows {
@@ -124,7 +124,7 @@ mod tests {
                 .map(|_| if random.f32() < empty_share { 0 } else { random.u64(..=longest) })
                 .collect();
             let (window, rows, total) = (random.usize(1..20), random.usize(1..6), lengths.iter().sum::<u64>() as usize);
-            let Ok(stream) = Stream::new(lengths.iter().copied().collect(), window as u64, rows as u64) else {
+            let Ok(stream) = TokenStream::new(lengths.iter().copied().collect(), window as u64, rows as u64) else {
                 assert!(total <= window * rows, "seed {seed}");
                 continue;
             };
@@ -146,16 +146,16 @@ mod tests {
 
     #[test]
     fn positions_go_past_32_bits() {
-        let stream = Stream::new([1 << 40, (1 << 40) + 1].into_iter().collect(), 4, 1).unwrap();
+        let stream = TokenStream::new([1 << 40, (1 << 40) + 1].into_iter().collect(), 4, 1).unwrap();
         let spans = [Span { text: 0, start: (1 << 40) - 4, end: 1 << 40 }, Span { text: 1, start: 0, end: 1 }];
         assert_eq!(stream.epoch(None, 0).batch((1 << 38) - 1).unwrap(), spans);
     }
 
     #[test]
     fn impossible_shapes_are_refused() {
-        let refusal = |window, rows| Stream::new([8].into_iter().collect(), window, rows).err();
-        assert_eq!(refusal(0, 2), Some(Unfit::EmptyBatch));
-        assert_eq!(refusal(4, 2), Some(Unfit::TooFewTokens { tokens: 8, rows: 2, window: 4, needed: 9 }));
+        let refusal = |window, rows| TokenStream::new([8].into_iter().collect(), window, rows).err();
+        assert_eq!(refusal(0, 2), Some(ShapeError::EmptyBatch));
+        assert_eq!(refusal(4, 2), Some(ShapeError::TooFewTokens { tokens: 8, rows: 2, window: 4, needed: 9 }));
         assert!(refusal(u64::MAX, u64::MAX).is_some() && refusal(7, 1).is_none());
     }
 }

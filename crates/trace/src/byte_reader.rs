@@ -19,19 +19,19 @@ const FREE_EXPANSION: u64 = 16 << 20;
 
 /// How much of a file has been read.
 #[derive(Clone)]
-pub struct Gauge {
+pub struct ReadProgress {
     consumed: Rc<Cell<u64>>,
     /// A pipe has none.
     pub file_bytes: Option<u64>,
 }
 
-impl Gauge {
+impl ReadProgress {
     pub fn share(&self) -> f64 {
         self.file_bytes.map_or(0.0, |total| (self.consumed.get() as f64 / total.max(1) as f64).min(1.0))
     }
 }
 
-struct Counted<R>(R, Gauge);
+struct Counted<R>(R, ReadProgress);
 
 impl<R: Read> Read for Counted<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -43,7 +43,7 @@ impl<R: Read> Read for Counted<R> {
 
 struct Gunzipped<R> {
     decoder: MultiGzDecoder<BufReader<R>>,
-    gauge: Gauge,
+    read_progress: ReadProgress,
     expanded: u64,
 }
 
@@ -57,7 +57,7 @@ impl<R: Read> Read for Gunzipped<R> {
             _ => error,
         })?;
         self.expanded += count as u64;
-        if self.expanded > FREE_EXPANSION + MOST_EXPANSION * self.gauge.consumed.get() {
+        if self.expanded > FREE_EXPANSION + MOST_EXPANSION * self.read_progress.consumed.get() {
             return Err(io::Error::other(format!(
                 "it expands more than {MOST_EXPANSION} times, as a decompression bomb does. If you trust it, gunzip it \
                  first"
@@ -75,13 +75,13 @@ fn peek<R: Read>(mut reader: R) -> io::Result<Peeked<R>> {
     Ok(Cursor::new(head).chain(reader))
 }
 
-pub struct Stream {
+pub struct ByteReader {
     content: Peeked<Box<dyn Read>>,
-    pub gauge: Gauge,
+    pub read_progress: ReadProgress,
     pub is_gzipped: bool,
 }
 
-impl Stream {
+impl ByteReader {
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
         let metadata = file.metadata()?;
@@ -92,15 +92,19 @@ impl Stream {
     }
 
     pub fn new(source: impl Read + 'static, file_bytes: Option<u64>) -> io::Result<Self> {
-        let gauge = Gauge { consumed: Rc::default(), file_bytes };
-        let raw = peek(Counted(source, gauge.clone()))?;
+        let read_progress = ReadProgress { consumed: Rc::default(), file_bytes };
+        let raw = peek(Counted(source, read_progress.clone()))?;
         let is_gzipped = raw.get_ref().0.get_ref().starts_with(&GZIP_MAGIC);
         let content: Box<dyn Read> = if is_gzipped {
-            Box::new(Gunzipped { decoder: MultiGzDecoder::new(BufReader::new(raw)), gauge: gauge.clone(), expanded: 0 })
+            Box::new(Gunzipped {
+                decoder: MultiGzDecoder::new(BufReader::new(raw)),
+                read_progress: read_progress.clone(),
+                expanded: 0,
+            })
         } else {
             Box::new(raw)
         };
-        Ok(Self { content: peek(content)?, gauge, is_gzipped })
+        Ok(Self { content: peek(content)?, read_progress, is_gzipped })
     }
 
     /// The first bytes of the content, which tell its kind.
@@ -109,7 +113,7 @@ impl Stream {
     }
 }
 
-impl Read for Stream {
+impl Read for ByteReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.content.read(buffer)
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use elbowroom_core::Device;
 use rustc_hash::FxHashMap;
 
-use crate::{Action, Change, CsvTrace, Details, Event, MOST_LIVE_BYTES, Row, Site, Source, TraceError};
+use crate::{Action, Change, CsvTrace, Details, Event, Row, Site, Source, TraceError, event::MOST_LIVE_BYTES};
 
 pub struct CsvSource {
     path: PathBuf,
@@ -15,7 +15,7 @@ pub struct CsvSource {
 
 impl CsvSource {
     pub fn new(path: &Path, trace: CsvTrace) -> Self {
-        Self { path: path.to_owned(), is_pipe: trace.gauge().file_bytes.is_none(), unread: Some(trace) }
+        Self { path: path.to_owned(), is_pipe: trace.read_progress().file_bytes.is_none(), unread: Some(trace) }
     }
 }
 

@@ -9,8 +9,9 @@ use std::{
 use csv::{ByteRecord, ReaderBuilder};
 
 use crate::{
-    PROGRESS_EVENTS, TraceError,
-    byte_reader::{Gauge, Stream},
+    TraceError,
+    byte_reader::{ByteReader, ReadProgress},
+    event::PROGRESS_EVENTS,
 };
 
 const BYTE_ORDER_MARK: char = '\u{feff}';
@@ -88,20 +89,20 @@ pub struct CsvTrace {
     record: ByteRecord,
     columns: Columns,
     header_line: u64,
-    gauge: Gauge,
+    read_progress: ReadProgress,
 }
 
 impl CsvTrace {
     pub fn open(path: &Path) -> Result<Self, TraceError> {
-        Self::new(Stream::open(path)?)
+        Self::new(ByteReader::open(path)?)
     }
 
     pub fn from_text(text: &str) -> Result<Self, TraceError> {
-        Self::new(Stream::new(Cursor::new(text.to_owned()), Some(text.len() as u64))?)
+        Self::new(ByteReader::new(Cursor::new(text.to_owned()), Some(text.len() as u64))?)
     }
 
-    pub(crate) fn new(inner: Stream) -> Result<Self, TraceError> {
-        let gauge = inner.gauge.clone();
+    pub(crate) fn new(inner: ByteReader) -> Result<Self, TraceError> {
+        let read_progress = inner.read_progress.clone();
         let mut text = BufReader::new(BoundedLines { inner, run: 0, quoted: false, previous: 0 });
         for header_line in 1..=MOST_TITLE_LINES {
             let mut line = Vec::new();
@@ -113,21 +114,21 @@ impl CsvTrace {
                     .has_headers(false)
                     .flexible(true)
                     .from_reader(Box::new(text) as Box<dyn Read>);
-                return Ok(Self { reader, record: ByteRecord::new(), columns, header_line, gauge });
+                return Ok(Self { reader, record: ByteRecord::new(), columns, header_line, read_progress });
             }
         }
         Err(TraceError::NoHeader)
     }
 
-    pub(crate) fn gauge(&self) -> &Gauge {
-        &self.gauge
+    pub(crate) fn read_progress(&self) -> &ReadProgress {
+        &self.read_progress
     }
 
     pub(crate) fn with_progress(self, progress: &mut dyn FnMut(f64)) -> impl Iterator<Item = Result<Row, TraceError>> {
-        let gauge = self.gauge.clone();
+        let read_progress = self.read_progress.clone();
         self.enumerate().map(move |(index, row)| {
             if index % PROGRESS_EVENTS == 0 {
-                progress(gauge.share());
+                progress(read_progress.share());
             }
             row
         })

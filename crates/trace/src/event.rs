@@ -5,6 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::TraceError;
 
+/// Sources refuse more, so that their readers can add sizes up without overflow.
+pub(crate) const MOST_LIVE_BYTES: u64 = 1 << 60;
+/// How many events pass between two reports of progress.
+pub(crate) const PROGRESS_EVENTS: usize = 1 << 14;
+
 /// An index into [`Details::sites`]. Site 0 is unknown.
 pub type SiteId = u32;
 
@@ -53,7 +58,7 @@ pub enum Change {
         message: String,
     },
     /// Who held the device's memory, largest first: after a failure, and at the end.
-    Holders(Vec<Held>),
+    Holders(Vec<HolderRecord>),
     /// Detail was dropped from here to the next event. Frees and allocations follow that bring the blocks up to date.
     Skipped(Skipped),
     /// A step ended. This and the next two concern every device.
@@ -71,8 +76,9 @@ pub struct Event {
     pub change: Change,
 }
 
+/// A holder, as a recording stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Held {
+pub struct HolderRecord {
     pub path: String,
     pub kind: String,
     pub live_bytes: u64,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::{
     CsvTrace, Source, TraceError,
-    byte_reader::Stream,
+    byte_reader::ByteReader,
     csv_source::CsvSource,
     recording::{MAGIC, Recording},
     snapshot::Snapshot,
@@ -29,26 +29,24 @@ pub fn open(path: &Path) -> Result<Box<dyn Source>, TraceError> {
 
 /// Whether the file starts as a recording, a pickle or a CSV trace does. It may yet be damaged, or of a later version.
 pub fn is_input(path: &Path) -> bool {
-    Stream::open(path).is_ok_and(|stream| {
-        stream.head().starts_with(&MAGIC)
-            || stream.head().first() == Some(&PICKLE_MAGIC)
-            || CsvTrace::new(stream).is_ok()
+    ByteReader::open(path).is_ok_and(|bytes| {
+        bytes.head().starts_with(&MAGIC) || bytes.head().first() == Some(&PICKLE_MAGIC) || CsvTrace::new(bytes).is_ok()
     })
 }
 
 /// Opens the file once, so that it may be a pipe, unless it is a recording.
 pub fn recognise(path: &Path) -> Result<Input, TraceError> {
-    let stream = Stream::open(path)?;
-    if stream.head().starts_with(&MAGIC) {
-        if stream.is_gzipped {
+    let bytes = ByteReader::open(path)?;
+    if bytes.head().starts_with(&MAGIC) {
+        if bytes.is_gzipped {
             return Err(TraceError::Refused("it is a gzipped recording. Gunzip it; it is compressed already".into()));
         }
         return Ok(Input::Events(Box::new(Recording::open(path)?)));
     }
-    let refusal = wrong_format::refusal(stream.head());
-    if stream.head().first() == Some(&PICKLE_MAGIC) {
-        return refusal.map_or_else(|| Ok(Input::Events(Box::new(Snapshot::new(stream)?))), Err);
+    let refusal = wrong_format::refusal(bytes.head());
+    if bytes.head().first() == Some(&PICKLE_MAGIC) {
+        return refusal.map_or_else(|| Ok(Input::Events(Box::new(Snapshot::new(bytes)?))), Err);
     }
     // A title above the header may look like anything, so the header is looked for first.
-    CsvTrace::new(stream).map(|trace| Input::Csv(Box::new(trace))).map_err(|error| refusal.unwrap_or(error))
+    CsvTrace::new(bytes).map(|trace| Input::Csv(Box::new(trace))).map_err(|error| refusal.unwrap_or(error))
 }

@@ -1,4 +1,4 @@
-//! Follows one device's totals through its events.
+//! Follows one device's live, reserved and spilled bytes through its events.
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -24,20 +24,20 @@ impl Levels {
 }
 
 /// `T` is what the caller keeps for each live block.
-pub struct Gauges<T = ()> {
+pub struct LevelTracker<T = ()> {
     blocks: FxHashMap<u64, (u64, T)>,
     /// Wide, so that the total is right again once an absurd block is freed.
     live: u128,
     levels: Levels,
 }
 
-impl<T> Default for Gauges<T> {
+impl<T> Default for LevelTracker<T> {
     fn default() -> Self {
         Self { blocks: FxHashMap::default(), live: 0, levels: Levels::default() }
     }
 }
 
-impl<T> Gauges<T> {
+impl<T> LevelTracker<T> {
     /// Returns the size and the note of the block that the change ended, if any.
     pub fn apply(&mut self, change: &Change, note: impl FnOnce() -> T) -> Option<(u64, T)> {
         let mut ended = None;

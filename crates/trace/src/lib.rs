@@ -16,15 +16,10 @@ mod wrong_format;
 
 pub use csv_trace::{Action, CsvTrace, Row};
 pub use error::TraceError;
-pub use event::{Change, Details, Event, Frame, Held, Phase, Site, SiteId, Skipped, Source};
+pub use event::{Change, Details, Event, Frame, HolderRecord, Phase, Site, SiteId, Skipped, Source};
 pub use input::{is_input, open};
-pub use levels::{Gauges, Levels};
+pub use levels::{LevelTracker, Levels};
 pub use recording::{
     Header, RecordingWriter, SMALLEST_LIMIT, check_recording_path, first_header, remove_finished_recording,
 };
 pub use replay::{Failure, Replay, StepCost, replay, replay_file};
-
-/// Sources refuse more, so that their readers can add sizes up without overflow.
-const MOST_LIVE_BYTES: u64 = 1 << 60;
-/// How many events pass between two reports of progress.
-const PROGRESS_EVENTS: usize = 1 << 14;

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::{
-    Action, Change, Event, Gauges, Row, Source, TraceError,
+    Action, Change, Event, LevelTracker, Row, Source, TraceError,
     input::{Input, recognise},
 };
 
@@ -115,12 +115,12 @@ fn replay_source(source: &mut dyn Source, limits: Limits, progress: &mut dyn FnM
 }
 
 fn live_peaks(source: &mut dyn Source, progress: &mut dyn FnMut(f64)) -> Result<BTreeMap<Device, u64>, TraceError> {
-    let mut devices = BTreeMap::<Device, (Gauges, u64)>::new();
+    let mut devices = BTreeMap::<Device, (LevelTracker, u64)>::new();
     let mut follow = |event: &Event| {
         if matches!(event.change, Change::Alloc { .. } | Change::Free { .. }) {
-            let (gauges, peak) = devices.entry(event.device).or_default();
-            gauges.apply(&event.change, || ());
-            *peak = gauges.levels().live_bytes.max(*peak);
+            let (tracker, peak) = devices.entry(event.device).or_default();
+            tracker.apply(&event.change, || ());
+            *peak = tracker.levels().live_bytes.max(*peak);
         }
     };
     source.read(&mut follow, progress)?;

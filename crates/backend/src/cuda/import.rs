@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use elbowroom_core::{Address, Backend, Fault, Page, Tier};
 
 use super::{Cuda, api};
-use crate::Arrival;
+use crate::IncomingBlock;
 
 pub struct Import {
     cuda: Cuda,
@@ -13,12 +13,12 @@ pub struct Import {
 }
 
 impl Import {
-    pub fn open(ordinal: i32, peers: &[i32], mut arrival: Arrival) -> Result<Self, Fault> {
+    pub fn open(ordinal: i32, peers: &[i32], mut incoming: IncomingBlock) -> Result<Self, Fault> {
         let mut import = Self { cuda: Cuda::open(ordinal)?, pages: Vec::new() };
         let cuda = &mut import.cuda;
         let _entered = cuda.enter(ordinal)?;
-        let mut at = cuda.reserve(arrival.bytes)?;
-        while let Some((descriptor, bytes)) = arrival.next_page().map_err(|error| Fault::Failed(error.to_string()))? {
+        let mut at = cuda.reserve(incoming.bytes)?;
+        while let Some((descriptor, bytes)) = incoming.next_page().map_err(|error| Fault::Failed(error.to_string()))? {
             let (mut page, descriptor) = (Page { handle: 0, bytes, tier: Tier::Device }, descriptor.as_raw_fd() as u64);
             call!(cuda.api, cuMemImportFromShareableHandle(&mut page.handle, descriptor, api::HANDLE_DESCRIPTOR))?;
             cuda.map(at, page).inspect_err(|_| drop(cuda.destroy(page)))?;

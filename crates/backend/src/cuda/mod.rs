@@ -7,6 +7,7 @@ use std::{
     ffi::c_int,
     ops::Range,
     os::fd::{FromRawFd, OwnedFd},
+    thread::JoinHandle,
 };
 
 use api::{Access, AllocationProperties, Api, Handle, Location};
@@ -33,7 +34,15 @@ mod import;
 mod stalls;
 pub use devices::{CudaDevice, cuda_devices, other_processes, start_cuda};
 pub use import::Import;
-use stalls::Stalls;
+
+/// What the waits in `stalls` remember.
+#[derive(Default)]
+struct Stalls {
+    count: u32,
+    /// The work that had stalled last time. Until it ends, nothing is waited for.
+    event: Option<Event>,
+    thread: Option<JoinHandle<Result<(), Fault>>>,
+}
 
 /// Makes a context current, and lets this thread call the driver while another captures a graph.
 struct Entered {

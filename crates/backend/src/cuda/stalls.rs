@@ -4,7 +4,7 @@
 //! launch. Giving up early is always safe: the caller then uses spill pages instead.
 
 use std::{
-    thread::{self, JoinHandle},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -18,14 +18,6 @@ const PATIENCE: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(1
 const DEADLINE: Duration = Duration::from_secs(20);
 const SPINNING: Duration = Duration::from_millis(5);
 const NAP: Duration = Duration::from_micros(50);
-
-#[derive(Default)]
-pub(super) struct Stalls {
-    count: u32,
-    /// The work that had stalled last time. Until it ends, nothing is waited for.
-    event: Option<Event>,
-    thread: Option<JoinHandle<Result<(), Fault>>>,
-}
 
 impl Cuda {
     pub(super) fn await_event(&mut self, event: Event, own: Option<Stream>) -> Result<bool, Fault> {

@@ -11,7 +11,7 @@ use std::sync::{
 
 use elbowroom_core::{Allocator, Device, LiveBlock};
 use elbowroom_holders::Holder;
-use elbowroom_trace::{Change, Event, Held, Phase};
+use elbowroom_trace::{Change, Event, HolderRecord, Phase};
 use pyo3::prelude::*;
 
 use queue::{Queue, allocation};
@@ -143,7 +143,7 @@ fn take_events(id: u64, events: &mut Vec<Event>) -> bool {
 }
 
 fn holders_change(device: Device, holders: &[Holder]) -> Change {
-    let held = |holder: &Holder| Held {
+    let held = |holder: &Holder| HolderRecord {
         path: holder.path.clone(),
         kind: holder.kind.name().into(),
         live_bytes: holder.bytes,

@@ -16,7 +16,7 @@ mod work;
 use std::{collections::VecDeque, rc::Rc};
 
 use elbowroom_core::{Bytes, MIB};
-use elbowroom_holders::{Block, Class, Names, Node, ROOT, Routes, Scan, Step};
+use elbowroom_holders::{BestPaths, Block, Class, Link, Names, Node, ROOT, Scan};
 use pyo3::{
     exceptions::PyMemoryError,
     ffi::{self, PyObject},
@@ -80,7 +80,7 @@ pub struct Walker<'py> {
     torch: Torch<'py>,
     blocks: blocks::Blocks,
     /// The steps from the root, and from native holders.
-    entrances: FxHashMap<Node, Step>,
+    entrances: FxHashMap<Node, Link>,
     namespaces: FxHashSet<Node>,
     /// elbowroom's own running frames. What they were passed is not held by the program.
     own_frames: FxHashSet<Node>,
@@ -104,10 +104,10 @@ impl Drop for Walker<'_> {
 }
 
 /// Walks, and hands the result to `use_routes` while the objects can still be named.
-pub fn walk<T>(py: Python<'_>, plan: Plan, use_routes: impl FnOnce(&Routes, &mut dyn Names) -> T) -> PyResult<T> {
+pub fn walk<T>(py: Python<'_>, plan: Plan, use_routes: impl FnOnce(&BestPaths, &mut dyn Names) -> T) -> PyResult<T> {
     let _pause = CollectorPause::new(py);
     let mut walker = scanned(py, plan)?;
-    let routes = Routes::new(std::mem::take(&mut walker.scan));
+    let routes = BestPaths::new(std::mem::take(&mut walker.scan));
     Ok(use_routes(&routes, &mut walker))
 }
 

@@ -1,6 +1,6 @@
 //! Says how one object refers to another. It is asked only along the paths that are reported.
 
-use elbowroom_holders::{Cause, Class, Key, Names, Node, ROOT, Step};
+use elbowroom_holders::{Cause, Class, Key, Link, Names, Node, ROOT};
 use pyo3::{
     ffi::PyObject,
     prelude::*,
@@ -19,10 +19,10 @@ use crate::{interned::intern, interpreter, interruption::unless_failed};
 const LONGEST_KEY: usize = 40;
 
 /// The steps to the objects wanted. The first that is offered for each is kept.
-struct Found(FxHashMap<*mut PyObject, Option<Step>>);
+struct Found(FxHashMap<*mut PyObject, Option<Link>>);
 
 impl Found {
-    fn offer(&mut self, object: *mut PyObject, step: impl FnOnce() -> Step) {
+    fn offer(&mut self, object: *mut PyObject, step: impl FnOnce() -> Link) {
         if let Some(slot @ None) = self.0.get_mut(&object) {
             *slot = Some(step());
         }
@@ -33,29 +33,29 @@ impl Found {
     }
 }
 
-fn arrow(text: impl Into<String>) -> Step {
-    Step::Arrow(text.into(), Cause::Variable)
+fn arrow(text: impl Into<String>) -> Link {
+    Link::Arrow(text.into(), Cause::Variable)
 }
 
 impl Names for Walker<'_> {
-    fn steps(&mut self, before: Node, from: Node, to: &[Node]) -> Vec<Step> {
+    fn links(&mut self, before: Node, from: Node, to: &[Node]) -> Vec<Link> {
         let Some(info) = self.info(from) else {
-            let entrance = |node| self.entrances.get(node).filter(|_| from == ROOT).cloned().unwrap_or(Step::Silent);
+            let entrance = |node| self.entrances.get(node).filter(|_| from == ROOT).cloned().unwrap_or(Link::Silent);
             return to.iter().map(entrance).collect();
         };
         let mut found = Found(to.iter().map(|&node| (self.objects[node as usize].as_ptr(), None)).collect());
         self.offer_steps(before, from, &info, &mut found);
         let step = |&node: &Node| {
             let named = found.0[&self.objects[node as usize].as_ptr()].clone();
-            let Some(target) = self.info(node) else { return Step::Silent };
+            let Some(target) = self.info(node) else { return Link::Silent };
             match (info.class, target.class) {
-                _ if self.members.contains(&node) => Step::Silent,
+                _ if self.members.contains(&node) => Link::Silent,
                 (_, Class::Frame) if info.class != Class::Generator => arrow(self.describe(node)),
-                (Class::Tensor, Class::Operation) => Step::Attribute("grad_fn".into()),
+                (Class::Tensor, Class::Operation) => Link::Attribute("grad_fn".into()),
                 (Class::Tensor, Class::Tensor) if named.is_none() => {
-                    Step::Attribute(if self.gradients.get(&from) == Some(&node) { "grad" } else { "_base" }.into())
+                    Link::Attribute(if self.gradients.get(&from) == Some(&node) { "grad" } else { "_base" }.into())
                 }
-                (Class::Operation, Class::Operation) => Step::Silent,
+                (Class::Operation, Class::Operation) => Link::Silent,
                 (Class::Operation, _) => named.unwrap_or_else(|| arrow(format!("<saved by {}>", info.name))),
                 _ => named.unwrap_or_else(|| self.unnamed_step(&info, &target, node)),
             }
@@ -85,12 +85,12 @@ impl Names for Walker<'_> {
 }
 
 impl<'py> Walker<'py> {
-    fn unnamed_step(&mut self, source: &TypeInfo<'py>, target: &TypeInfo<'py>, node: Node) -> Step {
+    fn unnamed_step(&mut self, source: &TypeInfo<'py>, target: &TypeInfo<'py>, node: Node) -> Link {
         let is_plumbing = matches!(source.name.as_str(), "cell" | "traceback");
         match target.class {
-            _ if is_plumbing => Step::Silent,
-            Class::Type => Step::Attribute("__class__".into()),
-            Class::Frame => Step::Silent,
+            _ if is_plumbing => Link::Silent,
+            Class::Type => Link::Attribute("__class__".into()),
+            Class::Frame => Link::Silent,
             _ => arrow(self.describe(node)),
         }
     }
@@ -121,21 +121,21 @@ impl<'py> Walker<'py> {
                     .filter(is_dict)
                     .collect::<Vec<_>>()
                     .into_iter()
-                    .for_each(|dict| found.offer(dict, || Step::Silent));
+                    .for_each(|dict| found.offer(dict, || Link::Silent));
             }
             Class::Function if info.name == "function" => {
                 let closure = object.getattr(intern!(self.py, "__closure__"));
                 closure
                     .into_iter()
-                    .for_each(|cells| found.offer(cells.as_ptr(), || Step::Arrow("closure".into(), Cause::Closure)));
+                    .for_each(|cells| found.offer(cells.as_ptr(), || Link::Arrow("closure".into(), Cause::Closure)));
             }
             _ => {}
         }
         match info.special {
             Some(Special::Array) => {
                 let (base, items) = array_referents(&object).unwrap_or_default();
-                base.into_iter().for_each(|base| found.offer(base.as_ptr(), || Step::Attribute("base".into())));
-                (0..).zip(items).for_each(|(at, item)| found.offer(item.as_ptr(), || Step::Key(Key::Index(at))));
+                base.into_iter().for_each(|base| found.offer(base.as_ptr(), || Link::Attribute("base".into())));
+                (0..).zip(items).for_each(|(at, item)| found.offer(item.as_ptr(), || Link::Key(Key::Index(at))));
             }
             Some(Special::ScriptModule) => {
                 let members = self.torch.script_members(&object);
@@ -149,7 +149,7 @@ impl<'py> Walker<'py> {
         let captured = is_closure.then(|| owner.getattr("__code__")?.getattr("co_freevars")?.extract::<Vec<String>>());
         let captured = captured.and_then(Result::ok).unwrap_or_default();
         for (at, item) in self.sequence(&object).into_iter().enumerate() {
-            found.offer(item, || captured.get(at).map_or(Step::Key(Key::Index(at as i64)), arrow));
+            found.offer(item, || captured.get(at).map_or(Link::Key(Key::Index(at as i64)), arrow));
         }
 
         let mut entries = raw::entries(&object);
@@ -161,10 +161,10 @@ impl<'py> Walker<'py> {
         }
         for (key, value) in &entries {
             found.offer(value.as_ptr(), || match raw::text(key) {
-                Some(name) if is_namespace => Step::Global(name),
+                Some(name) if is_namespace => Link::Global(name),
                 Some(name) if self.members.contains(&from) => member_step(name),
-                Some(name) if is_attributes => Step::Attribute(name),
-                _ => Step::Key(self.key(key)),
+                Some(name) if is_attributes => Link::Attribute(name),
+                _ => Link::Key(self.key(key)),
             });
         }
         entries.iter().for_each(|(key, _)| found.offer(key.as_ptr(), || arrow("<key>")));
@@ -172,7 +172,7 @@ impl<'py> Walker<'py> {
         for (name, field) in info.fields.iter().filter(|_| info.class != Class::Operation && info.name != "traceback") {
             raw::read(field, &object).into_iter().for_each(|value| {
                 found.offer(value.as_ptr(), || {
-                    if name == "__dict__" { Step::Silent } else { Step::Attribute(name.clone()) }
+                    if name == "__dict__" { Link::Silent } else { Link::Attribute(name.clone()) }
                 })
             });
         }
@@ -180,10 +180,10 @@ impl<'py> Walker<'py> {
         if let Some(dict) =
             (!found.is_complete() && info.class != Class::Type).then(|| raw::attributes(&object)).flatten()
         {
-            found.offer(dict.as_ptr(), || Step::Silent);
+            found.offer(dict.as_ptr(), || Link::Silent);
             for (key, value) in raw::entries(&dict) {
                 found.offer(value.as_ptr(), || {
-                    raw::text(&key).map_or_else(|| Step::Key(self.key(&key)), Step::Attribute)
+                    raw::text(&key).map_or_else(|| Link::Key(self.key(&key)), Link::Attribute)
                 });
             }
         }
@@ -224,8 +224,8 @@ impl<'py> Walker<'py> {
     }
 }
 
-fn member_step(name: String) -> Step {
-    name.parse().map_or(Step::Attribute(name), |index| Step::Key(Key::Index(index)))
+fn member_step(name: String) -> Link {
+    name.parse().map_or(Link::Attribute(name), |index| Link::Key(Key::Index(index)))
 }
 
 fn function_name(frame: &Object<'_>) -> String {
@@ -234,7 +234,7 @@ fn function_name(frame: &Object<'_>) -> String {
     name.ok().as_ref().and_then(raw::text).unwrap_or_default()
 }
 
-fn offer_locals(frame: &Object<'_>, found: &mut Found, step: impl Fn(String) -> Step) {
+fn offer_locals(frame: &Object<'_>, found: &mut Found, step: impl Fn(String) -> Link) {
     for (name, value) in interpreter::locals(frame).unwrap_or_default() {
         found.offer(value, || step(name));
     }

@@ -1,7 +1,7 @@
 //! Holders inside torch that offer no way to list what they hold. Their blocks are known by their sizes.
 
 use elbowroom_core::Device;
-use elbowroom_holders::{Cause, Class, Node, ROOT, Step};
+use elbowroom_holders::{Cause, Class, Link, Node, ROOT};
 use rustc_hash::FxHashMap;
 
 use super::Walker;
@@ -43,8 +43,8 @@ impl Walker<'_> {
             let node = self.add(None, Class::Native);
             self.scan.graph.set_edges(node, held);
             self.scan.graph.set_edges(ROOT, &[self.scan.graph.edges(ROOT), &[node]].concat());
-            self.scan.tolls.insert((ROOT, node), TOLL);
-            self.entrances.insert(node, Step::Arrow(name.into(), cause));
+            self.scan.penalties.insert((ROOT, node), TOLL);
+            self.entrances.insert(node, Link::Arrow(name.into(), cause));
         }
     }
 }

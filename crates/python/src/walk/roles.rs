@@ -12,8 +12,8 @@ impl<'py> Walker<'py> {
     /// Has `member` be named through `home`. If it is a tensor, it and its block take the role `kind`.
     pub(super) fn adopt(&mut self, home: Node, member: &Object<'py>, kind: Kind) {
         let Some(node) = self.node(member) else { return };
-        let is_new = !self.scan.homes.contains_key(&node);
-        self.scan.homes.entry(node).or_insert(home);
+        let is_new = !self.scan.owners.contains_key(&node);
+        self.scan.owners.entry(node).or_insert(home);
         if self.scan.class(node) == Class::Tensor {
             let tensor = self.scan.tensors.entry(node).or_default();
             tensor.kind = tensor.kind.max(kind);
@@ -23,7 +23,7 @@ impl<'py> Walker<'py> {
             }
             for storage in storages {
                 let block = self.block_under(storage);
-                self.scan.homes.extend(block.map(|block| (block, node)));
+                self.scan.owners.extend(block.map(|block| (block, node)));
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Where a walk starts: every module's globals and every thread's frames.
 
 use elbowroom_core::Device;
-use elbowroom_holders::{Cause, Class, Node, ROOT, Step};
+use elbowroom_holders::{Cause, Class, Link, Node, ROOT};
 use pyo3::{
     prelude::*,
     types::{PyDict, PyModule},
@@ -118,8 +118,8 @@ impl<'py> Walker<'py> {
             _ => LIBRARY_MODULE,
         };
         self.scan.classes[node as usize] = Class::Namespace;
-        self.scan.tolls.insert((ROOT, node), toll);
-        self.entrances.insert(node, if toll == MAIN { Step::Silent } else { Step::Global(name) });
+        self.scan.penalties.insert((ROOT, node), toll);
+        self.entrances.insert(node, if toll == MAIN { Link::Silent } else { Link::Global(name) });
         if toll > SYS {
             return;
         }
@@ -133,7 +133,7 @@ impl<'py> Walker<'py> {
         for (entries, toll) in [(special, LIBRARY_MODULE), (private, PRIVATE_NAME), (public, 0)] {
             for (_, value) in entries {
                 let edge = self.node(&value).map(|value| ((node, value), toll));
-                self.scan.tolls.extend(edge);
+                self.scan.penalties.extend(edge);
             }
         }
     }
@@ -156,11 +156,11 @@ impl<'py> Walker<'py> {
         }
         let is_users = source == Source::User;
         let step = match thread {
-            Some(thread) => Step::Arrow(format!("thread '{thread}' → {function}()"), Cause::Thread),
-            None => Step::Arrow(format!("{function}()"), Cause::Variable),
+            Some(thread) => Link::Arrow(format!("thread '{thread}' → {function}()"), Cause::Thread),
+            None => Link::Arrow(format!("{function}()"), Cause::Variable),
         };
         self.entrances.insert(node, step);
-        self.scan.tolls.insert((ROOT, node), if is_users { USER_FRAME + depth } else { LIBRARY_FRAME });
+        self.scan.penalties.insert((ROOT, node), if is_users { USER_FRAME + depth } else { LIBRARY_FRAME });
 
         Ok(Some(Frame { node, code: code.as_ptr() as usize, function, is_users }))
     }

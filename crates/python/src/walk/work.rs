@@ -24,7 +24,7 @@ impl Walker<'_> {
                     self.scan.arguments = self.tensors_near(passed.collect());
                 }
                 is_inside |= is_call || owner.is_some_and(|owner| self.scan.class(owner) == Class::Optimizer);
-                self.scan.at_work.extend(owner);
+                self.scan.in_use.extend(owner);
                 self.scan.is_building |= owner.is_some() && matches!(frame.function.as_str(), "__init__" | "_apply");
                 if let Some(names) = mentions.get(&frame.code) {
                     self.note_mentioned(frame.node, &locals, names);
@@ -33,7 +33,7 @@ impl Walker<'_> {
                 if is_inside || (at >= innermost_users && innermost_users > 0) {
                     let tensors = self
                         .tensors_near(locals.iter().filter(|local| local.0 != "self").map(|local| local.1).collect());
-                    self.scan.at_work.extend(tensors);
+                    self.scan.in_use.extend(tensors);
                 }
             }
         }
@@ -57,7 +57,7 @@ impl Walker<'_> {
             .collect();
         found.extend(attributes);
         found.retain(|&node| matches!(self.scan.class(node), Class::Model | Class::Optimizer));
-        self.scan.mentioned.extend(found);
+        self.scan.used_by_loop.extend(found);
     }
 
     /// A frame's variables, seen through their cells.

@@ -7,7 +7,7 @@ use elbowroom_trace::analysis::Share;
 use serde::Serialize;
 
 use super::{
-    Report,
+    inputs::Report,
     phrases::{is_known, share_name},
 };
 

@@ -2,26 +2,26 @@
 
 use elbowroom_core::{Bytes, Device, MIB};
 use elbowroom_trace::{
-    Held, Phase,
+    HolderRecord, Phase,
     analysis::{Analysis, At, Failed, Kind, Moment, Share},
 };
 
 use super::{
-    Subject,
+    finding::{Finding, Topic},
+    inputs::InputDevice,
     phrases::{counted, duration, percent, share_name, split_advice, when},
-    run_findings::{Finding, Topic},
 };
 
 /// The default tolerance of `leaks`.
 const HARMLESS_GROWTH: u64 = 1024;
 const LEAST_WASTE: u64 = 32 * MIB;
 
-impl<'a> Subject<'a> {
+impl<'a> InputDevice<'a> {
     pub(super) fn findings(self) -> Vec<Finding<'a>> {
         [self.failure(), self.peak(), self.growth(), self.surge(), self.spilling(), self.collections(), self.waste()]
             .into_iter()
             .flatten()
-            .map(|finding| Finding { subject: Some(self), ..finding })
+            .map(|finding| Finding { input_device: Some(self), ..finding })
             .collect()
     }
 
@@ -33,7 +33,7 @@ impl<'a> Subject<'a> {
         when(&self.input.analysis, moment.at, moment.step, moment.phase)
     }
 
-    /// Tells of the last, which is the one that ends a job.
+    /// Describes the last failure, which is the one that ends a job.
     fn failure(self) -> Option<Finding<'a>> {
         let Failed { at, step, requested_bytes, levels, message, holders } = self.device.failures.last()?;
         let moment = self.moment(*at);
@@ -119,7 +119,7 @@ impl<'a> Subject<'a> {
     }
 
     /// The largest holder at the end that has its origin at `line`, if it could hold most of these bytes.
-    fn holder_of(self, line: &str, bytes: u64) -> Option<&'a Held> {
+    fn holder_of(self, line: &str, bytes: u64) -> Option<&'a HolderRecord> {
         // A line's name has its directory and its function too.
         let is_from_it = |origin: &String| format!("/{line} ").contains(&format!("/{origin} "));
         self.device.holders.iter().find(|held| held.live_bytes > bytes / 2 && held.origin.iter().any(is_from_it))
@@ -211,7 +211,7 @@ impl<'a> Subject<'a> {
             Kind::Weights => {
                 "weights in bfloat16 or quantized, sharding them, or deleting unused models and preloaded data"
             }
-            Kind::Lasting => "deleting what is no longer needed, or weights and optimizer state in lower precision",
+            Kind::LongLived => "deleting what is no longer needed, or weights and optimizer state in lower precision",
             Kind::Gradients => "freezing layers, LoRA, or sharding the gradients",
             Kind::OptimizerState => "an optimizer with less state, such as 8-bit Adam or Adafactor, or sharding it",
             Kind::Temporaries if moment.phase == Phase::Optimizer => "fused=True or foreach=False in the optimizer",
@@ -222,7 +222,7 @@ impl<'a> Subject<'a> {
             Kind::Temporaries => "computing the largest operation in chunks, or a smaller batch",
             Kind::Inputs => "smaller batches, and keeping data on the CPU until it is needed",
             Kind::Kept => "dropping what earlier steps left, or moving it to the CPU",
-            Kind::Passing => "a smaller batch, or activation checkpointing if this is training",
+            Kind::ShortLived => "a smaller batch, or activation checkpointing if this is training",
         })
     }
 }

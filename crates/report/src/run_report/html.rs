@@ -7,7 +7,7 @@ use elbowroom_trace::analysis::{Analysis, At, Moment, Share};
 use serde_json::{Value, json};
 
 use super::{
-    Input, Report, Subject, file_name,
+    inputs::{Input, InputDevice, Report, file_name},
     phrases::{extent, is_known, share_name, when},
 };
 
@@ -29,20 +29,21 @@ impl Report {
     }
 
     fn page_data(&self) -> Value {
-        let subjects: Vec<_> = self.run.subjects().chain(self.before.subjects()).collect();
-        let index_of =
-            |subject: Option<Subject>| subjects.iter().position(|each| subject.is_some_and(|it| it.is(*each)));
+        let devices: Vec<_> = self.run.devices().chain(self.before.devices()).collect();
+        let index_of = |input_device: Option<InputDevice>| {
+            devices.iter().position(|each| input_device.is_some_and(|it| it.is(*each)))
+        };
         let mut findings = Vec::new();
         for finding in self.findings() {
             let mut value = json!(finding);
-            value["device"] = json!(index_of(finding.subject));
+            value["device"] = json!(index_of(finding.input_device));
             findings.push(value);
         }
         let (mut names, mut inputs, mut devices) = (Names::default(), Vec::new(), Vec::new());
         for (prefix, run) in [("", &self.run), ("before: ", &self.before)] {
             for input in &run.0 {
                 for device in &input.analysis.devices {
-                    devices.push(device_data(Subject { input, device }, inputs.len(), prefix, &mut names));
+                    devices.push(device_data(InputDevice { input, device }, inputs.len(), prefix, &mut names));
                 }
                 inputs.push(input_data(input));
             }
@@ -108,13 +109,13 @@ fn input_data(Input { analysis, .. }: &Input) -> Value {
     })
 }
 
-fn device_data(subject: Subject, input: usize, prefix: &str, names: &mut Names) -> Value {
-    let (analysis, device) = (&subject.input.analysis, subject.device);
+fn device_data(input_device: InputDevice, input: usize, prefix: &str, names: &mut Names) -> Value {
+    let (analysis, device) = (&input_device.input.analysis, input_device.device);
     let points = || device.timeline.iter();
     let has_reserved = device.peak_reserved_bytes.is_some() && !device.is_reserved_replayed;
     let has_spilled = device.peak_spilled_bytes > 0;
     json!({
-        "label": format!("{prefix}{}", subject.label()),
+        "label": format!("{prefix}{}", input_device.label()),
         "input": input,
         "peakLive": device.peak_live_bytes,
         "peakReserved": device.peak_reserved_bytes,

@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::{Input, Report, Subject, phrases};
+use super::{
+    inputs::{Input, InputDevice, Report},
+    phrases,
+};
 
 /// Rises when a key is removed or changes its meaning.
 const VERSION: u32 = 1;
@@ -25,7 +28,7 @@ impl Report {
 fn input(input: &Input) -> Value {
     let device = |device| {
         let mut value = json!(device);
-        value["findings"] = json!(Subject { input, device }.findings());
+        value["findings"] = json!(InputDevice { input, device }.findings());
         value["peak"] = json!(device.peak());
         value
     };

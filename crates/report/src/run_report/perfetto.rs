@@ -8,10 +8,10 @@ use std::{
 };
 
 use elbowroom_core::Device;
-use elbowroom_trace::{Change, Details, Event, Gauges, Phase, Source, open};
+use elbowroom_trace::{Change, Details, Event, LevelTracker, Phase, Source, open};
 use serde_json::{Value, json};
 
-use super::{InputError, phrases::phase_name};
+use super::{inputs::InputError, phrases::phase_name};
 
 const STEPS: u32 = 1;
 const PHASES: u32 = 2;
@@ -68,7 +68,7 @@ struct Process<'a> {
     pid: usize,
     has_clock: bool,
     nanos: u64,
-    gauges: BTreeMap<Device, Gauges>,
+    trackers: BTreeMap<Device, LevelTracker>,
     steps: u64,
     step_start: u64,
     is_in_gap: bool,
@@ -84,13 +84,13 @@ impl<'a> Process<'a> {
             let thread = json!({"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": name}});
             write!(out, ",\n{thread}")?;
         }
-        let (gauges, phase) = (BTreeMap::new(), Phase::Other);
+        let (trackers, phase) = (BTreeMap::new(), Phase::Other);
         Ok(Self {
             out,
             pid,
             has_clock,
             nanos: 0,
-            gauges,
+            trackers,
             steps: 0,
             step_start: 0,
             is_in_gap: false,
@@ -108,9 +108,9 @@ impl<'a> Process<'a> {
         }
         match change {
             Change::Alloc { .. } | Change::Free { .. } => {
-                let gauges = self.gauges.entry(*device).or_default();
-                gauges.apply(change, || ());
-                let live = gauges.levels().live_bytes;
+                let tracker = self.trackers.entry(*device).or_default();
+                tracker.apply(change, || ());
+                let live = tracker.levels().live_bytes;
                 self.counter(*device, "live", live)
             }
             Change::Reserved(bytes) => self.counter(*device, "reserved", *bytes),

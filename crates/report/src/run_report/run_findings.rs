@@ -1,81 +1,28 @@
-//! What the figures mean, in sentences, and what to do about it.
+//! The findings of a whole run: the worst of each device's, and those that compare ranks or runs.
 
 use std::cmp::Reverse;
 
 use elbowroom_core::{Bytes, MIB};
-use elbowroom_trace::{Held, analysis::At};
-use serde::Serialize;
 
 use super::{
-    Report, Subject,
+    finding::{Finding, Topic},
+    inputs::{InputDevice, Report},
     phrases::{counted, percent},
 };
 
 const MOST_DEVICES_NAMED: usize = 3;
 
-/// In the order in which they are told.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Topic {
-    Comparison,
-    Failure,
-    CutShort,
-    Peak,
-    Growth,
-    Surge,
-    Spilling,
-    Collections,
-    Waste,
-    Ranks,
-}
-
-#[derive(Clone, Serialize)]
-pub(super) struct Finding<'a> {
-    pub topic: Topic,
-    pub text: String,
-    /// How much memory it is about, if that can be said.
-    pub size_bytes: Option<u64>,
-    /// A phrase that can follow "Try:".
-    pub remedy: Option<String>,
-    /// The event whose moment shows it.
-    pub event: Option<u64>,
-    /// The error that the job was given.
-    #[serde(skip_serializing_if = "str::is_empty")]
-    pub message: &'a str,
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
-    pub holders: &'a [Held],
-    #[serde(skip)]
-    pub subject: Option<Subject<'a>>,
-}
-
-impl Finding<'_> {
-    pub fn new(topic: Topic, text: String) -> Self {
-        Self { topic, text, size_bytes: None, remedy: None, event: None, message: "", holders: &[], subject: None }
-    }
-
-    pub fn size(self, bytes: u64) -> Self {
-        Self { size_bytes: Some(bytes), ..self }
-    }
-
-    pub fn remedy(self, remedy: impl Into<String>) -> Self {
-        Self { remedy: Some(remedy.into()), ..self }
-    }
-
-    pub fn at(self, at: At) -> Self {
-        Self { event: Some(at.event), ..self }
-    }
-}
-
 impl Report {
     /// One for each topic, from the device on which it is worst.
     pub(super) fn findings(&self) -> Vec<Finding<'_>> {
         let main = self.run.main();
-        let others = self.run.subjects().filter(|subject| !main.is_some_and(|main| main.is(*subject)));
-        let mut all: Vec<_> = main.into_iter().flat_map(Subject::findings).collect();
-        all.extend(others.flat_map(Subject::findings).filter(|finding| finding.topic != Topic::Peak));
-        if self.run.subjects().count() > 1 {
+        let others = self.run.devices().filter(|input_device| !main.is_some_and(|main| main.is(*input_device)));
+        let mut all: Vec<_> = main.into_iter().flat_map(InputDevice::findings).collect();
+        all.extend(others.flat_map(InputDevice::findings).filter(|finding| finding.topic != Topic::Peak));
+        if self.run.devices().count() > 1 {
             for finding in &mut all {
-                finding.text = format!("{}: {}", finding.subject.map(Subject::label).unwrap_or_default(), finding.text);
+                finding.text =
+                    format!("{}: {}", finding.input_device.map(InputDevice::label).unwrap_or_default(), finding.text);
             }
         }
         all.extend([self.changed(), self.cut_short(), self.uneven()].into_iter().flatten());
@@ -134,7 +81,7 @@ impl Report {
 /// The first, with a word on where else the topic came up.
 fn worst<'a>(same: &[Finding<'a>]) -> Finding<'a> {
     let mut finding = same[0].clone();
-    let mut others: Vec<_> = same[1..].iter().filter_map(|other| other.subject).map(Subject::label).collect();
+    let mut others: Vec<_> = same[1..].iter().filter_map(|other| other.input_device).map(InputDevice::label).collect();
     if others.len() > MOST_DEVICES_NAMED {
         others = vec![counted(others.len() as u64, "more device")];
     }

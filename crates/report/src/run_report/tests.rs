@@ -1,8 +1,11 @@
 use elbowroom_core::{Device, MIB};
-use elbowroom_trace::{Change, Details, Event, Frame, Held, Phase, Site, Source, analysis::analyse};
+use elbowroom_trace::{
+    Change, Details, Event, Frame, HolderRecord, Phase, Site, Source, TraceError,
+    analysis::{Resolution, analyse},
+};
 use serde_json::Value;
 
-use super::*;
+use super::inputs::{Input, Report, Run};
 
 const MARKUP: &str = "</script><!--<img src=x onerror=alert(1)>";
 
@@ -25,7 +28,7 @@ impl Source for Job {
                     Change::Spilled(64 * MIB),
                     Change::Copied { bytes: 128 * MIB, lost_nanos: 30_000_000 },
                     Change::Failure { bytes: 512 * MIB, message: format!("Out of memory.\n{MARKUP}\x1b[2J") },
-                    Change::Holders(vec![Held { path, kind, live_bytes: 800 * MIB, origin: None, fix }]),
+                    Change::Holders(vec![HolderRecord { path, kind, live_bytes: 800 * MIB, origin: None, fix }]),
                     Change::Free { id: 2 },
                     Change::Spilled(0),
                 ]);

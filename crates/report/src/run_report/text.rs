@@ -1,49 +1,49 @@
 //! The report for a terminal.
 
 use elbowroom_core::Bytes;
-use elbowroom_trace::{Held, analysis::Share};
+use elbowroom_trace::{HolderRecord, analysis::Share};
 
 use super::{
-    Report, Subject,
     comparison::Difference,
+    inputs::{InputDevice, Report},
     phrases::{extent, is_known, percent, share_name, split_advice},
 };
-use crate::Page;
+use crate::Document;
 
 const MOST_ROWS: usize = 8;
 
 impl Report {
     pub fn text(&self) -> String {
-        let mut page = Page::default();
+        let mut document = Document::default();
         for input in &self.run.0 {
-            page.line(one_line(&format!("{}: {}", input.name, extent(&input.analysis))));
+            document.line(one_line(&format!("{}: {}", input.name, extent(&input.analysis))));
         }
         for finding in self.findings() {
-            page.line("").line(one_line(&finding.text));
-            split_advice(finding.message).0.lines().for_each(|line| _ = page.line(format!("  | {line}")));
-            holders(&mut page, finding.holders);
+            document.line("").line(one_line(&finding.text));
+            split_advice(finding.message).0.lines().for_each(|line| _ = document.line(format!("  | {line}")));
+            holders(&mut document, finding.holders);
             if let Some(remedy) = finding.remedy {
-                page.line(one_line(&format!("Try: {remedy}.")));
+                document.line(one_line(&format!("Try: {remedy}.")));
             }
         }
         let header = ["Peak live", "Peak reserved", "Peak spilled", "Failures", "Device"];
-        table(&mut page, &header, self.run.subjects().map(device_row).collect());
+        table(&mut document, &header, self.run.devices().map(device_row).collect());
         if let Some(main) = self.run.main() {
-            at_the_peak(&mut page, main);
+            at_the_peak(&mut document, main);
             if !main.device.holders.is_empty() {
-                holders(page.line("").line("Held at the end:"), &main.device.holders);
+                holders(document.line("").line("Held at the end:"), &main.device.holders);
             }
         }
         for (name, rows) in self.comparison().iter().flat_map(|comparison| comparison.tables()) {
-            table(&mut page, &["Before", "After", "Change", name], rows.iter().map(difference_row).collect());
+            table(&mut document, &["Before", "After", "Change", name], rows.iter().map(difference_row).collect());
         }
         for (index, note) in self.notes().iter().enumerate() {
             if index == 0 {
-                page.line("");
+                document.line("");
             }
-            page.line(one_line(note));
+            document.line(one_line(note));
         }
-        page.text() + "\n"
+        document.text() + "\n"
     }
 }
 
@@ -52,21 +52,21 @@ fn one_line(text: &str) -> String {
     text.replace('\n', " ")
 }
 
-fn table(page: &mut Page, header: &[&str], rows: Vec<Vec<String>>) {
+fn table(document: &mut Document, header: &[&str], rows: Vec<Vec<String>>) {
     if !rows.is_empty() {
-        page.line("").table(header, rows);
+        document.line("").table(header, rows);
     }
 }
 
-fn device_row(subject: Subject) -> Vec<String> {
-    let device = subject.device;
+fn device_row(input_device: InputDevice) -> Vec<String> {
+    let device = input_device.device;
     let unless_zero = |count: u64, text: String| if count == 0 { String::new() } else { text };
     vec![
         Bytes(device.peak_live_bytes).to_string(),
         device.peak_reserved_bytes.map_or(String::new(), |bytes| Bytes(bytes).to_string()),
         unless_zero(device.peak_spilled_bytes, Bytes(device.peak_spilled_bytes).to_string()),
         unless_zero(device.failure_count, device.failure_count.to_string()),
-        one_line(&subject.label()),
+        one_line(&input_device.label()),
     ]
 }
 
@@ -74,7 +74,7 @@ fn difference_row(row: &Difference) -> Vec<String> {
     vec![Bytes(row.before_bytes).to_string(), Bytes(row.after_bytes).to_string(), row.signed(), one_line(&row.name)]
 }
 
-fn at_the_peak(page: &mut Page, main: Subject) {
+fn at_the_peak(document: &mut Document, main: InputDevice) {
     let Some(peak) = main.device.peak() else { return };
     let row = |share: &Share| {
         let part = percent(share.live_bytes, peak.levels.live_bytes);
@@ -83,15 +83,19 @@ fn at_the_peak(page: &mut Page, main: Subject) {
     let lists = &peak.breakdown;
     for (name, shares) in [("Kind", &lists.by_kind), ("Line", &lists.by_line), ("Module", &lists.by_module)] {
         if is_known(shares) {
-            table(page, &["At the peak", "Share", "Blocks", name], shares.iter().take(MOST_ROWS).map(row).collect());
+            table(
+                document,
+                &["At the peak", "Share", "Blocks", name],
+                shares.iter().take(MOST_ROWS).map(row).collect(),
+            );
         }
     }
 }
 
-fn holders(page: &mut Page, holders: &[Held]) {
-    let row = |held: &Held| {
+fn holders(document: &mut Document, holders: &[HolderRecord]) {
+    let row = |held: &HolderRecord| {
         let origin = held.origin.as_deref().unwrap_or_default();
         vec![Bytes(held.live_bytes).to_string(), one_line(&held.kind), one_line(origin), one_line(&held.path)]
     };
-    page.table(&["Live", "Kind", "Origin", "Holder"], holders.iter().take(MOST_ROWS).map(row).collect());
+    document.table(&["Live", "Kind", "Origin", "Holder"], holders.iter().take(MOST_ROWS).map(row).collect());
 }

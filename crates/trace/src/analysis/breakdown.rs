@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::{Kind, clip};
+use super::{Kind, resolution::clip};
 use crate::{Frame, Site, SiteId};
 
 const LONGEST_NAME: usize = 200;

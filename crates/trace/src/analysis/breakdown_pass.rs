@@ -1,21 +1,22 @@
-//! The second pass: takes stock of the live blocks at each chosen moment.
+//! The second pass: breaks the live blocks down by line, module and kind at each chosen moment.
 
 use std::cmp::Reverse;
 
 use super::{
     AddressMap, At, Breakdown, Kind, Moment, Point, Reason, Share, Span,
     breakdown::{Grouping, by_site},
-    first_pass::Survey,
+    first_pass::FirstPass,
     kind::Stage,
-    schedule::{Appointment, schedule},
+    schedule::{ScheduledMoment, schedule},
 };
-use crate::{Change, Event, Gauges, Phase, Site, SiteId, levels::saturate};
+use crate::{Change, Event, LevelTracker, Phase, Site, SiteId, levels::saturate};
 
 const SHARES_AT_THE_PEAK: usize = 20;
 const SHARES_ELSEWHERE: usize = 10;
 
+/// When and where a block was allocated.
 #[derive(Clone, Copy)]
-struct Birth {
+struct Allocation {
     stage: Stage,
     address: u64,
     site: SiteId,
@@ -27,7 +28,7 @@ struct Birth {
 type KindTotals = [(i128, i64); Kind::ALL.len()];
 
 #[derive(Default)]
-pub(super) struct DeviceStock {
+pub(super) struct DeviceBreakdowns {
     pub moments: Vec<Moment>,
     pub whole_peak: Breakdown,
     /// Every point near the peak.
@@ -36,47 +37,47 @@ pub(super) struct DeviceStock {
     pub kept_by_line: Vec<Share>,
 }
 
-pub(super) struct Stock {
-    pub devices: Vec<DeviceStock>,
+pub(super) struct Breakdowns {
+    pub devices: Vec<DeviceBreakdowns>,
     pub phases: Vec<Span<Phase>>,
 }
 
 #[derive(Default)]
-struct DeviceCensus {
-    gauges: Gauges<Birth>,
-    stock: DeviceStock,
-    /// A kind is known only once the block's life is over, so it is booked then: in at the first moment that saw the
-    /// block, and out at the first that did not.
+struct DeviceState {
+    tracker: LevelTracker<Allocation>,
+    breakdowns: DeviceBreakdowns,
+    /// A kind is known only once the block's life is over, so it is counted then: added at the first moment that saw
+    /// the block, and subtracted at the first that did not.
     kind_changes: Vec<KindTotals>,
 }
 
-pub(super) struct Census<'a> {
-    survey: &'a Survey,
+pub(super) struct BreakdownPass<'a> {
+    first_pass: &'a FirstPass,
     lines: Grouping<'a>,
     modules: Grouping<'a>,
-    appointments: Vec<Appointment>,
-    devices: Vec<DeviceCensus>,
+    schedule: Vec<ScheduledMoment>,
+    devices: Vec<DeviceState>,
     /// How many events either side of a peak are kept unthinned.
     close_up_reach: u64,
     now: At,
     stage: Stage,
-    turns: u64,
+    phase_changes: u64,
     phase_start: At,
     phases: Vec<Span<Phase>>,
 }
 
-impl<'a> Census<'a> {
-    pub fn new(survey: &'a Survey, sites: &'a [Site]) -> Self {
+impl<'a> BreakdownPass<'a> {
+    pub fn new(first_pass: &'a FirstPass, sites: &'a [Site]) -> Self {
         Self {
-            survey,
+            first_pass,
             lines: Grouping::by_line(sites),
             modules: Grouping::by_module(sites),
-            appointments: schedule(survey),
-            devices: survey.devices.iter().map(|_| DeviceCensus::default()).collect(),
-            close_up_reach: survey.resolution.split(survey.devices.len()).stretches as u64 / 4,
+            schedule: schedule(first_pass),
+            devices: first_pass.devices.iter().map(|_| DeviceState::default()).collect(),
+            close_up_reach: first_pass.resolution.split(first_pass.devices.len()).stretches as u64 / 4,
             now: At::default(),
             stage: Stage::default(),
-            turns: 0,
+            phase_changes: 0,
             phase_start: At::default(),
             phases: Vec::new(),
         }
@@ -84,53 +85,56 @@ impl<'a> Census<'a> {
 
     pub fn see(&mut self, event: &Event) {
         // A running job may have added to its recording since the first pass.
-        if self.now.event == self.survey.now.event {
+        if self.now.event == self.first_pass.now.event {
             return;
         }
         self.now = At { event: self.now.event + 1, nanos: event.nanos.max(self.now.nanos) };
         match event.change {
             Change::Phase(phase) if phase != self.stage.phase => {
                 self.end_phase();
-                self.turns += 1;
+                self.phase_changes += 1;
             }
             Change::Skipped(_) => self.end_phase(),
-            Change::Step if self.now.event == self.survey.last_step_event => self.find_kept(),
+            Change::Step if self.now.event == self.first_pass.last_step_event => self.find_kept(),
             Change::Alloc { address, site, .. } => self.apply(event, address, site),
             Change::Free { .. } | Change::Reserved(_) | Change::Spilled(_) => self.apply(event, 0, 0),
             _ => {}
         }
         self.stage.advance(&event.change);
-        while let Some(appointment) = self.appointments.pop_if(|next| next.event == self.now.event) {
-            self.take_stock(appointment);
+        while let Some(moment) = self.schedule.pop_if(|next| next.event == self.now.event) {
+            self.add_moment(moment);
         }
     }
 
-    pub fn finish(mut self) -> Stock {
+    pub fn finish(mut self) -> Breakdowns {
         self.end_phase();
-        let has_phases = self.survey.turns > 0;
+        let has_phases = self.first_pass.phase_changes > 0;
         let devices = self.devices.into_iter().map(|device| device.finish(self.stage, has_phases)).collect();
-        Stock { devices, phases: self.phases }
+        Breakdowns { devices, phases: self.phases }
     }
 
     fn apply(&mut self, event: &Event, address: u64, site: SiteId) {
-        let Some(index) = self.survey.devices.iter().position(|each| each.device == event.device) else { return };
+        let Some(index) = self.first_pass.devices.iter().position(|each| each.device == event.device) else { return };
         let device = &mut self.devices[index];
-        let birth = Birth { stage: self.stage, address, site, moment: device.stock.moments.len() as u32 };
-        if let Some((bytes, born)) = device.gauges.apply(&event.change, || birth)
-            && born.moment < birth.moment
+        let allocation =
+            Allocation { stage: self.stage, address, site, moment: device.breakdowns.moments.len() as u32 };
+        if let Some((bytes, made)) = device.tracker.apply(&event.change, || allocation)
+            && made.moment < allocation.moment
         {
-            let kind = Kind::of(born.stage, self.stage, true, self.survey.turns > 0);
-            book(&mut device.kind_changes, kind, bytes, born.moment);
+            let kind = Kind::of(made.stage, self.stage, true, self.first_pass.phase_changes > 0);
+            count_block(&mut device.kind_changes, kind, bytes, made.moment);
         }
-        if self.now.event.abs_diff(self.survey.devices[index].peak.event) <= self.close_up_reach {
-            device.stock.close_up.push(Point { at: self.now, levels: device.gauges.levels() });
+        if self.now.event.abs_diff(self.first_pass.devices[index].peak.event) <= self.close_up_reach {
+            device.breakdowns.close_up.push(Point { at: self.now, levels: device.tracker.levels() });
         }
     }
 
     fn end_phase(&mut self) {
-        let reach = self.survey.resolution.stretches as u64 / 4;
-        let peak = self.survey.devices.first().map_or(0, |main| main.peak.turns);
-        let is_shown = [0, peak, self.survey.turns].iter().any(|turns| turns.abs_diff(self.turns) <= reach);
+        let reach = self.first_pass.resolution.stretches as u64 / 4;
+        let peak = self.first_pass.devices.first().map_or(0, |main| main.peak.phase_changes);
+        let is_shown = [0, peak, self.first_pass.phase_changes]
+            .iter()
+            .any(|phase_changes| phase_changes.abs_diff(self.phase_changes) <= reach);
         if is_shown && self.stage.phase != Phase::Other && self.phases.len() as u64 <= 4 * reach + 2 {
             self.phases.push(Span { from: self.phase_start, to: self.now, what: self.stage.phase });
         }
@@ -140,68 +144,68 @@ impl<'a> Census<'a> {
     /// At the last step's end, finds what was made after the warm-up and before that step.
     fn find_kept(&mut self) {
         let middle = (self.stage.steps / 4).max(1)..self.stage.steps;
-        for DeviceCensus { gauges, stock, .. } in &mut self.devices {
-            let kept = || gauges.blocks().filter(|(_, born)| middle.contains(&born.stage.steps));
+        for DeviceState { tracker, breakdowns, .. } in &mut self.devices {
+            let kept = || tracker.blocks().filter(|(_, made)| middle.contains(&made.stage.steps));
             let total = saturate(kept().map(|&(bytes, _)| u128::from(bytes)).sum());
-            stock.kept_per_step = total / middle.end.saturating_sub(middle.start).max(1);
-            let tallies = by_site(kept().map(|&(bytes, born)| (born.site, bytes)));
-            stock.kept_by_line = self.lines.shares(&tallies, SHARES_ELSEWHERE);
+            breakdowns.kept_per_step = total / middle.end.saturating_sub(middle.start).max(1);
+            let tallies = by_site(kept().map(|&(bytes, made)| (made.site, bytes)));
+            breakdowns.kept_by_line = self.lines.shares(&tallies, SHARES_ELSEWHERE);
         }
     }
 
-    fn take_stock(&mut self, Appointment { device, reason, .. }: Appointment) {
-        let DeviceCensus { gauges, stock, kind_changes } = &mut self.devices[device];
-        let tallies = by_site(gauges.blocks().map(|&(bytes, born)| (born.site, bytes)));
+    fn add_moment(&mut self, ScheduledMoment { device, reason, .. }: ScheduledMoment) {
+        let DeviceState { tracker, breakdowns, kind_changes } = &mut self.devices[device];
+        let tallies = by_site(tracker.blocks().map(|&(bytes, made)| (made.site, bytes)));
         let breakdown = |most| Breakdown {
             by_line: self.lines.shares(&tallies, most),
             by_module: self.modules.shares(&tallies, most),
             by_kind: Vec::new(),
         };
         if reason == Reason::Peak {
-            stock.whole_peak = breakdown(usize::MAX);
+            breakdowns.whole_peak = breakdown(usize::MAX);
         }
-        let levels = gauges.levels();
-        let idle_bytes = match self.survey.devices[device].has_reserved {
+        let levels = tracker.levels();
+        let idle_bytes = match self.first_pass.devices[device].has_reserved {
             true => levels.reserved_bytes.saturating_add(levels.spilled_bytes).saturating_sub(levels.live_bytes),
             false => levels.live_bytes / 4,
         };
-        let placed = gauges.blocks().filter(|(_, born)| born.address != 0).map(|&(bytes, born)| (born.address, bytes));
-        stock.moments.push(Moment {
+        let placed = tracker.blocks().filter(|(_, made)| made.address != 0).map(|&(bytes, made)| (made.address, bytes));
+        breakdowns.moments.push(Moment {
             reason,
             at: self.now,
             step: self.stage.steps.saturating_add(1),
             phase: self.stage.phase,
             levels,
-            blocks: gauges.blocks().len() as u64,
+            blocks: tracker.blocks().len() as u64,
             breakdown: breakdown(if reason == Reason::Peak { SHARES_AT_THE_PEAK } else { SHARES_ELSEWHERE }),
             map: AddressMap::new(placed.collect(), idle_bytes),
         });
-        kind_changes.resize(stock.moments.len() + 1, KindTotals::default());
+        kind_changes.resize(breakdowns.moments.len() + 1, KindTotals::default());
     }
 }
 
-impl DeviceCensus {
-    fn finish(self, end: Stage, has_phases: bool) -> DeviceStock {
-        let Self { gauges, mut stock, mut kind_changes } = self;
-        for &(bytes, born) in gauges.blocks().filter(|(_, born)| (born.moment as usize) < stock.moments.len()) {
-            book(&mut kind_changes, Kind::of(born.stage, end, false, has_phases), bytes, born.moment);
+impl DeviceState {
+    fn finish(self, end: Stage, has_phases: bool) -> DeviceBreakdowns {
+        let Self { tracker, mut breakdowns, mut kind_changes } = self;
+        for &(bytes, made) in tracker.blocks().filter(|(_, made)| (made.moment as usize) < breakdowns.moments.len()) {
+            count_block(&mut kind_changes, Kind::of(made.stage, end, false, has_phases), bytes, made.moment);
         }
         let mut totals = KindTotals::default();
-        for (moment, changes) in stock.moments.iter_mut().zip(kind_changes) {
+        for (moment, changes) in breakdowns.moments.iter_mut().zip(kind_changes) {
             for (total, change) in totals.iter_mut().zip(changes) {
                 *total = (total.0 + change.0, total.1 + change.1);
             }
             moment.breakdown.by_kind = kind_shares(totals);
             if moment.reason == Reason::Peak {
-                stock.whole_peak.by_kind = moment.breakdown.by_kind.clone();
+                breakdowns.whole_peak.by_kind = moment.breakdown.by_kind.clone();
             }
         }
-        stock
+        breakdowns
     }
 }
 
 /// Counts a block in every moment from `first` to the latest.
-fn book(changes: &mut [KindTotals], kind: Kind, bytes: u64, first: u32) {
+fn count_block(changes: &mut [KindTotals], kind: Kind, bytes: u64, first: u32) {
     for (moment, sign) in [(first as usize, 1), (changes.len() - 1, -1)] {
         let (total, blocks) = &mut changes[moment][kind as usize];
         *total += i128::from(sign) * i128::from(bytes);

@@ -3,15 +3,8 @@
 use elbowroom_core::Device;
 use serde::Serialize;
 
-use super::{
-    AddressMap, Breakdown, Point, Share,
-    breakdown_pass::{DeviceStock, Stock},
-    clip,
-    first_pass::{DeviceSurvey, Survey},
-};
-use crate::{Details, Held, Levels, Phase};
-
-const LONGEST_NOTE: usize = 1000;
+use super::{AddressMap, Breakdown, Share};
+use crate::{HolderRecord, Levels, Phase};
 
 /// A place in the input.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -19,6 +12,12 @@ pub struct At {
     /// Counts from 1.
     pub event: u64,
     pub nanos: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Point {
+    pub at: At,
+    pub levels: Levels,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,7 +81,7 @@ pub struct Failed {
     #[serde(flatten)]
     pub levels: Levels,
     pub message: String,
-    pub holders: Vec<Held>,
+    pub holders: Vec<HolderRecord>,
 }
 
 /// What making room cost.
@@ -126,7 +125,7 @@ pub struct DeviceAnalysis {
     /// The first and the last few.
     pub failures: Vec<Failed>,
     /// At the end.
-    pub holders: Vec<Held>,
+    pub holders: Vec<HolderRecord>,
     #[serde(skip)]
     pub timeline: Vec<Point>,
     /// In order. They include the peak and each of `failures`.
@@ -167,54 +166,7 @@ pub struct Analysis {
     pub devices: Vec<DeviceAnalysis>,
 }
 
-impl Analysis {
-    pub(super) fn new(survey: Survey, stock: Stock, details: Details) -> Self {
-        let steps = survey.stage.steps;
-        let device = |(survey, stock)| DeviceAnalysis::new(survey, stock, steps);
-        Self {
-            rank: details.rank,
-            command: details.command.map(|command| clip(&command, LONGEST_NOTE)),
-            budget_bytes: details.budget_bytes,
-            has_clock: details.has_clock,
-            has_phases: survey.turns > 0,
-            is_cut_short: details.is_cut_short,
-            notes: details.notes.iter().map(|note| clip(note, LONGEST_NOTE)).collect(),
-            events: survey.now.event,
-            skipped_events: survey.skipped_events,
-            duration_nanos: survey.now.nanos,
-            steps,
-            mark_count: survey.marks.count,
-            marks: survey.marks.kept.into(),
-            step_ends: survey.step_ends,
-            phases: stock.phases,
-            gaps: survey.gaps.kept.into(),
-            devices: survey.devices.into_iter().zip(stock.devices).map(device).collect(),
-        }
-    }
-}
-
 impl DeviceAnalysis {
-    fn new(survey: DeviceSurvey, stock: DeviceStock, steps: u64) -> Self {
-        let per_step_bytes = survey.steps.growth(stock.kept_per_step);
-        Self {
-            device: survey.device,
-            peak_live_bytes: survey.peaks.live_bytes,
-            peak_reserved_bytes: survey.has_reserved.then_some(survey.peaks.reserved_bytes),
-            is_reserved_replayed: false,
-            peak_spilled_bytes: survey.peaks.spilled_bytes,
-            allocations: survey.allocations,
-            costs: survey.costs,
-            growth: (per_step_bytes > 0).then_some(Growth { per_step_bytes, by_line: stock.kept_by_line }),
-            surge: survey.steps.surge(survey.peak.live_bytes, per_step_bytes.saturating_mul(steps)),
-            failure_count: survey.failures.count,
-            failures: survey.failures.kept.into(),
-            holders: survey.holders,
-            timeline: survey.timeline.points(stock.close_up),
-            moments: stock.moments,
-            whole_peak: stock.whole_peak,
-        }
-    }
-
     /// The highest moment that was recorded in detail.
     pub fn peak(&self) -> Option<&Moment> {
         self.moments.iter().find(|moment| moment.reason == Reason::Peak)

@@ -5,9 +5,10 @@ use std::{cmp::Reverse, collections::VecDeque, mem, ops::Range};
 use elbowroom_core::Device;
 
 use super::{
-    At, Costs, Failed, Mark, Point, Resolution, Span, StepEnd, clip, kind::Stage, steps::Steps, timeline::Timeline,
+    At, Costs, Failed, Mark, Point, Resolution, Span, StepEnd, kind::Stage, resolution::clip, steps::Steps,
+    timeline::Timeline,
 };
-use crate::{Change, Event, Gauges, Held, Levels, TraceError};
+use crate::{Change, Event, HolderRecord, LevelTracker, Levels, TraceError};
 
 const MOST_DEVICES: usize = 65;
 const MOST_FAILURES: usize = 16;
@@ -17,13 +18,13 @@ const LONGEST_MESSAGE: usize = 4000;
 const LONGEST_NAME: usize = 300;
 
 /// The first and the last of however many items.
-pub(super) struct Ends<T> {
+pub(super) struct FirstAndLast<T> {
     pub kept: VecDeque<T>,
     pub count: u64,
     most: usize,
 }
 
-impl<T> Ends<T> {
+impl<T> FirstAndLast<T> {
     fn new(most: usize) -> Self {
         Self { kept: VecDeque::new(), count: 0, most }
     }
@@ -43,14 +44,14 @@ pub(super) struct Peak {
     pub live_bytes: u64,
     pub event: u64,
     /// How often the phase had changed by then.
-    pub turns: u64,
+    pub phase_changes: u64,
     /// The events of its step. The end is 0 until the step has ended.
     pub step: Range<u64>,
 }
 
-pub(super) struct DeviceSurvey {
+pub(super) struct DeviceFirstPass {
     pub device: Device,
-    gauges: Gauges,
+    tracker: LevelTracker,
     pub peaks: Levels,
     pub peak: Peak,
     pub most_reserved_event: Option<u64>,
@@ -60,42 +61,42 @@ pub(super) struct DeviceSurvey {
     pub costs: Costs,
     pub timeline: Timeline,
     pub steps: Steps,
-    pub failures: Ends<Failed>,
+    pub failures: FirstAndLast<Failed>,
     /// Whether holders that come now explain the last failure.
     has_just_failed: bool,
-    pub holders: Vec<Held>,
+    pub holders: Vec<HolderRecord>,
 }
 
-pub(super) struct Survey {
+pub(super) struct FirstPass {
     pub resolution: Resolution,
     pub now: At,
     pub stage: Stage,
-    pub turns: u64,
-    pub devices: Vec<DeviceSurvey>,
+    pub phase_changes: u64,
+    pub devices: Vec<DeviceFirstPass>,
     has_too_many_devices: bool,
     pub last_step_event: u64,
     pub step_ends: Vec<StepEnd>,
     step_stride: u64,
-    pub marks: Ends<Mark>,
-    pub gaps: Ends<Span<()>>,
+    pub marks: FirstAndLast<Mark>,
+    pub gaps: FirstAndLast<Span<()>>,
     is_in_gap: bool,
     pub skipped_events: u64,
 }
 
-impl Survey {
+impl FirstPass {
     pub fn new(resolution: Resolution) -> Self {
         Self {
             resolution,
             now: At::default(),
             stage: Stage::default(),
-            turns: 0,
+            phase_changes: 0,
             devices: Vec::new(),
             has_too_many_devices: false,
             last_step_event: 0,
             step_ends: Vec::new(),
             step_stride: 1,
-            marks: Ends::new(resolution.stretches / 16),
-            gaps: Ends::new(MOST_GAPS),
+            marks: FirstAndLast::new(resolution.stretches / 16),
+            gaps: FirstAndLast::new(MOST_GAPS),
             is_in_gap: false,
             skipped_events: 0,
         }
@@ -108,16 +109,16 @@ impl Survey {
         self.follow_gaps(&event.change);
         match &event.change {
             Change::Step => self.end_step(),
-            Change::Phase(phase) => self.turns += u64::from(*phase != phase_before),
+            Change::Phase(phase) => self.phase_changes += u64::from(*phase != phase_before),
             Change::Mark(name) => self.marks.push(Mark { at: self.now, name: clip(name, LONGEST_NAME) }),
             change => {
                 let Some(index) = self.index_of(event.device) else { return };
                 let device = &mut self.devices[index];
                 device.see(change, self.now, self.stage);
-                let live_bytes = device.gauges.levels().live_bytes;
+                let live_bytes = device.tracker.levels().live_bytes;
                 if live_bytes > device.peak.live_bytes || device.peak.event == 0 {
                     let step = Range { start: self.last_step_event, end: 0 };
-                    device.peak = Peak { live_bytes, event: self.now.event, turns: self.turns, step };
+                    device.peak = Peak { live_bytes, event: self.now.event, phase_changes: self.phase_changes, step };
                 }
             }
         }
@@ -134,7 +135,7 @@ impl Survey {
         let stretches = self.resolution.split(self.devices.len()).stretches;
         for device in &mut self.devices {
             device.timeline.shrink_to(stretches);
-            device.gauges = Gauges::default();
+            device.tracker = LevelTracker::default();
             if device.peak.step.end == 0 {
                 device.peak.step.end = self.now.event;
             }
@@ -146,7 +147,7 @@ impl Survey {
         self.devices.iter().position(|each| each.device == device).or_else(|| {
             self.has_too_many_devices = self.devices.len() == MOST_DEVICES;
             (!self.has_too_many_devices).then(|| {
-                self.devices.push(DeviceSurvey::new(device, self.resolution));
+                self.devices.push(DeviceFirstPass::new(device, self.resolution));
                 self.devices.len() - 1
             })
         })
@@ -169,7 +170,7 @@ impl Survey {
     fn end_step(&mut self) {
         self.last_step_event = self.now.event;
         for device in &mut self.devices {
-            device.steps.end(device.gauges.levels().live_bytes, device.gauges.blocks().len() as u64);
+            device.steps.end(device.tracker.levels().live_bytes, device.tracker.blocks().len() as u64);
             device.has_just_failed = false;
             if device.peak.step.end == 0 {
                 device.peak.step.end = self.now.event;
@@ -186,11 +187,11 @@ impl Survey {
     }
 }
 
-impl DeviceSurvey {
+impl DeviceFirstPass {
     fn new(device: Device, resolution: Resolution) -> Self {
         Self {
             device,
-            gauges: Gauges::default(),
+            tracker: LevelTracker::default(),
             peaks: Levels::default(),
             peak: Peak::default(),
             most_reserved_event: None,
@@ -200,7 +201,7 @@ impl DeviceSurvey {
             costs: Costs::default(),
             timeline: Timeline::new(resolution.stretches),
             steps: Steps::default(),
-            failures: Ends::new(MOST_FAILURES),
+            failures: FirstAndLast::new(MOST_FAILURES),
             has_just_failed: false,
             holders: Vec::new(),
         }
@@ -208,13 +209,13 @@ impl DeviceSurvey {
 
     fn see(&mut self, change: &Change, at: At, stage: Stage) {
         let add = |total: &mut u64, amount| *total = total.saturating_add(amount);
-        self.gauges.apply(change, || ());
-        let mut levels = self.gauges.levels();
+        self.tracker.apply(change, || ());
+        let mut levels = self.tracker.levels();
         match *change {
             Change::Alloc { .. } => {
                 self.allocations += 1;
                 self.has_just_failed = false;
-                self.most_blocks = self.most_blocks.max(self.gauges.blocks().len());
+                self.most_blocks = self.most_blocks.max(self.tracker.blocks().len());
                 self.steps.reach(levels.live_bytes);
             }
             Change::Reserved(bytes) => {
@@ -252,8 +253,8 @@ impl DeviceSurvey {
         self.timeline.push(Point { at, levels });
     }
 
-    fn take_holders(&mut self, holders: &[Held]) {
-        let clipped = |held: &Held| Held {
+    fn take_holders(&mut self, holders: &[HolderRecord]) {
+        let clipped = |held: &HolderRecord| HolderRecord {
             path: clip(&held.path, LONGEST_NAME),
             kind: clip(&held.kind, LONGEST_NAME),
             live_bytes: held.live_bytes,

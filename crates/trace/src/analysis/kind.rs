@@ -6,7 +6,7 @@ use crate::{Change, Phase};
 
 /// A batch lives through its own three phases and the next forward at most. This tells it from weights in a job that
 /// has no steps, such as inference.
-const TURNS_OF_AN_INPUT: u32 = 8;
+const PHASE_CHANGES_OF_AN_INPUT: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -19,8 +19,10 @@ pub enum Kind {
     Inputs,
     Kept,
     /// This and the next are all that can be told apart, besides `Kept`, where phases are unknown.
-    Lasting,
-    Passing,
+    #[serde(rename = "lasting")]
+    LongLived,
+    #[serde(rename = "passing")]
+    ShortLived,
 }
 
 /// How far the job has come.
@@ -29,7 +31,7 @@ pub(super) struct Stage {
     /// Steps ended.
     pub steps: u64,
     /// Changes of phase. This and `failures` are narrow, as every block keeps a copy, and they wrap.
-    pub turns: u32,
+    pub phase_changes: u32,
     pub failures: u8,
     pub phase: Phase,
 }
@@ -41,7 +43,7 @@ impl Stage {
             Change::Skipped(skipped) => self.steps = self.steps.saturating_add(skipped.steps),
             Change::Failure { .. } => self.failures = self.failures.wrapping_add(1),
             Change::Phase(phase) if phase != self.phase => {
-                (self.phase, self.turns) = (phase, self.turns.wrapping_add(1))
+                (self.phase, self.phase_changes) = (phase, self.phase_changes.wrapping_add(1))
             }
             _ => {}
         }
@@ -57,28 +59,32 @@ impl Kind {
         Self::Temporaries,
         Self::Inputs,
         Self::Kept,
-        Self::Lasting,
-        Self::Passing,
+        Self::LongLived,
+        Self::ShortLived,
     ];
 
     /// `until` is the stage of its free, or else of the input's end.
-    pub(super) fn of(born: Stage, until: Stage, was_freed: bool, has_phases: bool) -> Self {
-        let steps_lived = until.steps - born.steps;
-        // A result that is only replaced during the next step has been through one step's end, so that is not lasting.
+    pub(super) fn of(made: Stage, until: Stage, was_freed: bool, has_phases: bool) -> Self {
+        let steps_lived = until.steps - made.steps;
+        // A result that is only replaced during the next step has been through one step's end, so that is not long-lived.
         let lasts = steps_lived >= 2;
-        let is_early = born.steps == 0;
+        let is_early = made.steps == 0;
         if !has_phases {
             return match is_early {
-                true if lasts || !was_freed => Self::Lasting,
+                true if lasts || !was_freed => Self::LongLived,
                 false if lasts => Self::Kept,
-                _ => Self::Passing,
+                _ => Self::ShortLived,
             };
         }
         // A failure unwinds its phase, and so frees early what was meant to outlive it.
-        let outlives_phase = !was_freed || until.turns != born.turns || until.failures != born.failures;
-        match born.phase {
+        let outlives_phase = !was_freed || until.phase_changes != made.phase_changes || until.failures != made.failures;
+        match made.phase {
             Phase::Other if is_early && lasts => Self::Weights,
-            Phase::Other if is_early && born.turns == 0 && (!was_freed || until.turns > TURNS_OF_AN_INPUT) => {
+            Phase::Other
+                if is_early
+                    && made.phase_changes == 0
+                    && (!was_freed || until.phase_changes > PHASE_CHANGES_OF_AN_INPUT) =>
+            {
                 Self::Weights
             }
             Phase::Optimizer if steps_lived > 0 || !was_freed => Self::OptimizerState,
@@ -99,8 +105,8 @@ impl Kind {
             Self::Temporaries => "temporaries",
             Self::Inputs => "inputs and other tensors",
             Self::Kept => "tensors kept across steps",
-            Self::Lasting => "long-lived tensors",
-            Self::Passing => "short-lived tensors",
+            Self::LongLived => "long-lived tensors",
+            Self::ShortLived => "short-lived tensors",
         }
     }
 }

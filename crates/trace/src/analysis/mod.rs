@@ -1,12 +1,15 @@
-//! Reduces any number of events to a bounded [`Analysis`], in two passes. The first finds the peaks and so the moments
-//! that are worth a look; the second takes stock at each. Memory grows with live blocks and sites, never with events.
+//! Reduces any number of events to a bounded [`Analysis`], in two passes. The first finds the peaks, and so the
+//! moments worth showing. The second breaks live memory down at each. Memory grows with live blocks and sites,
+//! never with events.
 
 mod address_map;
+mod assemble;
 mod breakdown;
 mod breakdown_pass;
 mod figures;
 mod first_pass;
 mod kind;
+mod resolution;
 mod schedule;
 mod steps;
 #[cfg(test)]
@@ -17,34 +20,16 @@ use std::{path::Path, thread};
 
 pub use address_map::AddressMap;
 pub use breakdown::{Breakdown, Share};
-use breakdown_pass::Census;
+use breakdown_pass::BreakdownPass;
 use elbowroom_core::Limits;
-pub use figures::{Analysis, At, Costs, DeviceAnalysis, Failed, Growth, Mark, Moment, Reason, Span, StepEnd, Surge};
-use first_pass::Survey;
+pub use figures::{
+    Analysis, At, Costs, DeviceAnalysis, Failed, Growth, Mark, Moment, Point, Reason, Span, StepEnd, Surge,
+};
+use first_pass::FirstPass;
 pub use kind::Kind;
-pub use timeline::Point;
+pub use resolution::Resolution;
 
 use crate::{CsvTrace, Source, TraceError, open, replay};
-
-/// How much to keep of one input. Its devices share it.
-#[derive(Clone, Copy, Debug)]
-pub struct Resolution {
-    /// Stretches of the timeline, each of which keeps its extremes.
-    stretches: usize,
-    moments: usize,
-}
-
-impl Resolution {
-    /// A share that keeps a report of this many inputs about as small as a report of one.
-    pub fn among(inputs: usize) -> Self {
-        Self { stretches: 8192, moments: 400 }.split(inputs)
-    }
-
-    fn split(self, ways: usize) -> Self {
-        let ways = ways.max(1);
-        Self { stretches: (self.stretches / ways).max(64), moments: (self.moments / ways).max(4) }
-    }
-}
 
 /// `progress` is told the share done.
 pub fn analyse(
@@ -52,13 +37,13 @@ pub fn analyse(
     resolution: Resolution,
     progress: &mut dyn FnMut(f64),
 ) -> Result<Analysis, TraceError> {
-    let mut survey = Survey::new(resolution);
-    let details = source.read(&mut |event| survey.see(event), &mut |share| progress(share / 2.0))?;
-    survey.finish()?;
-    let mut census = Census::new(&survey, &details.sites);
-    source.read(&mut |event| census.see(event), &mut |share| progress(0.5 + share / 2.0))?;
-    let stock = census.finish();
-    Ok(Analysis::new(survey, stock, details))
+    let mut first_pass = FirstPass::new(resolution);
+    let details = source.read(&mut |event| first_pass.see(event), &mut |share| progress(share / 2.0))?;
+    first_pass.finish()?;
+    let mut second_pass = BreakdownPass::new(&first_pass, &details.sites);
+    source.read(&mut |event| second_pass.see(event), &mut |share| progress(0.5 + share / 2.0))?;
+    let breakdowns = second_pass.finish();
+    Ok(assemble::analysis(first_pass, breakdowns, details))
 }
 
 /// A CSV trace does not say what was reserved, so it is replayed meanwhile to find what elbowroom would reserve.
@@ -86,12 +71,4 @@ fn replayed_peak(path: &Path) -> Option<u64> {
     }
     let result = replay(CsvTrace::open(path).ok()?, Limits::default()).ok()?;
     result.failure.is_none().then(|| result.counters.peaks().reserved)
-}
-
-/// Names and messages come from the input, and may be of any length.
-fn clip(text: &str, most_characters: usize) -> String {
-    match text.char_indices().nth(most_characters) {
-        Some((end, _)) => format!("{}…", &text[..end]),
-        None => text.to_owned(),
-    }
 }

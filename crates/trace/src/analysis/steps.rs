@@ -74,7 +74,7 @@ impl Steps {
         growth_per_step(&samples, || kept_per_step.saturating_mul(1 << halvings)) >> halvings
     }
 
-    /// A peak a fifth above the usual step's, which few steps come near and `grown_bytes` does not explain.
+    /// A peak 20% above the usual step's, which few steps come near and `grown_bytes` does not explain.
     pub fn surge(&self, peak_bytes: u64, grown_bytes: u64) -> Option<Surge> {
         let mut peaks: Vec<_> = self.longest().groups.iter().map(|group| group.peak).collect();
         if peaks.len() < FEWEST_STEPS_FOR_A_SURGE {

@@ -1,7 +1,7 @@
 use elbowroom_core::{Device, MIB};
 
 use super::*;
-use crate::{Change, Details, Event, Frame, Held, Levels, Phase, Site, Skipped};
+use crate::{Change, Details, Event, Frame, HolderRecord, Levels, Phase, Site, Skipped};
 
 #[derive(Default)]
 struct Job(Vec<Event>);
@@ -142,7 +142,7 @@ fn thinning_keeps_a_surge_of_one_event_and_each_peak_of_the_other_series() {
 #[test]
 fn failures_keep_their_holders_and_moments() {
     let held = |path: &str| {
-        vec![Held { path: path.into(), kind: "tensor".into(), live_bytes: 1, origin: None, fix: String::new() }]
+        vec![HolderRecord { path: path.into(), kind: "tensor".into(), live_bytes: 1, origin: None, fix: String::new() }]
     };
     let mut job = Job::training(100, |job, step| {
         job.add(Change::Failure { bytes: step, message: "full".into() });

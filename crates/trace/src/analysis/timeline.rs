@@ -1,13 +1,6 @@
 //! Thins a device's history as it arrives. Every point kept is a real one, and no peak is lost.
 
-use super::At;
-use crate::Levels;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Point {
-    pub at: At,
-    pub levels: Levels,
-}
+use super::Point;
 
 /// What is kept of a run of consecutive points. The earliest wins a tie.
 #[derive(Clone, Copy)]
@@ -85,7 +78,7 @@ impl Timeline {
     }
 
     /// The highest point of each of at most `count` equal parts.
-    pub fn summits(&self, count: usize) -> impl Iterator<Item = Point> {
+    pub fn highest_points(&self, count: usize) -> impl Iterator<Item = Point> {
         self.merged(self.stretches.len().div_ceil(count.max(1)).max(1)).map(|part| part.highest)
     }
 

@@ -15,7 +15,7 @@ use crate::{Change, Phase};
 const LONGEST_SEARCH: usize = 16 << 20;
 
 /// How many steps come before the first that an optimizer ends, given the file's frames. Damage is left to the reader.
-pub fn wrong_guesses(mut source: impl Read) -> u64 {
+pub fn wrongly_guessed_steps(mut source: impl Read) -> u64 {
     let (mut phase, mut guesses, mut answer, mut unpacked) = (Phase::Other, 0, None, 0);
     while answer.is_none()
         && let Ok(Some((kind, content, _))) = frames::next_frame(&mut source)

@@ -1,10 +1,22 @@
-//! Keeps a recording from being lost to another job that was given the same name.
+//! Keeps a recording from overwriting another file, or the recording of a job that is still running.
 
 use std::{
     fs::{self, File, TryLockError},
-    io,
+    io::{self, Read},
     path::Path,
 };
+
+use super::MAGIC;
+
+fn is_recording(path: &Path) -> bool {
+    let mut start = [0; MAGIC.len()];
+    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == MAGIC
+}
+
+/// Whether recording to this path would destroy something else.
+fn is_another_file(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) && !is_recording(path)
+}
 
 /// Takes a file for as long as it is being written. A filesystem with no locks, or a device, refuses nobody.
 pub(super) fn lock(file: &File) -> io::Result<()> {
@@ -18,7 +30,7 @@ pub(super) fn lock(file: &File) -> io::Result<()> {
 
 /// Opens or makes the file, unless it is something else or is being written. Its contents stay.
 pub(super) fn claim(path: &Path) -> io::Result<File> {
-    if super::is_another_file(path) {
+    if is_another_file(path) {
         return Err(io::Error::new(io::ErrorKind::AlreadyExists, "it exists, and is not a recording"));
     }
     let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;

@@ -12,11 +12,12 @@ use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 
 use super::{
-    Gap, Header, columns,
+    columns,
     frames::{self, Kind, corrupt},
-    guessed_steps::wrong_guesses,
+    guessed_steps::wrongly_guessed_steps,
+    json_frames::{Gap, Header},
 };
-use crate::{Change, Details, Event, MOST_LIVE_BYTES, Phase, Site, SiteId, Source, TraceError};
+use crate::{Change, Details, Event, Phase, Site, SiteId, Source, TraceError, event::MOST_LIVE_BYTES};
 
 const MOST_SITES: SiteId = 1 << 22;
 const MOST_LIVE_BLOCKS: usize = 1 << 24;
@@ -27,7 +28,7 @@ const MOST_EXPANSION: u64 = 2000;
 pub struct Recording {
     file: File,
     length: u64,
-    wrong_guesses: u64,
+    wrongly_guessed_steps: u64,
 }
 
 impl Recording {
@@ -38,8 +39,8 @@ impl Recording {
         let mut file = File::open(path)?;
         frames::check_signature(&mut file)?;
         let length = file.metadata()?.len();
-        let wrong_guesses = wrong_guesses(BufReader::new(&file));
-        Ok(Self { file, length, wrong_guesses })
+        let wrongly_guessed_steps = wrongly_guessed_steps(BufReader::new(&file));
+        Ok(Self { file, length, wrongly_guessed_steps })
     }
 }
 
@@ -133,8 +134,14 @@ impl Source for Recording {
         self.file.rewind()?;
         let mut source = BufReader::new((&self.file).take(self.length));
         frames::check_signature(&mut source)?;
-        let mut events =
-            Checked { each, live: BTreeMap::new(), bytes: 0, nanos: 0, sites: 1, steps_to_drop: self.wrong_guesses };
+        let mut events = Checked {
+            each,
+            live: BTreeMap::new(),
+            bytes: 0,
+            nanos: 0,
+            sites: 1,
+            steps_to_drop: self.wrongly_guessed_steps,
+        };
         let mut details = Details { has_clock: true, is_cut_short: true, ..Details::default() };
         let (mut is_after_gap, mut has_gaps, mut done, mut unpacked) = (false, false, 0, 0);
         while let Some((kind, content, size)) = frames::next_frame(&mut source)? {

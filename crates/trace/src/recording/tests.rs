@@ -7,7 +7,7 @@ use super::{
     frames::{Kind, frame, signature},
 };
 use crate::{
-    Change, Details, Event, Frame, Held, Phase, Site, Source,
+    Change, Details, Event, Frame, HolderRecord, Phase, Site, Source,
     analysis::{self, Resolution, analyse_file},
     replay_file,
 };
@@ -30,7 +30,7 @@ fn history(count: usize) -> Vec<Event> {
             5 => Change::Failure { bytes: number, message: "é\n".into() },
             6 => Change::Phase(Phase::Optimizer),
             7 => Change::Mark("epoch".into()),
-            8 => Change::Holders(vec![Held {
+            8 => Change::Holders(vec![HolderRecord {
                 path: "x".into(),
                 kind: "other".into(),
                 live_bytes: id,

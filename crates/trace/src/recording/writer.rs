@@ -13,8 +13,9 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::{
-    Gap, Header, columns,
+    columns,
     frames::{Kind, frame, signature},
+    json_frames::{Gap, Header},
     locking::{claim, lock},
 };
 use crate::{Change, Event, Phase, Site, SiteId, Skipped};

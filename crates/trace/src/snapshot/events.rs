@@ -6,13 +6,15 @@ use elbowroom_core::{Bytes, Device};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Contents,
     history::{Act, Block, Entry, History, State},
-    past_limit,
+    limits::past_limit,
     phases::Phases,
-    records::Annotation,
+    records::{Annotation, Contents},
 };
-use crate::{Change, Details, Event, MOST_LIVE_BYTES, PROGRESS_EVENTS, TraceError};
+use crate::{
+    Change, Details, Event, TraceError,
+    event::{MOST_LIVE_BYTES, PROGRESS_EVENTS},
+};
 
 pub fn play(
     contents: &Contents,

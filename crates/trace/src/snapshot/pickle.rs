@@ -6,10 +6,10 @@ use std::{
 };
 
 use super::{
-    clipped, past_limit,
+    limits::{clipped, past_limit},
     values::{Value, Values},
 };
-use crate::{TraceError, byte_reader::Stream};
+use crate::{TraceError, byte_reader::ByteReader};
 
 const NEWEST_PROTOCOL: u8 = 5;
 const MOST_PICKLE_BYTES: u64 = 8 << 30;
@@ -100,10 +100,10 @@ pub fn check_size(bytes: u64) -> Result<(), TraceError> {
     Ok(())
 }
 
-pub fn load(stream: Stream, progress: &mut dyn FnMut(f64)) -> Result<Pickle, TraceError> {
-    let gauge = stream.gauge.clone();
+pub fn load(bytes: ByteReader, progress: &mut dyn FnMut(f64)) -> Result<Pickle, TraceError> {
+    let read_progress = bytes.read_progress.clone();
     let mut machine = Machine {
-        input: BufReader::with_capacity(1 << 16, stream),
+        input: BufReader::with_capacity(1 << 16, bytes),
         position: 0,
         values: Values::new(),
         stack: Vec::new(),
@@ -119,12 +119,12 @@ pub fn load(stream: Stream, progress: &mut dyn FnMut(f64)) -> Result<Pickle, Tra
             }
         }
         machine.check_limits()?;
-        progress(gauge.share());
+        progress(read_progress.share());
     }
 }
 
 struct Machine {
-    input: BufReader<Stream>,
+    input: BufReader<ByteReader>,
     position: u64,
     values: Values,
     stack: Vec<Value>,

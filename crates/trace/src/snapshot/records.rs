@@ -5,11 +5,10 @@ use std::{collections::BTreeMap, rc::Rc};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Contents, clipped,
     history::{Act, Block, Entry, History, Recorded},
-    past_limit,
+    limits::{clipped, past_limit},
     pickle::Pickle,
-    stacks::StackReader,
+    stacks::{StackReader, Stacks},
     values::{Value, Values},
 };
 use crate::TraceError;
@@ -19,6 +18,12 @@ const MOST_DEVICES: u64 = 128;
 /// The least that a record takes in a pickle, unless it is a repeat of another.
 const LEAST_RECORD_BYTES: u64 = 8;
 const FREE_RECORDS: u64 = 1 << 16;
+
+pub struct Contents {
+    pub histories: Vec<History>,
+    pub annotations: Vec<Annotation>,
+    pub stacks: Stacks,
+}
 
 /// One end of a `record_function` range.
 pub struct Annotation {

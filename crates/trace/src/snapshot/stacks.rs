@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{
-    clipped, past_limit,
+    limits::{clipped, past_limit},
     values::{Container, Value, Values},
 };
 use crate::{Frame, Phase, Site, SiteId, TraceError};

@@ -1,0 +1,45 @@
+//! The kind of reference that keeps memory alive. It decides which fix is suggested.
+
+/// Where a path passes through several, it takes the last of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Cause {
+    #[default]
+    Variable,
+    Container,
+    /// No variable leads to it, so native code or an unfinished expression holds it.
+    Native,
+    Closure,
+    View,
+    Graph,
+    Thread,
+    Generator,
+    Cache,
+    /// IPython's `Out` and its aliases.
+    Output,
+    Hook,
+    Traceback,
+    Cycle,
+    Autocast,
+    Workspace,
+    Unexplained,
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Variable => "variable",
+            Self::Container => "container",
+            Self::Native | Self::Autocast | Self::Workspace => "native",
+            Self::Closure => "closure",
+            Self::View => "view",
+            Self::Graph => "graph",
+            Self::Thread => "thread",
+            Self::Generator => "generator",
+            Self::Cache | Self::Output => "cache",
+            Self::Hook => "hook",
+            Self::Traceback => "traceback",
+            Self::Cycle => "cycle",
+            Self::Unexplained => "unexplained",
+        }
+    }
+}
