@@ -1,21 +1,24 @@
 //! The `elbowroom` command.
 #![forbid(unsafe_code)]
 
-mod answers;
+mod arguments;
 mod completions;
 mod doctor;
-mod overwriting;
+mod error;
+mod output;
+mod overwrite_check;
 mod progress;
 mod replay;
 mod report;
 mod run;
 mod settings;
 mod status;
-mod words;
 
 use std::{ffi::OsString, path::Path};
 
+use arguments as words;
 use clap::{CommandFactory, Parser, Subcommand};
+use error::CommandError;
 pub use settings::{Devices, FileSize, PARENT_VARIABLE, Settings, Spill};
 
 /// A GPU memory manager that slips under unmodified PyTorch.
@@ -43,21 +46,9 @@ enum Command {
     Completions(completions::Completions),
 }
 
-/// Why a command stopped, and the exit code for it.
-struct Stop {
-    code: i32,
-    message: String,
-}
-
-impl Stop {
-    fn bad_input(message: String) -> Self {
-        Self { code: 2, message }
-    }
-}
-
 /// Runs the command and returns its exit code. `python` is the interpreter that elbowroom is installed in.
 pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
-    let arguments = words::join_units(&Arguments::command(), arguments);
+    let arguments = arguments::join_units(&Arguments::command(), arguments);
     let parsed = match Arguments::try_parse_from([OsString::from("elbowroom")].iter().chain(&arguments)) {
         Ok(parsed) => parsed,
         Err(error) => {
@@ -71,9 +62,9 @@ pub fn main(arguments: Vec<OsString>, python: &Path) -> i32 {
         Command::Replay(replay) => replay.execute(),
         Command::Status(status) => status.execute(python),
         Command::Doctor(doctor) => doctor.execute(python),
-        Command::Completions(completions) => completions.execute(),
+        Command::Completions(completions) => completions.execute(Arguments::command()),
     };
-    outcome.err().map_or(0, |Stop { code, message }| {
+    outcome.err().map_or(0, |CommandError { code, message }| {
         eprintln!("elbowroom: {message}");
         code
     })

@@ -8,10 +8,9 @@ use elbowroom_report::{files_of_ranks, replay_failure, replay_json, replay_text}
 use elbowroom_trace::replay_file;
 
 use crate::{
-    Spill, Stop,
-    answers::{Format, print_line},
+    CommandError, Spill, arguments,
+    output::{Format, print_line},
     progress::{progress_bar, show},
-    words,
 };
 
 /// Run an allocation trace through the allocator on a simulated GPU
@@ -23,7 +22,7 @@ Examples:
   elbowroom replay trace.csv.gz --budget 12GB --format json")]
 pub struct Replay {
     /// A recording, a PyTorch snapshot pickle, or a CSV trace with the columns event,id,bytes,stream
-    #[arg(value_name = "FILE", value_parser = words::path(), value_hint = ValueHint::FilePath)]
+    #[arg(value_name = "FILE", value_parser = arguments::path(), value_hint = ValueHint::FilePath)]
     trace: PathBuf,
 
     /// The most memory to reserve: 8GiB, 7.5G, 6000MB
@@ -32,7 +31,7 @@ pub struct Replay {
 
     /// Serve what does not fit from host pages; auto allows as much again as the budget [default: off]
     #[arg(long, value_name = "auto|off|SIZE", allow_hyphen_values = true)]
-    #[arg(value_parser = words::offering::<Spill>(&["auto", "off"]), hide_possible_values = true)]
+    #[arg(value_parser = arguments::offering::<Spill>(&["auto", "off"]), hide_possible_values = true)]
     spill: Option<Spill>,
 
     /// How to print the figures
@@ -52,27 +51,29 @@ fn absolute(size: Size) -> Result<u64, String> {
 }
 
 impl Replay {
-    pub fn execute(self) -> Result<(), Stop> {
+    pub fn execute(self) -> Result<(), CommandError> {
         let spill = match self.spill.unwrap_or(Spill::Off) {
             Spill::Off => 0,
             // The budget stands for the card's size.
             Spill::Auto => self.budget.unwrap_or(0),
-            Spill::UpTo(size) => absolute(size).map_err(Stop::bad_input)?,
+            Spill::UpTo(size) => absolute(size).map_err(CommandError::bad_input)?,
         };
         let limits = Limits { budget: self.budget, cap: None, spill };
         if let Some(first) = files_of_ranks(&self.trace).first() {
             let (named, first) = (self.trace.display(), first.display());
-            return Err(Stop::bad_input(format!("{named}: each rank wrote its own file. Name one, such as {first}")));
+            return Err(CommandError::bad_input(format!(
+                "{named}: each rank wrote its own file. Name one, such as {first}"
+            )));
         }
         let bar = progress_bar();
         let result = replay_file(&self.trace, limits, &mut |share| show(&bar, share))
-            .map_err(|error| Stop::bad_input(format!("{}: {error}", self.trace.display())))?;
+            .map_err(|error| CommandError::bad_input(format!("{}: {error}", self.trace.display())))?;
         let report = match self.format {
             Format::Text => replay_text(&result),
             Format::Json => replay_json(&result),
         };
         bar.finish_and_clear();
         print_line(report.trim_end())?;
-        result.failure.map_or(Ok(()), |failure| Err(Stop { code: 1, message: replay_failure(&failure) }))
+        result.failure.map_or(Ok(()), |failure| Err(CommandError { code: 1, message: replay_failure(&failure) }))
     }
 }

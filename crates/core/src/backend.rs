@@ -30,8 +30,8 @@ pub struct Page {
 pub struct Alias {
     pub page: Page,
     /// Where the page is mapped in the heap.
-    pub home: Address,
-    /// The offsets that the view's block owns. The rest of the page may be live at `home`.
+    pub in_heap: Address,
+    /// The offsets that the view's block owns. The rest of the page may be live at `in_heap`.
     pub used: Range<u64>,
 }
 

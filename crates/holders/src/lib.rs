@@ -3,30 +3,34 @@
 #![forbid(unsafe_code)]
 
 mod attribution;
+mod best_paths;
+mod cause;
 mod diagnosis;
 mod dominators;
 mod graph;
 mod growth;
+mod growth_alarm;
 mod holder;
+mod kind;
+mod labels;
 mod path;
-mod routes;
+mod running_step;
 mod scan;
-mod strays;
-mod trail;
 mod trend;
-mod usage;
-mod vigil;
+mod unreachable;
 mod why;
 
 pub use attribution::attribute;
+pub use best_paths::BestPaths;
+pub use cause::Cause;
 pub use diagnosis::{Diagnosis, Moment, Row, Verdict};
 pub use graph::{Graph, Node, ROOT};
-pub use growth::{Grower, growers};
-pub use holder::{Cause, Holder, Kind};
-pub use path::{Key, Names, Step};
-pub use routes::Routes;
+pub use growth::{GrowingHolder, growing_holders};
+pub use growth_alarm::{GrowthAlarm, GrowthAlert};
+pub use holder::Holder;
+pub use kind::Kind;
+pub use path::{Key, Link, Names};
+pub use running_step::step_input;
 pub use scan::{Block, Class, Origin, Scan, Shape, Tensor};
 pub use trend::{Sample, growth_per_step};
-pub use usage::step_input;
-pub use vigil::{Suspicion, Vigil};
 pub use why::why;

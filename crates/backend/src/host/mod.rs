@@ -4,17 +4,15 @@
 //! view takes the frames of its pages, and returns them when its block is freed.
 
 mod spill_file;
-mod system;
+mod syscalls;
 
 use std::{collections::HashSet, ops::Range};
 
 use elbowroom_core::{Address, Alias, Backend, Event, Fault, Geometry, MIB, Page, Stream, Tier};
 use spill_file::SpillFile;
 pub use spill_file::directory_on_disk;
-use system::Move;
-pub use system::can_commit;
-
-use crate::machine;
+use syscalls::Move;
+pub use syscalls::can_commit;
 
 /// The size of a huge page, which the kernel moves as one entry.
 const PAGE: u64 = 2 * MIB;
@@ -25,13 +23,19 @@ pub struct Host {
     reservation: Range<Address>,
     spill: SpillFile,
     /// The pages of views that have taken the frames of their homes.
-    borrowers: HashSet<Address>,
+    moved_aliases: HashSet<Address>,
 }
 
 impl Default for Host {
     fn default() -> Self {
-        let (capacity, largest_request) = (machine::memory_total(), machine::commit_limit());
-        Self { capacity, largest_request, reservation: 0..0, spill: SpillFile::default(), borrowers: HashSet::new() }
+        let (capacity, largest_request) = (elbowroom_system::memory_total(), elbowroom_system::commit_limit());
+        Self {
+            capacity,
+            largest_request,
+            reservation: 0..0,
+            spill: SpillFile::default(),
+            moved_aliases: HashSet::new(),
+        }
     }
 }
 
@@ -49,7 +53,7 @@ fn is_whole(alias: &Alias) -> bool {
 impl Drop for Host {
     fn drop(&mut self) {
         // SAFETY: the reservation is this backend's own, and its blocks end with it.
-        unsafe { system::unreserve(self.reservation.start, self.reservation.end - self.reservation.start) };
+        unsafe { syscalls::unreserve(self.reservation.start, self.reservation.end - self.reservation.start) };
     }
 }
 
@@ -66,9 +70,9 @@ impl Backend for Host {
     fn reserve(&mut self, bytes: u64) -> Result<Address, Fault> {
         // Under `ulimit -v`, the rest of the program needs addresses too.
         let spared = bytes / 4;
-        let start = system::reserve(bytes + PAGE + spared)?;
+        let start = syscalls::reserve(bytes + PAGE + spared)?;
         // SAFETY: it has just been reserved.
-        unsafe { system::unreserve(start + bytes + PAGE, spared) };
+        unsafe { syscalls::unreserve(start + bytes + PAGE, spared) };
         self.reservation = start..start + bytes + PAGE;
         Ok(start.next_multiple_of(PAGE))
     }
@@ -89,7 +93,7 @@ impl Backend for Host {
         // SAFETY: checked above.
         unsafe {
             match page.tier {
-                Tier::Device => system::prefer_huge_pages(at, page.bytes),
+                Tier::Device => syscalls::prefer_huge_pages(at, page.bytes),
                 Tier::Spill => self.spill.map(at, page.handle)?,
             }
         }
@@ -99,7 +103,7 @@ impl Backend for Host {
     fn unmap(&mut self, at: Address, page: Page) -> Result<(), Fault> {
         self.assert_owns(at, page.bytes);
         // SAFETY: checked above.
-        unsafe { system::vacate(at, page.bytes) }?;
+        unsafe { syscalls::vacate(at, page.bytes) }?;
         self.spill.forget_mapping(at);
         Ok(())
     }
@@ -109,14 +113,18 @@ impl Backend for Host {
             return self.map(at, alias.page);
         }
         self.assert_owns(at, alias.page.bytes);
-        self.assert_owns(alias.home, alias.page.bytes);
-        // SAFETY: checked above, and the used part of the page is free at home.
+        self.assert_owns(alias.in_heap, alias.page.bytes);
+        // SAFETY: checked above, and the used part of the page is free in the heap.
         unsafe {
-            match if is_whole(alias) { system::move_frames(alias.home, at, alias.page.bytes) } else { Move::Refused } {
-                Move::Done => _ = self.borrowers.insert(at),
-                // What cannot move is dropped at home, and faults in afresh in the view.
-                Move::Refused => system::discard(alias.home + alias.used.start, alias.used.end - alias.used.start),
-                Move::LostTarget => return system::vacate(at, alias.page.bytes).and(Err(Fault::Exhausted)),
+            match if is_whole(alias) {
+                syscalls::move_frames(alias.in_heap, at, alias.page.bytes)
+            } else {
+                Move::Refused
+            } {
+                Move::Done => _ = self.moved_aliases.insert(at),
+                // What cannot move is dropped in the heap, and faults in afresh in the view.
+                Move::Refused => syscalls::discard(alias.in_heap + alias.used.start, alias.used.end - alias.used.start),
+                Move::LostTarget => return syscalls::vacate(at, alias.page.bytes).and(Err(Fault::Exhausted)),
             }
         }
         Ok(())
@@ -124,11 +132,13 @@ impl Backend for Host {
 
     fn release_alias(&mut self, at: Address, alias: &Alias) {
         self.assert_owns(at, alias.page.bytes);
-        self.assert_owns(alias.home, alias.page.bytes);
-        // SAFETY: checked above, the page is still unused at home, and `unmap` comes next.
+        self.assert_owns(alias.in_heap, alias.page.bytes);
+        // SAFETY: checked above, the page is still unused in the heap, and `unmap` comes next.
         unsafe {
-            if self.borrowers.remove(&at) && system::move_frames(at, alias.home, alias.page.bytes) == Move::LostTarget {
-                system::move_mapping(at, alias.home, alias.page.bytes);
+            if self.moved_aliases.remove(&at)
+                && syscalls::move_frames(at, alias.in_heap, alias.page.bytes) == Move::LostTarget
+            {
+                syscalls::move_mapping(at, alias.in_heap, alias.page.bytes);
             }
         }
     }
@@ -136,7 +146,7 @@ impl Backend for Host {
     fn grant(&mut self, range: Range<Address>) -> Result<(), Fault> {
         self.assert_owns(range.start, range.end - range.start);
         // SAFETY: checked above.
-        unsafe { system::allow(range.start, range.end - range.start) }
+        unsafe { syscalls::allow(range.start, range.end - range.start) }
     }
 
     fn prepare_for_fork(&mut self) -> Result<(), Fault> {
@@ -163,7 +173,7 @@ impl Backend for Host {
         // SAFETY: checked above, and the page is mapped there.
         unsafe {
             self.spill.make_private(at)?;
-            live.iter().for_each(|range| system::rewrite_frames(range.clone()));
+            live.iter().for_each(|range| syscalls::rewrite_frames(range.clone()));
         }
         Ok(())
     }

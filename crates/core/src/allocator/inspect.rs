@@ -148,7 +148,7 @@ impl Allocator {
             assert!(extents.iter().all(|&id| layout[id].pool.is_none() && owners.insert(id, ()).is_none()));
             if let Body::Stitched(stitched) = &block.body {
                 let pages = extents.iter().flat_map(|&id| self.heap.pages(layout[id].range()));
-                assert!(self.views.aliases(&stitched.view).map(|(_, alias)| (alias.home, alias.page)).eq(pages));
+                assert!(self.views.aliases(&stitched.view).map(|(_, alias)| (alias.in_heap, alias.page)).eq(pages));
             }
         }
         assert_eq!(layout.walk().filter(|&id| layout[id].pool.is_none()).count(), owners.len(), "a leaked extent");

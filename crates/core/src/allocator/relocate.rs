@@ -99,15 +99,15 @@ impl Allocator {
         for (address, block) in self.live.iter() {
             let (mut seen_at, exposure) = (address, self.exposure(address));
             for (id, piece) in block.body.extents().iter().map(|&id| (id, self.heap.layout[id].range())) {
-                for (home, page) in self.heap.pages(piece.clone()) {
-                    let start = piece.start.max(home);
-                    let bytes = piece.end.min(home + page.bytes) - start;
-                    let on_page = users.entry(home).or_default();
+                for (in_heap, page) in self.heap.pages(piece.clone()) {
+                    let start = piece.start.max(in_heap);
+                    let bytes = piece.end.min(in_heap + page.bytes) - start;
+                    let on_page = users.entry(in_heap).or_default();
                     on_page.blocks.push(address);
                     on_page.exposure = on_page.exposure.max(exposure);
-                    on_page.contents.push((seen_at..seen_at + bytes, start - home));
+                    on_page.contents.push((seen_at..seen_at + bytes, start - in_heap));
                     if let Body::Stitched(_) = block.body {
-                        on_page.aliases.push(seen_at - (start - home));
+                        on_page.aliases.push(seen_at - (start - in_heap));
                         on_page.pieces.push(id);
                     }
                     seen_at += bytes;
@@ -152,7 +152,7 @@ impl Allocator {
         let landed = |driver: &mut Driver, chunk: Chunk, new: Page| {
             chunk.pages.iter().for_each(|&old| driver.set_aside(old));
             driver.counters.spill_moved_bytes += new.bytes;
-            changed.push((chunk.home, new));
+            changed.push((chunk.in_heap, new));
         };
         #[expect(unsafe_code)]
         // SAFETY: the chunks are the heap's pages with their live contents, and the scratch addresses are unused.
@@ -183,13 +183,14 @@ impl Allocator {
         let is_large = total(&pages) >= PAGES_IN_A_LARGE_MOVE * self.geometry.largest_page;
         let largest = self.geometry.largest_page << u32::from(is_large);
         let (mut chunks, mut last_pieces) = (Vec::<Chunk>::new(), Vec::new());
-        for (home, page) in pages {
-            let PageUsers { aliases, pieces, contents, .. } = users.remove(&home).unwrap_or_default();
-            let may_join = self.geometry.aliases && page.tier == Tier::Device && self.heap.is_inside_a_region(home);
-            let joins = |last: &&mut Chunk| last.home + last.bytes() == home && last.bytes() + page.bytes <= largest;
+        for (in_heap, page) in pages {
+            let PageUsers { aliases, pieces, contents, .. } = users.remove(&in_heap).unwrap_or_default();
+            let may_join = self.geometry.aliases && page.tier == Tier::Device && self.heap.is_inside_a_region(in_heap);
+            let joins =
+                |last: &&mut Chunk| last.in_heap + last.bytes() == in_heap && last.bytes() + page.bytes <= largest;
             match chunks.last_mut().filter(joins).filter(|_| may_join && pieces == last_pieces) {
                 Some(last) => last.pages.push(page),
-                None => chunks.push(Chunk { home, pages: vec![page], aliases, contents }),
+                None => chunks.push(Chunk { in_heap, pages: vec![page], aliases, contents }),
             }
             last_pieces = pieces;
         }

@@ -18,7 +18,7 @@ const UNDO_ATTEMPTS: u32 = 16;
 
 /// Neighbouring pages that become one.
 pub struct Chunk {
-    pub home: Address,
+    pub in_heap: Address,
     pub pages: Vec<Page>,
     /// Where live views map the same pages.
     pub aliases: Vec<Address>,
@@ -60,7 +60,7 @@ impl ChunkMove {
     }
 
     fn swap(&mut self, driver: &mut Driver) -> Result<(), Fault> {
-        for at in [self.chunk.home].into_iter().chain(self.chunk.aliases.clone()) {
+        for at in [self.chunk.in_heap].into_iter().chain(self.chunk.aliases.clone()) {
             for (at, page) in laid_out(at, &self.chunk.pages) {
                 driver.try_unmap(at, page)?;
                 self.changes.push(Change::Unmapped(at, page));
@@ -93,10 +93,10 @@ impl ChunkMove {
         if self.leaves_device() {
             self.swap(driver)?;
             // SAFETY: the old pages are at the scratch address and the new one is in the heap. Only this move uses them.
-            unsafe { driver.backend.copy_giving_way(stream, self.scratch, self.chunk.home, self.new.bytes)? };
+            unsafe { driver.backend.copy_giving_way(stream, self.scratch, self.chunk.in_heap, self.new.bytes)? };
         } else {
             // SAFETY: the new page is at the scratch address, which only this move uses.
-            unsafe { driver.backend.copy(stream, self.chunk.home, self.scratch, self.new.bytes)? };
+            unsafe { driver.backend.copy(stream, self.chunk.in_heap, self.scratch, self.new.bytes)? };
         }
         self.copied = Some(driver.backend.record(stream)?);
         Ok(())
@@ -233,7 +233,7 @@ pub unsafe fn return_unseen(
 ) -> Result<(), Fault> {
     for chunk in chunks {
         let new = driver.create(Tier::Device, chunk.bytes())?;
-        let mut addresses = [chunk.home].into_iter().chain(chunk.aliases.iter().copied());
+        let mut addresses = [chunk.in_heap].into_iter().chain(chunk.aliases.iter().copied());
         let returned = addresses.try_for_each(|at| {
             let ranges = chunk.contents.iter().map(|(range, _)| range.clone());
             let live: Vec<_> = ranges.filter(|range| (at..at + new.bytes).contains(&range.start)).collect();
@@ -254,7 +254,7 @@ mod tests {
     #[test]
     fn scratch_is_no_larger_than_what_moves_or_than_a_wave_needs() {
         let page = Page { handle: 0, bytes: 2 * MIB, tier: Tier::Device };
-        let chunk = || Chunk { home: 0, pages: vec![page], aliases: Vec::new(), contents: Vec::new() };
+        let chunk = || Chunk { in_heap: 0, pages: vec![page], aliases: Vec::new(), contents: Vec::new() };
         let bytes = |count| scratch_bytes(&Vec::from_iter(std::iter::repeat_with(chunk).take(count)), 64);
         assert_eq!([bytes(40), bytes(4000)], [80 * MIB, 68 * 2 * MIB]);
     }

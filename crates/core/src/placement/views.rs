@@ -38,10 +38,10 @@ impl View {
 
 fn aliases_for(heap: &Heap, pieces: &[Range<Address>]) -> impl Iterator<Item = Alias> {
     pieces.iter().flat_map(|piece| {
-        let alias = |(home, page): (Address, Page)| Alias {
+        let alias = |(in_heap, page): (Address, Page)| Alias {
             page,
-            home,
-            used: piece.start.saturating_sub(home)..page.bytes.min(piece.end - home),
+            in_heap,
+            used: piece.start.saturating_sub(in_heap)..page.bytes.min(piece.end - in_heap),
         };
         heap.pages(piece.clone()).map(alias)
     })
