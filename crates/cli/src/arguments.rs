@@ -1,7 +1,6 @@
 //! Parses command-line values, including a `~` that the shell did not expand and a size that it split at a space.
 
 use std::{
-    env,
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
     str::FromStr,
@@ -12,14 +11,10 @@ use clap::{
     builder::{PathBufValueParser, PossibleValue, StringValueParser, TypedValueParser},
 };
 use elbowroom_core::Size;
-
-/// Bash leaves the `~` of `--record=~/run.elbow` alone, and so does whatever sets a variable without a shell.
-pub fn at_home(path: PathBuf) -> PathBuf {
-    path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest))).unwrap_or(path)
-}
+use elbowroom_runtime::settings::expand_home;
 
 pub fn path() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new().map(at_home)
+    PathBufValueParser::new().map(expand_home)
 }
 
 /// Parses any `T`, and has a shell offer these words for it.

@@ -11,15 +11,13 @@ mod progress;
 mod replay;
 mod report;
 mod run;
-mod settings;
+mod run_options;
 mod status;
 
 use std::{ffi::OsString, path::Path};
 
-use arguments as words;
 use clap::{CommandFactory, Parser, Subcommand};
 use error::CommandError;
-pub use settings::{Devices, FileSize, PARENT_VARIABLE, Settings, Spill};
 
 /// A GPU memory manager that slips under unmodified PyTorch.
 #[derive(Parser)]

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use clap::{Args, ValueHint};
 use elbowroom_core::{Budget, Limits, Size};
 use elbowroom_report::{files_of_ranks, replay_failure, replay_json, replay_text};
+use elbowroom_runtime::settings::Spill;
 use elbowroom_trace::replay_file;
 
 use crate::{
-    CommandError, Spill, arguments,
+    CommandError, arguments,
     output::{Format, print_line},
     progress::{progress_bar, show},
 };

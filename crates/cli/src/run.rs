@@ -13,9 +13,10 @@ use std::{
 
 use clap::{Args, ValueHint};
 use elbowroom_report::{Summary, SummaryFile, is_other_than_a_summary};
+use elbowroom_runtime::settings::PARENT_VARIABLE;
 use elbowroom_trace::{check_recording_path, remove_finished_recording};
 
-use crate::{CommandError, PARENT_VARIABLE, Settings, overwrite_check::protected_kind};
+use crate::{CommandError, overwrite_check::protected_kind, run_options::RunOptions};
 
 /// Run a Python script, a module or any command under elbowroom
 #[derive(Args)]
@@ -31,7 +32,7 @@ use crate::{CommandError, PARENT_VARIABLE, Settings, overwrite_check::protected_
 )]
 pub struct Run {
     #[command(flatten)]
-    settings: Settings,
+    options: RunOptions,
 
     /// Run a module, as python -m does
     #[arg(short, value_name = "MODULE", num_args = 1.., allow_hyphen_values = true)]
@@ -57,7 +58,7 @@ impl Run {
         if let Err(error) = self.prepare_outputs(can_start(&command, python)) {
             return error;
         }
-        let error = command.envs(self.settings.environment()).env_remove(PARENT_VARIABLE).exec();
+        let error = command.envs(self.options.settings().environment()).env_remove(PARENT_VARIABLE).exec();
         let name = command.get_program().display();
         let message = format!("cannot run {name}: {error}. After -- comes a command; a Python script needs no --");
         CommandError { code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }, message }
@@ -79,7 +80,7 @@ impl Run {
     /// Finds bad paths before the job starts. An earlier run's files go only once nothing stands in its way, so that
     /// they neither pass for this run's nor are lost to a mistyped command.
     fn prepare_outputs(&mut self, can_start: bool) -> Result<(), CommandError> {
-        let Settings { summary, record, .. } = &mut self.settings;
+        let RunOptions { summary, record, .. } = &mut self.options;
         summary.as_deref().map_or(Ok(()), check_summary)?;
         if let Some(named) = record {
             let checked = check_recording_path(named).and_then(|()| path::absolute(&named));

@@ -1,65 +1,137 @@
-//! What a Python process can do when a request does not fit.
+//! The path of one allocation and of one free.
 
 use std::cell::RefCell;
 
-use elbowroom_core::{Device, Relief};
+use elbowroom_core::{Address, Device, OutOfMemoryHandler, Refusal, Request, Stream};
 use elbowroom_holders::Moment;
 
-use crate::{
-    collecting, devices,
-    failure::{self, Place},
-    frames, garbage, helper, hooks, pressure,
-};
+use crate::{AllocError, DeviceFault, ManagedDevice, Runtime, SpillContext, unless_panic};
 
-pub struct ProcessRelief {
-    device: Device,
-    /// A glance that has been taken already.
-    moment: RefCell<Option<Box<Moment>>>,
-}
-
-impl ProcessRelief {
+impl Runtime {
+    /// Opens the device if this is its first use.
     #[inline]
-    pub fn new(device: Device) -> Self {
-        Self { device, moment: RefCell::new(None) }
+    pub fn open(&'static self, device: Device) -> Result<&'static ManagedDevice, DeviceFault> {
+        self.devices.get(device).map_or_else(|| self.open_first(device), Ok)
     }
 
-    /// The holders as they are now.
-    pub fn moment(&self) -> Option<Moment> {
-        self.moment.take().map(|moment| *moment).or_else(|| failure::glance_at(self.device))
+    /// `bytes` must not be zero.
+    #[inline]
+    pub fn allocate(&'static self, device: Device, bytes: u64, stream: Stream) -> Result<Address, AllocError> {
+        let (managed, handler) = (self.open(device)?, Handler { runtime: self, device, scan: RefCell::new(None) });
+        let origin = self.observers.before_request(device, self.embedder);
+        let address = managed.allocate(Request { bytes, stream, origin }, &handler).map_err(|no| handler.error(no))?;
+        self.observers.meters.check_limits();
+        Ok(address)
+    }
+
+    /// Returns the device and the block's allocated size, or `None` if the address is not elbowroom's.
+    #[inline]
+    pub fn free(&self, address: Address) -> Option<(Device, u64)> {
+        let Some(managed) = self.devices.owner_of(address) else {
+            self.observers.meters.forget_adopted(address);
+            return None;
+        };
+        Some((managed.device, managed.lock().free(address)?))
+    }
+
+    /// Spill pages for one of the stock allocator's pools. `None` if there are none to be had.
+    pub fn allocate_pool_segment(
+        &'static self,
+        device: Device,
+        bytes: u64,
+        stream: Stream,
+    ) -> Result<Option<Address>, DeviceFault> {
+        let address = self.open(device)?.with(|manager| manager.allocate_pool_segment(bytes, stream))?;
+        // The stock allocator's lock is held, and a search for holders would need it.
+        Ok(address.inspect(|_| self.note_spill(device, SpillContext::NoScan)))
+    }
+
+    /// Counts CPU memory that maps a file, which never reaches the allocator by itself.
+    pub fn count_mapped(&'static self, address: Address, bytes: u64) -> Result<(), Refusal> {
+        let managed = self.open(Device::Cpu).map_err(|error| error.fault)?;
+        let origin = self.observers.before_request(Device::Cpu, self.embedder);
+        let mut manager = managed.lock();
+        let spilled = manager.counters().spilled.current;
+        manager.count_mapped(address, bytes, origin)?;
+        let has_spilled = manager.counters().spilled.current > spilled;
+        drop(manager);
+        self.observers.meters.check_limits();
+        if has_spilled {
+            self.note_spill(Device::Cpu, SpillContext::InAllocation);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn open_first(&'static self, device: Device) -> Result<&'static ManagedDevice, DeviceFault> {
+        let managed = self.devices.open(device)?;
+        if managed.uuid.is_some() {
+            self.observers.status.start(&self.devices);
+        }
+        Ok(managed)
     }
 }
 
-impl Relief for ProcessRelief {
-    fn trim_foreign(&self) {
+/// What this process does for one request that does not fit.
+struct Handler {
+    runtime: &'static Runtime,
+    device: Device,
+    /// A scan that has been made already.
+    scan: RefCell<Option<Box<Moment>>>,
+}
+
+impl Handler {
+    fn scan(&self) -> Option<Moment> {
+        self.scan.take().map(|scan| *scan).or_else(|| self.runtime.embedder.quick_scan(self.device))
+    }
+
+    #[cold]
+    fn error(&self, refusal: Refusal) -> AllocError {
+        let device = self.device;
+        match refusal {
+            Refusal::Fault(fault) => DeviceFault { device, fault }.into(),
+            Refusal::Full(shortfall) => {
+                // A diagnosis that fails must not hide the error.
+                let message = unless_panic(|| self.runtime.out_of_memory_message(device, &shortfall, self.scan()));
+                let plain = || elbowroom_report::out_of_memory(device, &shortfall, None, None);
+                AllocError::OutOfMemory(message.unwrap_or_else(plain))
+            }
+        }
+    }
+}
+
+impl OutOfMemoryHandler for Handler {
+    fn trim_stock(&self) {
         if let Device::Cuda(index) = self.device {
-            hooks::trim_foreign(index);
+            self.runtime.framework.trim_stock(index);
         }
     }
 
     fn may_collect(&self) -> bool {
-        devices::policy().may_relieve(self.device) && !pressure::is_exiting()
+        let Runtime { embedder, devices, .. } = self.runtime;
+        embedder.has_garbage_collector() && devices.config().may_relieve(self.device) && !self.runtime.is_exiting()
     }
 
     fn schedule_collection(&self) {
-        collecting::schedule(self.device);
+        self.runtime.schedule_collection(self.device);
     }
 
     fn garbage(&self, wanted: u64) -> u64 {
-        let Some(moment) = self.moment() else { return 0 };
-        let garbage = garbage::bytes(self.device, &moment, wanted);
-        self.moment.replace(Some(Box::new(moment)));
+        let Some(scan) = self.scan() else { return 0 };
+        let garbage = self.runtime.embedder.garbage_bytes(self.device, &scan, wanted);
+        self.scan.replace(Some(Box::new(scan)));
         garbage
     }
 
     fn may_have_old_garbage(&self) -> bool {
-        self.moment().is_none_or(|moment| moment.needs_full_walk_for_old_blocks())
+        self.scan().is_none_or(|scan| scan.needs_full_walk_for_old_blocks())
     }
 
     fn may_spill(&self) -> bool {
-        helper::ask(frames::is_searching_for_a_batch_size) != Some(true)
+        !self.runtime.embedder.expects_out_of_memory()
     }
 
     fn spilled(&self) {
-        pressure::note_spill(self.device, Place::Allocation);
+        self.runtime.note_spill(self.device, SpillContext::InAllocation);
     }
 }

@@ -13,12 +13,12 @@ c10::Allocator* stock = nullptr;
 void release(void* address) {
   if (address == nullptr) return;
   c10::profiledCPUMemoryReporter().Delete(address);
-  int32_t device = kCpu;
+  int32_t device = CPU_DEVICE;
   // Raw memory from before the install comes back through whichever allocator is current.
   if (api->free(address, &device) == 0) stock->raw_deallocate(address);
 }
 
-bool adopt(const void* tensor) noexcept {
+bool adopt(void* tensor) noexcept {
   c10::StorageImpl* storage = static_cast<const c10::TensorImpl*>(tensor)->unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr || stock->raw_deleter() == nullptr) return false;
   return storage->_mutable_data_ptr_no_checks().compare_exchange_deleter(stock->raw_deleter(), &release);
@@ -28,7 +28,7 @@ struct CpuAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* address = nullptr;
     if (bytes > 0) {
-      address = api->allocate(kCpu, bytes, {});
+      address = api->allocate(CPU_DEVICE, bytes, {});
       if (address == nullptr) throw_last_error([&] { c10::profiledCPUMemoryReporter().OutOfMemory(bytes); });
       c10::profiledCPUMemoryReporter().New(address, bytes);
     }
@@ -37,13 +37,13 @@ struct CpuAllocator final : c10::Allocator {
 
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
 
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  void copy_data(void* to, void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
 
 }  // namespace
 }  // namespace elbowroom
 
-const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks) {
+const char* elbowroom_install(const elbowroom::AllocatorApi* api, elbowroom::Hooks* hooks) {
   hooks->adopt = &elbowroom::adopt;
   elbowroom::api = api;
   elbowroom::stock = c10::GetCPUAllocator();

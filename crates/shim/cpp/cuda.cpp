@@ -3,7 +3,7 @@
 // Every pointer gets one deleter, which tells elbowroom's from the stock allocator's by address.
 #include <c10/cuda/CUDAFunctions.h>
 
-#include "beside_stock.h"
+#include "stock_allocator.h"
 #include "tensors.h"
 
 namespace elbowroom {
@@ -20,9 +20,9 @@ void report_to_profiler(void* address, int64_t change, DeviceIndex device) {
                                    c10::Device(c10::kCUDA, device));
 }
 
-class CudaAllocator final : public BesideStock {
+class CudaAllocator final : public StockAllocator {
  public:
-  using BesideStock::BesideStock;
+  using StockAllocator::StockAllocator;
 
   c10::DataPtr allocate(size_t bytes) override {
     // Asking the runtime is a tenth of the whole cost.
@@ -112,9 +112,9 @@ class CudaAllocator final : public BesideStock {
 
   ShareableHandle shareIpcHandle(void* address) override {
     if (!is_own(address)) return stock_->shareIpcHandle(address);
-    Sharing sharing{};
-    check(api->share(c10::cuda::current_device(), address, &sharing));
-    return {ptrdiff_t(sharing.offset), sharing.handle};
+    IpcHandle handle{};
+    check(api->share(c10::cuda::current_device(), address, &handle));
+    return {ptrdiff_t(handle.offset), handle.text};
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
@@ -146,7 +146,7 @@ class CudaAllocator final : public BesideStock {
  private:
   bool free_own(void* address) {
     if (address == nullptr) return true;
-    int32_t device = kCpu;
+    int32_t device = CPU_DEVICE;
     const uint64_t bytes = api->free(address, &device);
     if (bytes > 0 && C10_UNLIKELY(c10::memoryProfilingEnabled())) report_to_profiler(address, -int64_t(bytes), device);
     return bytes > 0;
@@ -220,7 +220,7 @@ class CudaAllocator final : public BesideStock {
     return {room.free, room.total};
   }
 
-  bool is_own(const void* address) const override { return api->size_of(address) > 0; }
+  bool is_own(const void* address) const override { return api->size_of(const_cast<void*>(address)) > 0; }
 
   c10::DataPtr adopt(c10::DataPtr pointer) override {
     std::ignore = pointer.compare_exchange_deleter(stock_cached_deleter_, &release);
@@ -235,18 +235,18 @@ CudaAllocator* instance = nullptr;
 
 void release(void* address) { instance->free_cached(address); }
 
-void trim_foreign(int32_t device) noexcept {
+void trim_stock(int32_t device) noexcept {
   try {
     instance->trim_stock(device);
   } catch (const std::exception&) {
-    // The request goes on up the ladder, and a broken device fails the next call with its own error.
+    // The request goes on to the next step of the ladder, and a broken device fails the next call with its own error.
   }
 }
 
 }  // namespace
 }  // namespace elbowroom
 
-const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks) {
+const char* elbowroom_install(const elbowroom::AllocatorApi* api, elbowroom::Hooks* hooks) {
   using namespace elbowroom;
   static std::string failure;
   CUDAAllocator* stock = c10::cuda::CUDACachingAllocator::get();
@@ -256,7 +256,7 @@ const char* elbowroom_install(const elbowroom::Api* api, elbowroom::Hooks* hooks
     return failure.c_str();
   }
   elbowroom::api = api;
-  hooks->trim_foreign = &trim_foreign;
+  hooks->trim_stock = &trim_stock;
   hooks->current_stream = &current_stream;
   try {
     instance = new CudaAllocator(stock);

@@ -5,11 +5,11 @@
 
 #include <string>
 
-#include "api.h"
+#include "entry_points.h"
 
 namespace elbowroom {
 
-inline const Api* api = nullptr;
+inline const AllocatorApi* api = nullptr;
 
 // Throws this thread's last error, after `before_out_of_memory` if memory ran out.
 template <typename Callback>

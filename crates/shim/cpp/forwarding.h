@@ -4,7 +4,7 @@
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
-#include "api.h"
+#include "entry_points.h"
 
 #define SINCE(minor) (ELBOWROOM_TORCH >= 200 + (minor))
 

@@ -4,7 +4,7 @@
 #include <ATen/MapAllocator.h>
 #include <c10/core/TensorImpl.h>
 
-#include "api.h"
+#include "entry_points.h"
 
 namespace elbowroom {
 
@@ -26,7 +26,7 @@ struct WatchedMapping final : at::MapAllocator {
   Watch watch;
 };
 
-inline void* storage_of(const void* tensor) noexcept {
+inline void* storage_of(void* tensor) noexcept {
   return static_cast<const c10::TensorImpl*>(tensor)->unsafe_storage().unsafeGetStorageImpl();
 }
 

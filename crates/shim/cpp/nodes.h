@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 
-#include "seam.h"
+#include "entry_points.h"
 
 namespace elbowroom {
 
@@ -38,16 +38,25 @@ inline std::unique_lock<std::mutex> try_to_lock(Node& node) {
   return {node.*&Access::mutex_, std::try_to_lock};
 }
 
-inline void visit_graph(const void* tensor, NodeVisitor visit, void* context) noexcept {
+inline void autograd_position(AutogradPosition* position) noexcept {
+  *position = {at::RecordFunction::currentThreadId(), at::sequence_number::peek(), 0, 0, false};
+  if (const auto node = torch::autograd::get_current_node()) {
+    position->running_thread = node->thread_id();
+    position->running_sequence = node->sequence_nr();
+    position->is_running = true;
+  }
+}
+
+inline void visit_graph(void* tensor, NodeVisitor visit, void* context) noexcept {
   const auto* meta = static_cast<torch::autograd::AutogradMeta*>(static_cast<const c10::TensorImpl*>(tensor)->autograd_meta());
   if (meta == nullptr) return;
   // Unlike `grad_fn()`, the field makes no new node for a view whose base has changed.
   c10::SmallVector<NodePointer, 8> waiting{meta->grad_fn_};
   while (!waiting.empty()) {
-    const NodePointer node = waiting.pop_back_val();
+    NodePointer node = waiting.pop_back_val();
     // A node that accumulates a gradient has the highest number, and saves nothing.
     if (!node || node->sequence_nr() == UINT64_MAX) continue;
-    if (!visit(context, {node->thread_id(), node->sequence_nr()}, &typeid(*node), &node)) continue;
+    if (!visit(context, {node->thread_id(), node->sequence_nr()}, const_cast<std::type_info*>(&typeid(*node)), &node)) continue;
     for (const auto& edge : node->next_edges()) waiting.push_back(edge.function);
     // An operation in place on a view is wrapped in this.
     if (auto* wrapper = dynamic_cast<torch::autograd::CopySlices*>(node.get())) {
@@ -56,11 +65,11 @@ inline void visit_graph(const void* tensor, NodeVisitor visit, void* context) no
   }
 }
 
-inline void* watch_node(const void* node) noexcept { return new Watch(weaken(*static_cast<const NodePointer*>(node))); }
+inline void* watch_node(void* node) noexcept { return new Watch(weaken(*static_cast<const NodePointer*>(node))); }
 
-inline bool is_node_alive(const void* watch) noexcept { return !static_cast<const Watch*>(watch)->expired(); }
+inline bool is_node_alive(void* watch) noexcept { return !static_cast<const Watch*>(watch)->expired(); }
 
-inline void with_node(const void* watch, void (*use)(void*, void*), void* context) noexcept try {
+inline void with_node(void* watch, void (*use)(void*, void*), void* context) noexcept try {
   const NodePointer node = static_cast<const Watch*>(watch)->lock();
   if (!node) return;
   if (const auto lock = try_to_lock(*node)) use(context, torch::autograd::functionToPyObject(node));

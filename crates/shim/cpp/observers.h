@@ -12,7 +12,7 @@ class Observers {
  public:
   // Keeps the stock allocator's failures on this thread from them, while elbowroom has more to try.
   struct Muted {
-    Muted() { is_muted_ = true; }
+    explicit Muted(bool is_muted) { is_muted_ = is_muted; }
     ~Muted() { is_muted_ = false; }
   };
 

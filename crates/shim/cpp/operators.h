@@ -5,7 +5,7 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "seam.h"
+#include "entry_points.h"
 
 namespace torch::autograd {
 // From graph_task.h, which takes seconds to compile.
@@ -54,7 +54,6 @@ inline std::unique_ptr<at::ObserverContext> enter_node(const at::RecordFunction&
   return nullptr;
 }
 
-// Calls must not overlap, and must alternate between a listener and null.
 inline void listen(const Listener* to) noexcept {
   static at::CallbackHandle operators, nodes;
   if (to == nullptr) return at::removeCallback(operators), at::removeCallback(nodes);

@@ -20,11 +20,11 @@ class PoolSource final : public Forwarding {
       if (cudaMalloc(&address, bytes) == cudaSuccess) return address;
       std::ignore = cudaGetLastError();
     }
-    return may_spill ? api->lend_spill_pages(device, bytes, to_stream(c10::cuda::getCurrentCUDAStream())) : nullptr;
+    return may_spill ? api->allocate_pool_segment(device, bytes, to_stream(c10::cuda::getCurrentCUDAStream())) : nullptr;
   }
 
   void raw_delete(void* address) override {
-    if (!api->take_back_spill_pages(address)) C10_CUDA_CHECK(cudaFree(address));
+    if (!api->free_pool_segment(address)) C10_CUDA_CHECK(cudaFree(address));
   }
 
   // False on a first attempt, while elbowroom may still have idle pages to give up.

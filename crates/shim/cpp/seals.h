@@ -3,11 +3,11 @@
 
 #include <torch/csrc/autograd/variable.h>
 
-#include "seam.h"
+#include "entry_points.h"
 
 namespace elbowroom {
 
-inline void* storage_of(const void* tensor) noexcept {
+inline void* storage_of(void* tensor) noexcept {
   return static_cast<const c10::TensorImpl*>(tensor)->unsafe_storage().unsafeGetStorageImpl();
 }
 
@@ -16,9 +16,9 @@ inline void* address_of(void* storage) noexcept {
 }
 
 // The tensor is its first member, which is private. It is undefined if a hook has packed it.
-inline const at::Tensor& tensor_in(const void* saved_variable) { return *static_cast<const at::Tensor*>(saved_variable); }
+inline const at::Tensor& tensor_in(void* saved_variable) { return *static_cast<const at::Tensor*>(saved_variable); }
 
-inline void* saved_address(const void* saved_variable) noexcept {
+inline void* saved_address(void* saved_variable) noexcept {
   const at::Tensor& tensor = tensor_in(saved_variable);
   void* storage = tensor.defined() ? storage_of(tensor.unsafeGetTensorImpl()) : nullptr;
   if (storage == nullptr) return nullptr;
@@ -118,7 +118,7 @@ class Seal {
 
 inline void* new_seal(void* address) noexcept { return new Seal(address); }
 
-inline void add_to_seal(void* seal, const void* saved_variable) noexcept {
+inline void add_to_seal(void* seal, void* saved_variable) noexcept {
   auto& into = *static_cast<Seal*>(seal);
   if (saved_address(saved_variable) == into.address()) into.add(tensor_in(saved_variable));
 }
@@ -127,7 +127,7 @@ inline bool close_seal(void* seal) noexcept { return static_cast<Seal*>(seal)->c
 
 inline void drop_seal(void* seal) noexcept { delete static_cast<Seal*>(seal); }
 
-inline void* repoint(const void* seal, void* address, bool* has_moved) noexcept {
+inline void* repoint(void* seal, void* address, bool* has_moved) noexcept {
   return static_cast<const Seal*>(seal)->repoint(address, *has_moved);
 }
 

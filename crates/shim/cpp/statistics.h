@@ -17,13 +17,13 @@ inline c10::CachingAllocator::Stat to_active_stat(Gauge live, uint64_t pending, 
   return to_stat(live);
 }
 
-inline Foreign to_foreign(const DeviceStats& stock) {
-  Foreign foreign{{}, uint64_t(stock.reserved_bytes[0].current), uint64_t(stock.segment[0].current)};
+inline StockUsage to_stock_usage(const DeviceStats& stock) {
+  StockUsage usage{{}, uint64_t(stock.reserved_bytes[0].current), uint64_t(stock.segment[0].current)};
   for (size_t pool : {1, 2}) {
-    foreign.classes[pool - 1] = {uint64_t(stock.allocation[pool].current), uint64_t(stock.requested_bytes[pool].current),
+    usage.classes[pool - 1] = {uint64_t(stock.allocation[pool].current), uint64_t(stock.requested_bytes[pool].current),
                                  uint64_t(stock.allocated_bytes[pool].current)};
   }
-  return foreign;
+  return usage;
 }
 
 inline Peaks to_peaks(const DeviceStats& stock) {
@@ -34,7 +34,7 @@ inline Peaks to_peaks(const DeviceStats& stock) {
 // elbowroom's figures already include the stock allocator's. The rest of `stats` stays as the stock one gave it.
 inline void overlay(DeviceStats& stats, const Stats& own) {
   for (size_t pool : {0, 1, 2}) {
-    const Class& blocks = own.classes[pool];
+    const SizeClass& blocks = own.classes[pool];
     stats.allocation[pool] = to_stat(blocks.blocks);
     stats.requested_bytes[pool] = to_stat(blocks.live);
     stats.allocated_bytes[pool] = to_stat(blocks.allocated);
@@ -53,12 +53,12 @@ inline void overlay(DeviceStats& stats, const Stats& own) {
 
 inline void append_segments(DeviceIndex device, std::vector<SegmentInfo>& segments) {
   const size_t first = segments.size();
-  const auto visit = [](void* context, uint64_t address, Stream stream, const Block* blocks, size_t count) noexcept {
+  const auto visit = [](void* context, Address address, Stream stream, const SegmentBlock* blocks, size_t count) noexcept {
     SegmentInfo& segment = static_cast<std::vector<SegmentInfo>*>(context)->emplace_back();
-    segment.address = address;
+    segment.address = reinterpret_cast<size_t>(address);
     segment.stream = reinterpret_cast<cudaStream_t>(stream.handle);
     segment.is_large = segment.is_expandable = true;
-    for (const Block* block = blocks; block < blocks + count; ++block) {
+    for (const SegmentBlock* block = blocks; block < blocks + count; ++block) {
       BlockInfo& info = segment.blocks.emplace_back();
       info.size = block->bytes;
       info.requested_size = block->requested;

@@ -46,7 +46,7 @@ struct DeviceState {
   double fraction = 1.0;
 };
 
-class BesideStock : public Forwarding {
+class StockAllocator : public Forwarding {
  public:
   using Forwarding::Forwarding;
 
@@ -119,36 +119,30 @@ class BesideStock : public Forwarding {
 
   bool needs_stock() const { return history_ || registers_segments_ || !caching_ || c10::impl::GPUTrace::get_trace() != nullptr; }
 
-  // The stock allocator may have what the limit leaves, then elbowroom's idle pages, then spill pages.
+  // Makes the attempts that crates/core/src/ladder/stock.rs calls for.
   void* serve_from_stock(DeviceIndex device, size_t bytes, Stream stream, Target target) {
-    const auto attempt = [&](bool may_spill) {
+    // Any other route may be a capture. Only this stream's state is known.
+    const bool may_wait = !is_capturing() && devices_[device].route_count <= size_t(target != Target::Stock);
+    StockRequest request{0, may_wait, target == Target::SpillingPool, target == Target::Stock && history_};
+    for (StockStep step{};; ++request.failed_attempts) {
       follow_stock(device);
-      const Room room = room_on(device);
-      if (room.for_foreign != kNoLimit) {
-        // A pool's source keeps to the limit by itself.
-        const double share = target == Target::SpillingPool ? 1.0 : double(room.for_foreign) / room.capacity;
-        stock_->setMemoryFraction(std::min(1.0, share), device);
-      }
-      PoolSource::may_spill = may_spill;
-      void* address = stock_->raw_alloc_with_stream(bytes, reinterpret_cast<cudaStream_t>(stream.handle));
-      follow_stock(device);
-      return address;
-    };
-    // A route may be a capture, during which nothing may wait for the device. Only this stream's is known.
-    if (is_capturing() || devices_[device].route_count > size_t(target != Target::Stock)) return attempt(true);
-    const auto attempt_quietly = [&]() -> void* {
+      check(api->next_stock_step(device, request, &step));
+      if (step.leaves_stock) return leave_stock(device, bytes, stream);
+      if (step.is_limited) stock_->setMemoryFraction(step.fraction, device);
+      PoolSource::may_spill = step.is_last;
       try {
-        const Observers::Muted muted;
-        return attempt(false);
+        const Observers::Muted muted(!step.is_last);
+        void* address = stock_->raw_alloc_with_stream(bytes, reinterpret_cast<cudaStream_t>(stream.handle));
+        follow_stock(device);
+        return address;
       } catch (const c10::OutOfMemoryError&) {
+        if (step.is_last) throw;
         ++devices_[device].survived_failures;
-        return nullptr;
       }
-    };
-    if (void* address = attempt_quietly()) return address;
-    check(api->act(device, Action::ReleaseIdle));
-    if (target != Target::Stock || !history_ || !room_on(device).may_spill) return attempt(true);
-    if (void* address = attempt_quietly()) return address;
+    }
+  }
+
+  void* leave_stock(DeviceIndex device, size_t bytes, Stream stream) {
     empty_stock_cache(device);
     follow_stock(device);
     // If this fails too, the job has run out of memory as it would have under stock, and the history goes on.
@@ -173,9 +167,9 @@ class BesideStock : public Forwarding {
     DeviceState& state = devices_[device];
     if (api->is_open(device)) return state;
     const DeviceStats stock = stock_->getDeviceStats(device);
-    const Foreign foreign = to_foreign(stock);
+    const StockUsage usage = to_stock_usage(stock);
     const Peaks peaks = to_peaks(stock);
-    check(api->set_foreign(device, &foreign, &peaks));
+    check(api->set_stock_usage(device, &usage, &peaks));
     state.stock_changed = true;
     cap(device, stock_->getMemoryFraction(device));
     return state;
@@ -194,11 +188,11 @@ class BesideStock : public Forwarding {
     DeviceState& state = devices_[device];
     const std::lock_guard lock(state.mutex);
     if (!state.stock_changed.exchange(false)) return;
-    const Foreign foreign = to_foreign(stock_->getDeviceStats(device));
-    check(api->set_foreign(device, &foreign, nullptr));
+    const StockUsage usage = to_stock_usage(stock_->getDeviceStats(device));
+    check(api->set_stock_usage(device, &usage, nullptr));
   }
 
-  std::array<DeviceState, kMostDevices> devices_;
+  std::array<DeviceState, MOST_GPUS> devices_;
   std::atomic<int> device_count_{0};
   std::atomic<bool> caching_{true};
   std::atomic<c10::DeleterFnPtr> stock_cached_deleter_{nullptr};
@@ -212,7 +206,7 @@ class BesideStock : public Forwarding {
 
   void cap(DeviceIndex device, double fraction) {
     devices_[device].fraction = fraction;
-    check(api->set_cap(device, fraction < 1.0 ? uint64_t(fraction * room_on(device).capacity) : kNoLimit));
+    check(api->set_cap(device, fraction < 1.0 ? uint64_t(fraction * room_on(device).capacity) : NO_LIMIT));
   }
 
   void on_history(bool enabled) override { history_ = enabled; }

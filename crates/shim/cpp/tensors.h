@@ -10,20 +10,20 @@
 #include <torch/csrc/autograd/saved_variable.h>
 #endif
 
-#include "api.h"
+#include "entry_points.h"
 
 namespace elbowroom {
 
-inline void inspect_storage(const void* pointer, StorageFacts* facts) noexcept {
-  auto* storage = static_cast<c10::StorageImpl*>(const_cast<void*>(pointer));
+inline void inspect_storage(void* pointer, StorageFacts* facts) noexcept {
+  auto* storage = static_cast<c10::StorageImpl*>(pointer);
   const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
   const auto bytes = storage->sym_nbytes().maybe_as_int();
   if (!bytes || !(data.device().is_cpu() || data.device().is_cuda())) return;
-  *facts = {data.get(), uint64_t(*bytes), data.device().is_cpu() ? kCpu : data.device().index()};
+  *facts = {data.get(), uint64_t(*bytes), data.device().is_cpu() ? CPU_DEVICE : data.device().index()};
 }
 
 // Python's accessors for these give up the GIL, which would let other threads free what a walk is reading.
-inline void inspect_sparse(const void* pointer, StorageFacts (*parts)[3]) noexcept {
+inline void inspect_sparse(void* pointer, StorageFacts (*parts)[3]) noexcept {
   StorageFacts* next = *parts;
   const auto add = [&](const at::Tensor& part) {
     if (auto* storage = part.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl()) inspect_storage(storage, next++);
@@ -36,8 +36,8 @@ inline void inspect_sparse(const void* pointer, StorageFacts (*parts)[3]) noexce
   }
 }
 
-inline void inspect_tensor(const void* pointer, TensorFacts* facts) noexcept try {
-  auto* tensor = static_cast<c10::TensorImpl*>(const_cast<void*>(pointer));
+inline void inspect_tensor(void* pointer, TensorFacts* facts) noexcept try {
+  auto* tensor = static_cast<c10::TensorImpl*>(pointer);
   if (auto* storage = tensor->unsafe_storage().unsafeGetStorageImpl()) inspect_storage(storage, &facts->storage);
   const auto own = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor);
   facts->is_shared = own.use_count() > 2;
@@ -59,7 +59,7 @@ inline void inspect_tensor(const void* pointer, TensorFacts* facts) noexcept try
 }
 
 #if ELBOWROOM_TORCH < 210
-inline void inspect_saved(const void* pointer, SavedFacts* facts) noexcept try {
+inline void inspect_saved(void* pointer, SavedFacts* facts) noexcept try {
   const auto* saved = static_cast<const torch::autograd::SavedVariable*>(pointer);
   if (const auto hooks = saved->retrieve_unpack_hook_data()) {
     facts->unpack_hook = hooks->first.ptr(&hooks->first.pyinterpreter());
@@ -76,7 +76,7 @@ inline void inspect_saved(const void* pointer, SavedFacts* facts) noexcept try {
 // Once Python has let go of a tensor that native code holds, the tensor owns its Python object and not the reverse.
 // Any thread may then destroy it without the GIL, and stops only at the end, to wait for the GIL and release the object.
 // This has `resurrect` make the object the owner again. It returns false if the tensor is already being destroyed.
-inline bool keep_alive(void* pointer, void (*resurrect)(const void* context), const void* context) noexcept {
+inline bool keep_alive(void* pointer, void (*resurrect)(void* context), void* context) noexcept {
   auto* tensor = static_cast<c10::TensorImpl*>(pointer);
   if (!tensor->pyobj_slot()->owns_pyobj()) return true;
   const auto held = c10::intrusive_ptr<c10::TensorImpl>::reclaim(c10::raw::weak_intrusive_ptr::lock(tensor));

@@ -13,7 +13,7 @@ use std::{
 use rustix::fs::{Access, StatVfsMountFlags};
 use tempfile::TempDir;
 
-use crate::{BuildError, Kind, Torch, compile::SOURCES};
+use crate::{BuildError, Kind, Torch, sources::SOURCES};
 
 const SCRATCH_PREFIX: &str = "scratch-";
 /// Longer than any build. A lock cannot tell instead, as it may not reach the other machines that share the cache.

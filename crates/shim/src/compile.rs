@@ -8,36 +8,13 @@ use std::{
 
 use tempfile::TempDir;
 
-use crate::{BuildError, Kind, Torch, cache::Entry, compiler::Running};
+use crate::{BuildError, Kind, Torch, cache::Entry, compiler::Running, sources::SOURCES};
 
 const OUTPUT: &str = "shim.so";
 
 /// As major × 100 + minor.
 const OLDEST_TORCH: u32 = 209;
 const NEWEST_TORCH: u32 = 216;
-
-macro_rules! sources {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../cpp/", $name)))),*] };
-}
-
-pub const SOURCES: &[(&str, &str)] = sources![
-    "api.h",
-    "beside_stock.h",
-    "errors.h",
-    "forwarding.h",
-    "mappings.h",
-    "nodes.h",
-    "observers.h",
-    "operators.h",
-    "pool_source.h",
-    "seals.h",
-    "seam.h",
-    "statistics.h",
-    "tensors.h",
-    "autograd.cpp",
-    "cpu.cpp",
-    "cuda.cpp"
-];
 
 pub fn version_number(version: &str) -> Result<u32, BuildError> {
     let mut parts = version.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse::<u16>().ok());
@@ -119,14 +96,14 @@ fn arguments(kind: Kind, torch: &Torch, directory: &Path) -> Result<Command, Bui
         .arg(directory.join(match kind {
             Kind::Cpu => "cpu.cpp",
             Kind::Cuda => "cuda.cpp",
-            Kind::Autograd => "autograd.cpp",
+            Kind::Seam => "seam.cpp",
         }))
         .arg("-o")
         .arg(directory.join(OUTPUT))
         .arg("-L")
         .arg(torch.root.join("lib"))
         .args(["-lc10", "-ltorch_cpu"]);
-    if kind == Kind::Autograd {
+    if kind == Kind::Seam {
         arguments.arg("-ltorch_python");
     }
     if kind == Kind::Cuda {

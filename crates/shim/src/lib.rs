@@ -6,6 +6,7 @@ mod building;
 mod cache;
 mod compile;
 mod compiler;
+mod sources;
 
 use std::path::PathBuf;
 
@@ -18,7 +19,7 @@ pub enum Kind {
     Cpu,
     Cuda,
     /// The operator seam. It replaces nothing.
-    Autograd,
+    Seam,
 }
 
 /// The installed torch.

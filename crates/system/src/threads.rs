@@ -1,6 +1,6 @@
 //! This process's threads: which there are, whether they are asleep, and how long they have run.
 
-use std::{fs, time::Duration};
+use std::{fs, os::unix::fs::FileExt, time::Duration};
 
 use procfs::{FromRead, process::Stat};
 
@@ -41,6 +41,17 @@ pub fn thread_cpu_time(thread: ThreadId) -> Option<Duration> {
     // SAFETY: the pointer is to a local.
     let status = unsafe { libc::clock_gettime(!thread << 3 | THREAD_SCHEDULER_CLOCK, &mut time) };
     (status == 0).then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+/// The words in up to `bytes` of a sleeping thread's stack, innermost first. Among them are the addresses that its
+/// calls will return to. `None` if the thread is running, or the kernel does not say where its stack is.
+pub fn innermost_stack(thread: ThreadId, bytes: usize) -> Option<Vec<u64>> {
+    // The line ends with the stack pointer and the program counter.
+    let call = fs::read_to_string(format!("/proc/self/task/{thread}/syscall")).ok()?;
+    let pointer = u64::from_str_radix(call.split_whitespace().nth_back(1)?.strip_prefix("0x")?, 16).ok()?;
+    let mut stack = vec![0; bytes];
+    let length = fs::File::open("/proc/self/mem").ok()?.read_at(&mut stack, pointer).ok()?;
+    Some(stack[..length].as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect())
 }
 
 #[cfg(test)]

@@ -3,19 +3,20 @@
 //! A loader maps its whole file and cuts a slice for each tensor. There the slices count and the whole does not, so
 //! that taking one tensor from a large file counts as that tensor.
 
-use std::{ffi::CStr, panic::catch_unwind};
+use std::ffi::CStr;
 
-use elbowroom_core::{Address, Device, Refusal, Shortfall};
+use elbowroom_capi::{
+    abi::{Mapping, StorageFacts},
+    devices, inspector, runtime,
+};
+use elbowroom_core::{Address, Device, Refusal};
+use elbowroom_runtime::{DeviceFault, unless_panic};
 use pyo3::{exceptions::PyMemoryError, prelude::*};
 
 use crate::{
-    devices::{self, Managed},
-    failure,
-    inspector::{self, Mapping, StorageFacts},
-    interruption::{call0_until_exit, unless_failed},
-    looking, meters, origins, pressure, recorder, recovery,
-    walk::{Asker, Torch},
-    watch,
+    diagnostics::heap_walk,
+    embedder::collection,
+    torch::{accessors::Torch, errors::device_error},
 };
 
 /// Counts the tensor or storage that `from_file` has just made.
@@ -37,7 +38,13 @@ pub fn count_slice(whole: &Bound<'_, PyAny>, slice: &Bound<'_, PyAny>) -> PyResu
     let storages = Torch::new(py).map(|torch| torch.storage_impl(whole).zip(torch.storage_impl(slice)))?;
     let Some((whole, slice)) = storages else { return Ok(()) };
     // SAFETY: the objects keep their storages alive.
-    unsafe { if inspector::mapping_of(whole).is_file() { count(py, slice) } else { Ok(()) } }
+    unsafe {
+        if matches!(inspector::mapping_of(whole), Mapping::PrivateFile | Mapping::SharedFile) {
+            count(py, slice)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 /// `safe_open` maps its file from native code, so only the native stack tells that call from the program's own.
@@ -60,73 +67,55 @@ unsafe fn count(py: Python<'_>, storage: u64) -> PyResult<()> {
     // SAFETY: passed on to the caller.
     let facts = inspector::get().map(|inspector| unsafe { inspector.storage(storage) });
     let Some(StorageFacts { address, bytes, .. }) = facts.filter(|facts| facts.bytes > 0) else { return Ok(()) };
-    let managed =
-        devices::open(Device::Cpu).map_err(|fault| pyo3::exceptions::PyRuntimeError::new_err(fault.to_string()))?;
-    let mut admitted = admit(managed, address, bytes);
-    if matches!(admitted, Err(Refusal::Full(_))) && devices::policy().may_relieve(Device::Cpu) {
-        collect(py, managed)?;
-        admitted = admit(managed, address, bytes);
+    let (device, cpu) = (Device::Cpu, runtime().open(Device::Cpu).map_err(device_error)?);
+    let mut counted = runtime().count_mapped(address, bytes);
+    if matches!(counted, Err(Refusal::Full(_))) && devices().config().may_relieve(device) {
+        // Python code has made this call, so finalizers may run here.
+        collection::run_the_collector(py)?;
+        cpu.lock().counters_mut().collections += 1;
+        counted = runtime().count_mapped(address, bytes);
     }
-    let has_spilled = admitted.map_err(|refusal| match refusal {
-        Refusal::Full(shortfall) => out_of_memory(py, managed, &shortfall).unwrap_or_else(|error| error),
-        Refusal::Fault(fault) => devices::python_error(managed, &fault),
+    counted.map_err(|refusal| match refusal {
+        Refusal::Full(shortfall) => {
+            cpu.lock().counters_mut().failures += 1;
+            collection::refusal(py, device, &shortfall)
+        }
+        Refusal::Fault(fault) => device_error(DeviceFault { device, fault }),
     })?;
     // SAFETY: passed on to the caller.
     if !unsafe { inspector::watch_storage(storage, bytes, released) } {
         released(address, bytes);
         return Err(PyMemoryError::new_err(()));
     }
-    meters::sample(true);
-    if has_spilled {
-        pressure::note_spill(Device::Cpu, failure::Place::Allocation);
-    }
     Ok(())
-}
-
-/// Returns whether any of it counts as spilled.
-fn admit(managed: &Managed, address: Address, bytes: u64) -> Result<bool, Refusal> {
-    let (origin, phase) = if watch::notes_origins() { origins::current(recorder::is_recording()) } else { (0, None) };
-    let mut allocator = managed.allocator.lock();
-    let spilled = allocator.counters().spilled.current;
-    if let Some(block) = allocator.count_mapped(address, bytes, origin)?.filter(|_| recorder::is_recording()) {
-        recorder::queues().allocated(managed.device, &allocator, block, phase);
-    }
-    Ok(allocator.counters().spilled.current > spilled)
-}
-
-/// Python code has made this call, so finalizers may run here.
-fn collect(py: Python<'_>, managed: &Managed) -> PyResult<()> {
-    recovery::release_for_room(py);
-    call0_until_exit(&py.import("gc")?.getattr("collect")?)?;
-    managed.allocator.lock().counters_mut().collections += 1;
-    Ok(())
-}
-
-fn out_of_memory(py: Python<'_>, managed: &Managed, shortfall: &Shortfall) -> PyResult<PyErr> {
-    managed.allocator.lock().counters_mut().failures += 1;
-    let moment = unless_failed(py, looking::glance(py, Asker::this_thread(), |block| block.device == Device::Cpu));
-    let message = failure::message(Device::Cpu, shortfall, moment);
-    Ok(PyErr::from_value(py.import("torch")?.call_method1("OutOfMemoryError", (message,))?))
 }
 
 /// The shim calls this on whichever thread frees the storage, with or without the GIL.
 extern "C" fn released(address: Address, bytes: u64) {
-    let _ = catch_unwind(|| {
-        let Some(managed) = devices::get(Device::Cpu) else { return };
-        let mut allocator = managed.allocator.lock();
-        if let Some(block) = allocator.release_mapped(address, bytes).filter(|_| recorder::is_recording()) {
-            recorder::queues().freed(managed.device, &allocator, block.serial);
-        }
-    });
+    unless_panic(|| devices().get(Device::Cpu).map(|cpu| cpu.lock().release_mapped(address, bytes)));
+}
+
+/// Has the frees of the CPU's older tensors counted from now on, mapped or not.
+#[pyfunction]
+pub fn adopt_cpu_tensors(py: Python<'_>) -> PyResult<()> {
+    runtime().open(Device::Cpu).map_err(device_error)?;
+    heap_walk::with_tensors_and_storages(py, |tensors, storages| {
+        // SAFETY: the tensors and the storages are alive.
+        let adopted = unsafe {
+            let allocated = tensors.iter().filter_map(|&tensor| inspector::adopt(tensor));
+            allocated.chain(adopt_mapped(tensors, storages))
+        };
+        adopted.for_each(|storage| runtime().adopt(storage.address, storage.bytes));
+    })
 }
 
 /// Has the frees of tensors that were mapped before the install measured too. Returns their storages.
 ///
 /// # Safety
 /// `tensors` must point to live `TensorImpl`s, and `storages` to live `StorageImpl`s.
-pub unsafe fn adopt(tensors: &[u64], storages: &[u64]) -> Vec<StorageFacts> {
+unsafe fn adopt_mapped(tensors: &[u64], storages: &[u64]) -> Vec<StorageFacts> {
     extern "C" fn released(address: Address, _bytes: u64) {
-        let _ = catch_unwind(|| meters::freed_elsewhere(address));
+        unless_panic(|| runtime().forget_adopted(address));
     }
     let Some(inspector) = inspector::get() else { return Vec::new() };
     // SAFETY: passed on to the caller, and a tensor keeps its storage alive.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
-use crate::{collector::CollectorPause, frames, interpreter, walk::raw::Object};
+use crate::cpython::{frame_layout, frames, gc::CollectorPause, objects::Object};
 
 /// A temporary directory whose files are not memory.
 #[pyfunction]
@@ -21,7 +21,7 @@ pub fn frames_of_thread(py: Python<'_>, thread: u64) -> PyResult<Vec<(Object<'_>
     for frame in frames::current_frames(py)?.get_item(thread)?.into_iter().flat_map(frames::outwards) {
         // SAFETY: the frame refers to each, and its thread cannot run meanwhile.
         let owned = |(_, value)| unsafe { Bound::from_borrowed_ptr(py, value) };
-        let values = interpreter::locals(&frame)?.into_iter().map(owned).collect();
+        let values = frame_layout::locals(&frame)?.into_iter().map(owned).collect();
         found.push((frame, values));
     }
     Ok(found)

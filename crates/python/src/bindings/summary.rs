@@ -2,28 +2,19 @@
 
 use std::path::PathBuf;
 
-use elbowroom_report::{DeviceSummary, Summary, SummaryFile};
+use elbowroom_capi::runtime;
+use elbowroom_report::SummaryFile;
 use pyo3::prelude::*;
-
-use crate::devices;
-
-fn summary() -> Summary {
-    let of_device = |managed: &devices::Managed| {
-        let allocator = managed.allocator.lock();
-        DeviceSummary::new(managed.device, allocator.limits(), allocator.counters())
-    };
-    Summary::new(devices::all().map(of_device).collect())
-}
 
 #[pyfunction]
 pub fn summary_json(py: Python<'_>) -> String {
-    py.detach(|| summary().json())
+    py.detach(|| runtime().summary().json())
 }
 
 /// Empty if the process has allocated nothing.
 #[pyfunction]
 pub fn summary_text(rank: Option<u64>) -> String {
-    Some(summary()).filter(|summary| !summary.is_unused()).map_or(String::new(), |summary| summary.text(rank))
+    Some(runtime().summary()).filter(|summary| !summary.is_unused()).map_or(String::new(), |summary| summary.text(rank))
 }
 
 #[pyclass]
@@ -38,7 +29,7 @@ impl SummaryWriter {
 
     /// A process that is no rank and has allocated nothing, such as a launcher, writes nothing.
     fn write(&mut self, py: Python<'_>, rank: Option<u64>) -> PyResult<()> {
-        py.detach(|| match summary() {
+        py.detach(|| match runtime().summary() {
             summary if summary.is_unused() && rank.is_none() => Ok(()),
             summary => Ok(self.0.write(rank, summary)?),
         })

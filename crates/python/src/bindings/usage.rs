@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use elbowroom_capi::{devices, runtime};
 use elbowroom_core::{Device, Tier};
 use pyo3::prelude::*;
 
-use crate::{devices, meters};
+use crate::torch::errors::device_error;
 
 #[pyclass(frozen, get_all)]
 pub struct Room {
@@ -19,9 +20,9 @@ pub struct Room {
 
 #[pyfunction]
 pub fn rooms() -> BTreeMap<String, Room> {
-    let live: Vec<_> = meters::meters().live().collect();
+    let live = runtime().live_bytes();
     let room = |(device, live_bytes): (Device, u64)| {
-        let mut allocator = devices::get(device)?.allocator.lock();
+        let mut allocator = devices().get(device)?.lock();
         let (reserved_bytes, spilled_bytes) =
             (allocator.counters().reserved.current, allocator.counters().spilled.current);
         let free_bytes = allocator.device_room().unwrap_or(0) + allocator.cached();
@@ -33,7 +34,7 @@ pub fn rooms() -> BTreeMap<String, Room> {
 /// What this process has of a GPU outside the allocator: the CUDA context, and libraries' own memory.
 #[pyfunction]
 pub fn context_bytes(index: i32) -> Option<u64> {
-    let mut allocator = devices::get(Device::Cuda(index))?.allocator.lock();
+    let mut allocator = devices().get(Device::Cuda(index))?.lock();
     let (capacity, reserved) = (allocator.geometry().capacity, allocator.counters().reserved.current);
     let used = capacity.saturating_sub(allocator.backend().available(Tier::Device).ok()?);
     drop(allocator);
@@ -43,10 +44,12 @@ pub fn context_bytes(index: i32) -> Option<u64> {
 
 #[pyfunction]
 pub fn release_idle_pages(py: Python<'_>) -> PyResult<()> {
-    py.detach(|| {
-        devices::all().try_for_each(|managed| {
-            let emptied = managed.allocator.lock().empty_cache();
-            emptied.map_err(|fault| devices::python_error(managed, &fault))
-        })
-    })
+    let release = || devices().all().try_for_each(|managed| managed.with(|manager| manager.empty_cache()));
+    py.detach(release).map_err(device_error)
+}
+
+/// A GPU's free and total memory, narrowed to the budget.
+#[pyfunction]
+pub fn within_budget(free: u64, total: u64, reserved: u64) -> (u64, u64) {
+    devices().config().within_budget(free, total, reserved)
 }

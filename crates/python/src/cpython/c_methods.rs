@@ -5,13 +5,12 @@
 
 use std::{ffi::c_int, sync::OnceLock};
 
+use elbowroom_runtime::unless_panic;
 use pyo3::{
     ffi::{self, PyObject},
     prelude::*,
     types::PyCFunction,
 };
-
-use crate::abi::unless_panic;
 
 // CPython ends a daemon thread at exit by unwinding it, which may happen within the original.
 type Positional = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject) -> *mut PyObject;

@@ -2,7 +2,7 @@
 
 use pyo3::{prelude::*, types::PyDict};
 
-use crate::{collector::CollectorPause, interned::intern, interpreter, walk::raw};
+use super::{frame_layout, gc::CollectorPause, interned::intern, objects};
 
 /// The end of a file's path, and a function in it.
 type Site = (&'static str, &'static str);
@@ -18,7 +18,7 @@ fn is_at(frame: &Bound<'_, PyAny>, sites: &[Site]) -> PyResult<bool> {
     let function = function.extract::<&str>()?;
     for (file, _) in sites.iter().filter(|site| site.1 == function) {
         // Not `str`, which would run signal handlers.
-        if raw::text(&code.getattr(intern!(py, "co_filename"))?).is_some_and(|path| path.ends_with(file)) {
+        if objects::text(&code.getattr(intern!(py, "co_filename"))?).is_some_and(|path| path.ends_with(file)) {
             return Ok(true);
         }
     }
@@ -53,13 +53,13 @@ pub fn running_instances<'py>(class: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'
     let (py, _pause) = (class.py(), CollectorPause::new(class.py()));
     let (cell, mut found) = (py.import("types")?.getattr("CellType")?, Vec::<Bound<'py, PyAny>>::new());
     for frame in all_frames(py)? {
-        let Some((_, owner)) = interpreter::locals(&frame)?.into_iter().find(|local| local.0 == "self") else {
+        let Some((_, owner)) = frame_layout::locals(&frame)?.into_iter().find(|local| local.0 == "self") else {
             continue;
         };
         // SAFETY: the frame refers to it.
         let owner = unsafe { Bound::from_borrowed_ptr(py, owner) };
         let owner = if owner.get_type().is(&cell) { owner.getattr("cell_contents").unwrap_or(owner) } else { owner };
-        if raw::is_subclass(&owner.get_type(), class) && !found.iter().any(|known| known.is(&owner)) {
+        if objects::is_subclass(&owner.get_type(), class) && !found.iter().any(|known| known.is(&owner)) {
             found.push(owner);
         }
     }

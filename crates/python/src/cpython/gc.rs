@@ -8,7 +8,7 @@ use pyo3::{
     types::{PyList, PyType},
 };
 
-use crate::helper;
+use super::helper_thread;
 
 /// Whether a pause has switched the collector off. Only a holder of the GIL touches it.
 static IS_PAUSED: AtomicBool = AtomicBool::new(false);
@@ -37,7 +37,7 @@ impl Drop for CollectorPause {
 
 /// Also for a forked child, which lacks the thread that would have ended the pause.
 pub fn resume() {
-    if helper::holds_the_gil() && IS_PAUSED.swap(false, Relaxed) {
+    if helper_thread::holds_the_gil() && IS_PAUSED.swap(false, Relaxed) {
         // SAFETY: the GIL is held.
         unsafe { ffi::PyGC_Enable() };
     }

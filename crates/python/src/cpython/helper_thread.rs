@@ -5,20 +5,20 @@
 
 use std::{
     cell::Cell,
-    os::unix::thread::JoinHandleExt,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, Ordering},
         mpsc::{self, RecvTimeoutError, Sender},
     },
-    thread::{self, JoinHandle},
+    thread,
     time::{Duration, Instant},
 };
 
+use elbowroom_system::{ThreadId, current_thread, thread_cpu_time, thread_state};
 use pyo3::{ffi, prelude::*};
 
-/// The helper is stuck if it uses under a twentieth of this in processor time, and is asleep. A large heap, or a busy
+/// The helper is stuck if it uses under 5% of this in processor time, and is asleep. A large heap, or a busy
 /// machine, is merely slow.
 const PATIENCE: Duration = Duration::from_millis(500);
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -29,9 +29,8 @@ pub struct Helper {
     /// Threads do not survive `fork`.
     process: u32,
     jobs: Sender<Job>,
-    thread: JoinHandle<()>,
     /// The kernel's number for the thread, once it runs.
-    task: Arc<OnceLock<i32>>,
+    task: Arc<OnceLock<ThreadId>>,
     is_stuck: AtomicBool,
 }
 
@@ -119,13 +118,12 @@ fn helper() -> Option<Arc<Helper>> {
         let task = Arc::new(OnceLock::new());
         let own_task = task.clone();
         let serve = move || {
-            // SAFETY: it has no preconditions.
-            own_task.get_or_init(|| unsafe { libc::syscall(libc::SYS_gettid) } as i32);
+            own_task.get_or_init(current_thread);
             IS_HELPER.set(true);
             queue.into_iter().for_each(|job| job());
         };
-        let thread = thread::Builder::new().name("elbowroom look".into()).stack_size(16 << 20).spawn(serve).ok()?;
-        let helper = Helper { process: std::process::id(), jobs, thread, task, is_stuck: AtomicBool::new(false) };
+        thread::Builder::new().name("elbowroom scan".into()).stack_size(16 << 20).spawn(serve).ok()?;
+        let helper = Helper { process: std::process::id(), jobs, task, is_stuck: AtomicBool::new(false) };
         // The parent's helper must not be dropped here: its thread does not exist.
         std::mem::forget(slot.replace(Arc::new(helper)));
     }
@@ -155,19 +153,10 @@ impl Helper {
 
     /// Whether it waits only for a processor, or for its pages to be swapped in.
     fn is_runnable(&self) -> bool {
-        let Some(task) = self.task.get() else { return true };
-        let stat = std::fs::read_to_string(format!("/proc/self/task/{task}/stat")).unwrap_or_default();
-        stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with(['R', 'D']))
+        self.task.get().is_none_or(|&task| thread_state(task).is_some_and(|state| !state.is_asleep))
     }
 
     fn processor_time(&self) -> Duration {
-        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
-        // SAFETY: the thread is never joined, and both pointers are to locals.
-        unsafe {
-            if libc::pthread_getcpuclockid(self.thread.as_pthread_t(), &mut clock) == 0 {
-                libc::clock_gettime(clock, &mut time);
-            }
-        }
-        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+        self.task.get().and_then(|&task| thread_cpu_time(task)).unwrap_or_default()
     }
 }

@@ -7,7 +7,11 @@ use pyo3::{
 };
 use rustc_hash::FxHashSet;
 
-use crate::{collector, interned::intern, recovery::referents, walk::raw::Object};
+use super::{
+    gc,
+    interned::intern,
+    objects::{Object, referents},
+};
 
 /// The flag of a function's code. The locals of other code are a namespace, which clearing its frame leaves alone.
 const CO_OPTIMIZED: u32 = 1;
@@ -28,7 +32,7 @@ pub fn safe_to_clear<'py>(frames: &[Object<'py>]) -> PyResult<Vec<Object<'py>>> 
         // From 3.13 `locals()` is a copy, but `f_locals` is a view that reads the frame.
         let view = function.getattr(intern!(function.py(), "f_locals"))?.get_type();
         let viewed: FxHashSet<_> =
-            collector::instances(&view)?.iter().flat_map(referents).map(|frame| frame.as_ptr()).collect();
+            gc::instances(&view)?.iter().flat_map(referents).map(|frame| frame.as_ptr()).collect();
         functions.retain(|frame| !viewed.contains(&frame.as_ptr()));
     }
     safe.extend(functions);

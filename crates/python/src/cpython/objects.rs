@@ -138,3 +138,11 @@ pub fn is_subclass(class: &Bound<'_, PyType>, base: &Object<'_>) -> bool {
     // SAFETY: `class` is a type, and `base` is only compared.
     unsafe { ffi::PyType_IsSubtype(class.as_type_ptr(), base.as_ptr().cast()) != 0 }
 }
+
+/// What the garbage collector sees an object refer to.
+pub fn referents<'py>(object: &Object<'py>) -> Vec<Object<'py>> {
+    let mut pointers = Vec::new();
+    Traversal::of(&object.get_type()).into_iter().for_each(|traversal| traversal.add_referents(object, &mut pointers));
+    // SAFETY: `object` refers to each.
+    pointers.into_iter().map(|pointer| unsafe { Bound::from_borrowed_ptr(object.py(), pointer) }).collect()
+}

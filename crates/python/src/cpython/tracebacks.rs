@@ -1,7 +1,5 @@
 //! Lets go of what finished frames hold, and leaves their tracebacks able to print.
 
-use std::sync::{Mutex, PoisonError};
-
 use pyo3::{
     exceptions::PyBaseException,
     ffi::{self, PyObject},
@@ -10,13 +8,11 @@ use pyo3::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{
-    collector, devices,
+use super::{
+    frame_layout, gc,
     interned::intern,
-    interpreter,
-    interruption::call0_until_exit,
     kept_locals,
-    walk::raw::{self, Object, Traversal},
+    objects::{self, Object, referents},
 };
 
 /// The error, and every one that it is chained to or groups.
@@ -33,10 +29,12 @@ pub fn related_errors<'py>(error: Object<'py>) -> PyResult<Vec<Object<'py>>> {
     let (mut seen, mut errors, mut next) = (FxHashSet::from_iter([error.as_ptr()]), vec![error], 0);
     while let Some(error) = errors.get(next).cloned() {
         // The backport of groups is a Python class.
-        let members =
-            group.as_ref().and_then(|group| raw::read(group, &error)).or_else(|| raw::attribute(&error, "_exceptions"));
+        let members = group
+            .as_ref()
+            .and_then(|group| objects::read(group, &error))
+            .or_else(|| objects::attribute(&error, "_exceptions"));
         let members: Vec<Object<'py>> = members.and_then(|members| members.extract().ok()).unwrap_or_default();
-        let linked = links.iter().filter_map(|link| raw::read(link, &error)).chain(members);
+        let linked = links.iter().filter_map(|link| objects::read(link, &error)).chain(members);
         errors.extend(linked.filter(|other| other.is_instance_of::<PyBaseException>() && seen.insert(other.as_ptr())));
         next += 1;
     }
@@ -51,7 +49,7 @@ fn finished_frames<'py>(tracebacks: impl IntoIterator<Item = Object<'py>>) -> Ve
         while let Some(traceback) = entry.filter(|traceback| seen.insert(traceback.as_ptr())) {
             let mut caller = follow(&traceback, "tb_frame");
             while let Some(frame) =
-                caller.filter(|frame| seen.insert(frame.as_ptr()) && interpreter::is_finished(frame))
+                caller.filter(|frame| seen.insert(frame.as_ptr()) && frame_layout::is_finished(frame))
             {
                 caller = follow(&frame, "f_back");
                 frames.push(frame);
@@ -64,14 +62,14 @@ fn finished_frames<'py>(tracebacks: impl IntoIterator<Item = Object<'py>>) -> Ve
 
 fn frames_of<'py>(error: Object<'py>) -> PyResult<Vec<Object<'py>>> {
     let traceback = error.py().get_type::<PyBaseException>().getattr("__traceback__")?;
-    Ok(finished_frames(related_errors(error)?.iter().filter_map(|error| raw::read(&traceback, error))))
+    Ok(finished_frames(related_errors(error)?.iter().filter_map(|error| objects::read(&traceback, error))))
 }
 
 /// What the variables of an error's finished frames refer to, if it is an instance of one of `classes`.
 #[pyfunction]
 pub fn locals_of<'py>(error: Object<'py>, classes: Vec<Object<'py>>) -> PyResult<Vec<Object<'py>>> {
     let mut found: Vec<_> = frames_of(error)?.iter().flat_map(values).collect();
-    found.retain(|value| classes.iter().any(|class| raw::is_subclass(&value.get_type(), class)));
+    found.retain(|value| classes.iter().any(|class| objects::is_subclass(&value.get_type(), class)));
     found.sort_by_key(Bound::as_ptr);
     found.dedup_by_key(|value| value.as_ptr());
     Ok(found)
@@ -87,7 +85,7 @@ pub fn release_frames(error: Object<'_>) -> PyResult<()> {
 #[pyfunction]
 #[pyo3(signature = (involving=None))]
 pub fn release_tracebacks(py: Python<'_>, involving: Option<Vec<Object<'_>>>) -> PyResult<bool> {
-    let tracebacks = collector::instances(&py.get_type::<PyTraceback>())?;
+    let tracebacks = gc::instances(&py.get_type::<PyTraceback>())?;
     let mut has_released = !tracebacks.is_empty() && involving.is_none();
     let Some(involving) = involving else { return release(&finished_frames(tracebacks)).map(|()| has_released) };
     let wanted: FxHashSet<_> = involving.iter().map(Bound::as_ptr).collect();
@@ -101,13 +99,6 @@ pub fn release_tracebacks(py: Python<'_>, involving: Option<Vec<Object<'_>>>) ->
         }
     }
     Ok(has_released)
-}
-
-pub fn referents<'py>(object: &Object<'py>) -> Vec<Object<'py>> {
-    let mut pointers = Vec::new();
-    Traversal::of(&object.get_type()).into_iter().for_each(|traversal| traversal.add_referents(object, &mut pointers));
-    // SAFETY: `object` refers to each.
-    pointers.into_iter().map(|pointer| unsafe { Bound::from_borrowed_ptr(object.py(), pointer) }).collect()
 }
 
 /// A finished frame's variables, seen through their cells.
@@ -152,25 +143,4 @@ fn empty_dead_closures(frames: &[Object<'_>]) -> PyResult<bool> {
     cells.retain(|cell| !referents(cell).is_empty());
     cells.iter().try_for_each(|cell| cell.delattr("cell_contents"))?;
     Ok(!cells.is_empty())
-}
-
-static RELEASER: Mutex<Option<Py<PyAny>>> = Mutex::new(None);
-
-/// Has `release()` called before each collection that a full device causes, until it is replaced.
-#[pyfunction]
-pub fn release_when_needed(release: Option<Py<PyAny>>) {
-    let is_set = release.is_some();
-    let earlier = std::mem::replace(&mut *RELEASER.lock().unwrap_or_else(PoisonError::into_inner), release);
-    drop(earlier);
-    if is_set {
-        devices::all().for_each(|managed| managed.allocator.lock().expect_garbage());
-    }
-}
-
-pub fn release_for_room(py: Python<'_>) {
-    let releaser =
-        RELEASER.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|releaser| releaser.clone_ref(py));
-    if let Some(Err(error)) = releaser.map(|releaser| call0_until_exit(releaser.bind(py))) {
-        error.write_unraisable(py, None);
-    }
 }

@@ -6,15 +6,17 @@ use std::{
     time::Instant,
 };
 
+use elbowroom_capi::devices;
 use elbowroom_core::Device;
 use elbowroom_holders::{Block, Cause, Holder, Moment};
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
-use crate::{
-    devices, helper, looking,
-    walk::{Asker, Reach},
+use super::{
+    heap_walk::{Reach, Requester},
+    holders,
 };
+use crate::cpython::helper_thread;
 
 #[derive(Clone, Copy, Default)]
 struct Findings {
@@ -39,27 +41,28 @@ fn unreached(moment: &Moment) -> impl Iterator<Item = &Block> {
     moment.holders.iter().filter(is_guess).flat_map(|holder| &holder.blocks)
 }
 
-/// For an allocation on this thread, which has had a `glance`. It may return 0 for less than `wanted`. What any look
+/// For an allocation on this thread, which has had a quick scan. It may return 0 for less than `wanted`. What any look
 /// reaches is no garbage, so the quick ones come first. Threads that ask at the same time share one whole walk.
-pub fn bytes(device: Device, glance: &Moment, wanted: u64) -> u64 {
-    let (asked, asker) = (Instant::now(), Asker::this_thread());
+pub fn bytes(device: Device, quick_scan: &Moment, wanted: u64) -> u64 {
+    let (asked, requester) = (Instant::now(), Requester::this_thread());
     // A notebook lets go of its last error before it collects.
-    let takes_tracebacks = devices::get(device).is_some_and(|managed| managed.allocator.lock().is_expecting_garbage());
+    let takes_tracebacks = devices().get(device).is_some_and(|managed| managed.lock().garbage().is_expected());
     let is_enough = move |moment: &Moment| unreached(moment).map(|block| block.bytes).sum::<u64>() >= wanted;
-    if !takes_tracebacks && !is_enough(glance) {
+    if !takes_tracebacks && !is_enough(quick_scan) {
         return 0;
     }
-    let missed: FxHashSet<_> = unreached(glance).map(Block::identity).collect();
+    let missed: FxHashSet<_> = unreached(quick_scan).map(Block::identity).collect();
     let search = move |py: Python<'_>| {
         let Findings { last, survivors } = findings(py).get(&device).copied().unwrap_or_default();
         if let Some((_, bytes)) = last.filter(|last| last.0 >= asked) {
             return Ok(bytes);
         }
         let is_unreached = |block: &Block| missed.contains(&block.identity());
-        if !takes_tracebacks && !is_enough(&looking::holders_within(py, asker, Reach::Roots, is_unreached)?) {
+        if !takes_tracebacks && !is_enough(&holders::holders_within(py, requester, Reach::Roots, is_unreached)?) {
             return Ok(0);
         }
-        let holders = looking::holders_within(py, asker, Reach::Everything, |block| block.device == device)?.holders;
+        let holders =
+            holders::holders_within(py, requester, Reach::Everything, |block| block.device == device)?.holders;
         let is_garbage =
             |holder: &&Holder| holder.cause == Cause::Cycle || (takes_tracebacks && holder.cause == Cause::Traceback);
         // The collector cannot see through every autograd node.
@@ -71,5 +74,5 @@ pub fn bytes(device: Device, glance: &Moment, wanted: u64) -> u64 {
         findings(py).entry(device).or_default().last = Some((Instant::now(), bytes));
         PyResult::Ok(bytes)
     };
-    helper::ask(move |py| search(py).unwrap_or(0)).unwrap_or(0)
+    helper_thread::ask(move |py| search(py).unwrap_or(0)).unwrap_or(0)
 }

@@ -1,24 +1,23 @@
-//! The ways to look at who holds memory: `holders`, `why`, and a glance at the moment of a failure.
+//! Finds who holds memory, by walking all of Python's heap or only what is near the running code.
 
-use elbowroom_core::Device;
-use elbowroom_holders::{BestPaths, Block, Holder, Moment, attribute, step_input};
-use elbowroom_report::{holders_answer, why_answer};
+use elbowroom_capi::runtime;
+use elbowroom_holders::{Block, Holder, Moment, attribute, step_input};
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::heap_walk::{Plan, Reach, Requester, live_blocks, walk};
 use crate::{
-    collector::CollectorPause,
-    frames, helper,
-    results::Shown,
-    sources::{self, Source, source_of},
-    steps,
-    walk::{Asker, Plan, Reach, Torch, live_blocks, raw, walk},
+    callbacks::callback,
+    cpython::{
+        frames,
+        gc::CollectorPause,
+        helper_thread, objects,
+        source_files::{self, Source, source_of},
+    },
 };
 
-const MOST_PATHS: usize = 5;
-
-fn moment(py: Python<'_>, plan: Plan) -> PyResult<Moment> {
-    let steps = steps::marks();
+pub fn moment(py: Python<'_>, plan: Plan) -> PyResult<Moment> {
+    let steps = runtime().step_marks();
     let start = |block: &Block| {
         let marks = steps.iter().find(|steps| steps.0 == block.device);
         marks.and_then(|steps| steps.1.iter().rev().nth(1).copied()).unwrap_or(0)
@@ -36,25 +35,25 @@ pub fn everything(py: Python<'_>, takes_others: bool) -> PyResult<Vec<Holder>> {
 }
 
 /// The holders that are quick to find, of the blocks that are `wanted`.
-pub fn glance(py: Python<'_>, asker: Asker, wanted: impl Fn(&Block) -> bool) -> PyResult<Moment> {
+pub fn quick_scan(py: Python<'_>, requester: Requester, wanted: impl Fn(&Block) -> bool) -> PyResult<Moment> {
     let _pause = CollectorPause::new(py);
     let mentions = mentions(py).unwrap_or_default();
     let blocks = live_blocks(py)?.into_iter().filter(wanted).collect();
-    moment(py, Plan { asker, mentions, ..Plan::new(Reach::Glance, blocks) })
+    moment(py, Plan { requester, mentions, ..Plan::new(Reach::Nearby, blocks) })
 }
 
 /// This runs Python code, so it comes before anything that must hold still.
 fn mentions(py: Python<'_>) -> PyResult<FxHashMap<usize, Vec<String>>> {
-    if !helper::may_run_python() {
+    if !helper_thread::may_run_python() {
         return Ok(FxHashMap::default());
     }
-    sources::learn_directories(py)?;
-    let names_in_use = py.import("elbowroom._mentions")?.getattr("names_in_use")?;
+    source_files::learn_directories(py)?;
+    let names_in_use = callback(py, "names_in_use")?;
     // No frame is kept meanwhile. Its thread might leave it, and its variables would then be finalized here.
     let mut places = Vec::new();
     for frame in frames::all_frames(py)? {
         let code = frame.getattr("f_code")?;
-        if source_of(&raw::text(&code.getattr("co_filename")?).unwrap_or_default()) == Source::User {
+        if source_of(&objects::text(&code.getattr("co_filename")?).unwrap_or_default()) == Source::User {
             places.push((code, frame.getattr("f_lasti")?));
         }
     }
@@ -62,14 +61,24 @@ fn mentions(py: Python<'_>) -> PyResult<FxHashMap<usize, Vec<String>>> {
 }
 
 /// The holders of those live blocks that are `wanted`.
-pub fn holders_within(py: Python<'_>, asker: Asker, reach: Reach, wanted: impl Fn(&Block) -> bool) -> PyResult<Moment> {
+pub fn holders_within(
+    py: Python<'_>,
+    requester: Requester,
+    reach: Reach,
+    wanted: impl Fn(&Block) -> bool,
+) -> PyResult<Moment> {
     let _pause = CollectorPause::new(py);
     let blocks = live_blocks(py)?.into_iter().filter(wanted).collect();
-    moment(py, Plan { asker, ..Plan::new(reach, blocks) })
+    moment(py, Plan { requester, ..Plan::new(reach, blocks) })
 }
 
-/// Walks everything, for the holders of what a glance did not reach and is still live. Returns them too.
-pub fn fill_gaps(py: Python<'_>, asker: Asker, unwound: Vec<Py<PyAny>>, moment: &mut Moment) -> PyResult<Vec<Holder>> {
+/// Walks everything, for the holders of what a quick scan did not reach and is still live. Returns them too.
+pub fn complete_scan(
+    py: Python<'_>,
+    requester: Requester,
+    unwound: Vec<Py<PyAny>>,
+    moment: &mut Moment,
+) -> PyResult<Vec<Holder>> {
     let _pause = CollectorPause::new(py);
     let gaps: FxHashSet<_> = moment.unexplained().map(Block::identity).collect();
     let blocks: Vec<_> = live_blocks(py)?.into_iter().filter(|block| gaps.contains(&block.identity())).collect();
@@ -77,92 +86,7 @@ pub fn fill_gaps(py: Python<'_>, asker: Asker, unwound: Vec<Py<PyAny>>, moment: 
     if !moment.is_worth_a_walk(&blocks) {
         return Ok(Vec::new());
     }
-    let found = self::moment(py, Plan { asker, unwound, ..Plan::new(Reach::Everything, blocks) })?.holders;
+    let found = self::moment(py, Plan { requester, unwound, ..Plan::new(Reach::Everything, blocks) })?.holders;
     moment.add_explained(found.clone());
     Ok(found)
-}
-
-/// A block in which the collector does not start by itself.
-#[pyclass]
-#[derive(Default)]
-pub struct NoCollection(Option<CollectorPause>);
-
-#[pymethods]
-impl NoCollection {
-    #[new]
-    fn new() -> Self {
-        Self::default()
-    }
-
-    fn __enter__(&mut self, py: Python<'_>) {
-        self.0 = Some(CollectorPause::new(py));
-    }
-
-    fn __exit__(&mut self, _class: Py<PyAny>, _error: Py<PyAny>, _traceback: Py<PyAny>) {
-        self.0 = None;
-    }
-}
-
-#[pyfunction]
-pub fn holders(py: Python<'_>) -> PyResult<Shown> {
-    Ok(holders_answer(&everything(py, true)?).into())
-}
-
-/// Like `holders`, for what is quick to find.
-#[pyfunction]
-pub fn nearby_holders(py: Python<'_>) -> PyResult<Shown> {
-    let _pause = CollectorPause::new(py);
-    let plan = Plan { takes_others: true, ..Plan::new(Reach::Glance, live_blocks(py)?) };
-    Ok(holders_answer(&moment(py, plan)?.holders).into())
-}
-
-/// The holders of the storages at these addresses, as far as they are still live.
-#[pyfunction]
-pub fn holders_of(py: Python<'_>, addresses: Vec<u64>) -> PyResult<Shown> {
-    let addresses = FxHashSet::from_iter(addresses);
-    let mut holders = everything(py, true)?;
-    holders.retain_mut(|holder| {
-        holder.blocks.retain(|block| addresses.contains(&block.address));
-        holder.blocks.iter_mut().for_each(|block| block.is_counted = true);
-        holder.bytes = holder.blocks.iter().map(|block| block.bytes).sum();
-        holder.frees = holder.frees.min(holder.bytes);
-        !holder.blocks.is_empty()
-    });
-    holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
-    Ok(holders_answer(&holders).into())
-}
-
-#[pyfunction]
-pub fn unheld<'py>(
-    py: Python<'py>,
-    tensors: Vec<Bound<'py, PyAny>>,
-    containers: Vec<Bound<'py, PyAny>>,
-) -> PyResult<Vec<bool>> {
-    crate::walk::unheld(py, &tensors, &containers)
-}
-
-#[pyfunction]
-pub fn why(tensor: &Bound<'_, PyAny>) -> PyResult<Shown> {
-    let (py, _pause) = (tensor.py(), CollectorPause::new(tensor.py()));
-    let torch = Torch::new(py)?;
-    let mut storages = torch.storages(tensor);
-    // A wrapper's memory is that of the tensors in its attributes.
-    if storages.iter().all(|storage| storage.address == 0) {
-        let inner = raw::attributes(tensor).into_iter().flat_map(|dict| raw::entries(&dict));
-        storages = inner.flat_map(|(_, value)| torch.storages(&value)).collect();
-    }
-    drop(torch);
-    let addresses: Vec<_> = storages.iter().map(|storage| (Device::at(storage.device), storage.address)).collect();
-    let plan = Plan { takes_others: true, ..Plan::new(Reach::Everything, live_blocks(py)?) };
-    let explain = |routes: &BestPaths, names: &mut dyn elbowroom_holders::Names| {
-        let lies_in = |block: &Block, &(device, address)| {
-            device == block.device && (block.address..block.address + block.bytes).contains(&address)
-        };
-        let is_under = |(_, block): &(_, Block)| addresses.iter().any(|address| lies_in(block, address));
-        let (nodes, blocks): (Vec<_>, Vec<_>) = routes.blocks().iter().copied().filter(is_under).unzip();
-        let largest = nodes.iter().zip(&blocks).max_by_key(|entry| entry.1.bytes);
-        let paths = largest.map(|(&node, _)| elbowroom_holders::why(routes, names, node, MOST_PATHS));
-        why_answer(&blocks, &paths.unwrap_or_default())
-    };
-    Ok(walk(py, plan, explain)?.into())
 }

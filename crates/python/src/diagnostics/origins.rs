@@ -5,16 +5,16 @@ use std::{
     sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
+use elbowroom_capi::inspector;
 use elbowroom_holders::Origin;
+use elbowroom_system::write_to_stderr;
 use elbowroom_trace::Phase;
 use pyo3::{prelude::*, types::PyString};
 use rustc_hash::FxHashMap;
 
-use crate::{
-    inspector,
-    interpreter::{self, Running},
-    sources::{Source, source_of},
-    stderr,
+use crate::cpython::{
+    frame_layout::{self, Running},
+    source_files::{Source, source_of},
 };
 
 /// How many changes of line are remembered for the backward pass, for each of how many threads.
@@ -59,8 +59,11 @@ pub fn table() -> MutexGuard<'static, Table> {
 
 /// Says once if there will be no origins.
 pub fn prepare(py: Python<'_>) {
-    if interpreter::layout().is_none() && FUNCTIONS.get().is_none() {
-        stderr::say(&format!("elbowroom: warning: source lines are left out, as {}.\n", interpreter::UNKNOWN_FRAMES));
+    if frame_layout::layout().is_none() && FUNCTIONS.get().is_none() {
+        write_to_stderr(&format!(
+            "elbowroom: warning: source lines are left out, as {}.\n",
+            frame_layout::UNKNOWN_FRAMES
+        ));
     }
     let hashes = ["_engine_run_backward", "_wrapped_call_impl", "step"]
         .map(|name| PyString::new(py, name).hash().unwrap_or(0) as i64);
@@ -83,7 +86,7 @@ pub fn name_file(file: String, name: String) {
 
 /// The origin of what this thread is allocating, or 0. With `is_deep` it stands for the whole stack, and the phase is found.
 pub fn current(is_deep: bool) -> (u32, Option<Phase>) {
-    let known = (interpreter::layout(), inspector::autograd_position(), FUNCTIONS.get());
+    let known = (frame_layout::layout(), inspector::autograd_position(), FUNCTIONS.get());
     let (Some(layout), Some(position), Some(&[backward, module_call, step])) = known else { return (0, None) };
     let mut table = table();
     if table.is_retired {
@@ -92,7 +95,7 @@ pub fn current(is_deep: bool) -> (u32, Option<Phase>) {
     let mut stack = std::mem::take(&mut table.scratch.0);
     stack.clear();
     let (mut library, mut module, mut is_in_step) = (None, None, false);
-    for frame in interpreter::running_frames(layout) {
+    for frame in frame_layout::running_frames(layout) {
         match *table.sources.entry(frame.file_key()).or_insert_with(|| source_of(&frame.file())) {
             Source::User if !is_deep => {
                 stack.push(table.number(&frame));

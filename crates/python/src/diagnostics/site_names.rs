@@ -2,17 +2,19 @@
 
 use std::time::{Duration, Instant};
 
+use elbowroom_runtime::SiteNames;
 use elbowroom_trace::{Change, Event, Frame, Site, SiteId};
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{helper, origins};
+use super::origins;
+use crate::{callbacks::callback, cpython::helper_thread};
 
 /// Finding modules scans the heap under the GIL, so after each search the next waits for this multiple of its time.
 const PAUSE: u32 = 200;
 
 #[derive(Default)]
-pub struct Naming {
+pub struct PythonSites {
     defined: FxHashSet<SiteId>,
     /// Sites that have only their module's class so far, with the module's address.
     waiting: Vec<(SiteId, Site, usize)>,
@@ -21,15 +23,14 @@ pub struct Naming {
     next_search: Option<Instant>,
 }
 
-impl Naming {
-    /// The sites that these events are the first to name, and those whose module has been found since.
-    pub fn news(&mut self, events: &[Event], is_last: bool) -> Vec<(SiteId, Site)> {
+impl SiteNames for PythonSites {
+    fn new_sites(&mut self, events: &[Event], is_last: bool) -> Vec<(SiteId, Site)> {
         let is_new = |event: &Event| match event.change {
             Change::Alloc { site, .. } if site != 0 && self.defined.insert(site) => Some(site),
             _ => None,
         };
         let ids: Vec<_> = events.iter().filter_map(is_new).collect();
-        let (mut news, table) = (Vec::new(), origins::table());
+        let (mut sites, table) = (Vec::new(), origins::table());
         for id in ids {
             let (origins, module) = table.stack(id);
             let frames = origins.iter().map(|origin| {
@@ -41,20 +42,22 @@ impl Naming {
             if let Some((address, _)) = module.filter(|module| !self.name(&mut site, module.0)) {
                 self.waiting.push((id, site.clone(), address));
             }
-            news.push((id, site));
+            sites.push((id, site));
         }
         drop(table);
         if !self.waiting.is_empty() && (is_last || self.next_search.is_none_or(|next| Instant::now() >= next)) {
-            let (names, took) = helper::ask(search).flatten().unwrap_or_default();
+            let (names, took) = helper_thread::ask(search).flatten().unwrap_or_default();
             (self.names, self.next_search) =
                 (names, Some(Instant::now() + (PAUSE * took).min(Duration::from_secs(30))));
             for (id, mut site, address) in std::mem::take(&mut self.waiting) {
-                news.extend(self.name(&mut site, address).then_some((id, site)));
+                sites.extend(self.name(&mut site, address).then_some((id, site)));
             }
         }
-        news
+        sites
     }
+}
 
+impl PythonSites {
     /// A module of another class at that address has replaced the one that ran.
     fn name(&self, site: &mut Site, address: usize) -> bool {
         let known = self.names.get(&address).filter(|known| site.module.as_ref() == Some(&known.0));
@@ -66,6 +69,6 @@ type Names = FxHashMap<usize, (String, String)>;
 
 fn search(py: Python<'_>) -> Option<(Names, Duration)> {
     let start = Instant::now();
-    let names = py.import("elbowroom._recording").and_then(|module| module.call_method0("module_names")?.extract());
+    let names = callback(py, "module_names").and_then(|names| names.call0()?.extract());
     Some((names.ok()?, start.elapsed()))
 }

@@ -2,12 +2,15 @@
 
 use std::ptr::null;
 
+use elbowroom_capi::{
+    abi::{Inspector, StorageFacts, TensorFacts},
+    inspector,
+};
 use pyo3::{exceptions::PyRuntimeError, ffi, prelude::*};
 
-use super::raw::{self, Object};
-use crate::{
-    inspector::{self, Inspector, StorageFacts, TensorFacts},
+use crate::cpython::{
     interned::intern,
+    objects::{self, Object},
 };
 
 /// Torch's native accessors. While this lives, no subclass and no mode can intercept them.
@@ -54,16 +57,17 @@ impl<'py> Torch<'py> {
         Ok(torch)
     }
 
-    pub(super) fn get(&self, tensor: &Object<'py>, name: &Bound<'py, pyo3::types::PyString>) -> Option<Object<'py>> {
-        raw::read(&self.of_tensor.get_item(name).ok()?, tensor)
+    pub fn get(&self, tensor: &Object<'py>, name: &Bound<'py, pyo3::types::PyString>) -> Option<Object<'py>> {
+        objects::read(&self.of_tensor.get_item(name).ok()?, tensor)
     }
 
     /// The address of its `TensorImpl`, which then lives as long as the object. `None` if it is being destroyed.
     pub fn pointer(&self, tensor: &Object<'py>) -> Option<u64> {
-        let pointer = raw::read(&self.tensor_pointer, tensor)?.extract().ok();
+        let pointer = objects::read(&self.tensor_pointer, tensor)?.extract().ok();
+        // The shim sees for itself whether it worked.
+        let resurrect = || _ = self.resurrect.call1((tensor,));
         // SAFETY: it has just been read, and the GIL has been held since.
-        pointer
-            .filter(|&pointer| pointer != 0 && unsafe { self.inspector.keep_alive(pointer, tensor, &self.resurrect) })
+        pointer.filter(|&pointer| pointer != 0 && unsafe { self.inspector.keep_alive(pointer, &resurrect) })
     }
 
     /// The address of the `StorageImpl` of a tensor or a storage object.
@@ -71,11 +75,11 @@ impl<'py> Torch<'py> {
         match self.pointer(object) {
             // SAFETY: the Python object keeps its tensor alive.
             Some(tensor) => unsafe { inspector::storage_of(tensor) },
-            None => raw::read(&self.storage_pointer, object)?.extract().ok().filter(|&pointer| pointer != 0),
+            None => objects::read(&self.storage_pointer, object)?.extract().ok().filter(|&pointer| pointer != 0),
         }
     }
 
-    pub(super) fn facts(&self, tensor: &Object<'py>) -> Option<(TensorFacts, Vec<i64>)> {
+    pub fn facts(&self, tensor: &Object<'py>) -> Option<(TensorFacts, Vec<i64>)> {
         let pointer = self.pointer(tensor)?;
         // SAFETY: the Python object keeps its tensor alive.
         Some(unsafe { self.inspector.tensor(pointer) })
@@ -95,7 +99,7 @@ impl<'py> Torch<'py> {
     }
 
     /// What a node has saved, as any pack hook left it, and the hook that unpacks it. `_saved_*` would run that.
-    pub(super) fn contents(&self, saved: &Object<'py>) -> Option<(Object<'py>, Option<Object<'py>>)> {
+    pub fn contents(&self, saved: &Object<'py>) -> Option<(Object<'py>, Option<Object<'py>>)> {
         let py = saved.py();
         saved.get_type().name().ok().filter(|name| name == "SavedTensor")?;
         // SAFETY: it is pybind11's wrapper of a `SavedVariable`, whose address follows the object's header, and the
@@ -107,7 +111,7 @@ impl<'py> Torch<'py> {
         // SAFETY: each is null or kept alive by the node. A capsule with no destructor only carries its pointer.
         unsafe {
             if facts.tensor == 0 {
-                let object = |address: usize| Bound::from_borrowed_ptr_or_opt(py, address as *mut _);
+                let object = |address: u64| Bound::from_borrowed_ptr_or_opt(py, address as *mut _);
                 return Some((object(facts.packed)?, object(facts.unpack_hook)));
             }
             let capsule = Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(facts.tensor as *mut _, null(), None));

@@ -2,17 +2,18 @@
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
+use elbowroom_capi::{abi::Pointer, devices, seam};
 use elbowroom_core::{Address, Exposure};
 use pyo3::{ffi, prelude::*, types::PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{
-    methods::{Observer, observe},
-    offloading, table,
-    table::Pointer,
-    touch,
+use super::{offloading, storages::touch};
+use crate::cpython::{
+    c_methods::{Observer, observe},
+    frames,
+    interned::intern,
+    objects, source_files,
 };
-use crate::{devices, frames, interned::intern, sources, walk::raw};
 
 /// More than this many code objects are not remembered, since a program may generate them without end.
 const MOST_CALLERS: usize = 1 << 14;
@@ -74,16 +75,19 @@ pub fn are_watched() -> bool {
 }
 
 /// `tensor` is a sample. `launchers` are files that use pointers which they did not take themselves.
+/// Returns whether raw pointers are now observed, and whether `Function.apply` is. Only the first call does anything.
 #[pyfunction]
-pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyResult<()> {
+pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyResult<(bool, bool)> {
     let (py, storage) = (tensor.py(), tensor.call_method0("untyped_storage")?);
     let native = py.import("torch._C")?;
-    sources::learn_directories(py)?;
+    source_files::learn_directories(py)?;
     with_callers(|callers| callers.launchers.extend(launchers));
     let tensors = Wrapper::learn(native.getattr("TensorBase")?, tensor)?;
-    let Some(wrappers) = tensors.zip(Wrapper::learn(native.getattr("StorageBase")?, &storage)?) else { return Ok(()) };
+    let Some(wrappers) = tensors.zip(Wrapper::learn(native.getattr("StorageBase")?, &storage)?) else {
+        return Ok((false, false));
+    };
     if WRAPPERS.set(wrappers.into()).is_err() {
-        return Ok(());
+        return Ok((false, false));
     }
     // Through the native classes, past any wrapper that a library has put on `torch.Tensor`.
     let bound = |class: &str, name: &str, object: &Bound<'_, PyAny>| -> PyResult<Option<Py<PyAny>>> {
@@ -103,15 +107,14 @@ pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyRes
         exits.iter().all(|(method, observer)| method.as_ref().is_none_or(|method| observe(method.bind(py), *observer)));
     ARE_WATCHED.get_or_init(|| are_watched);
     // Without this, only what compiled code and checkpoints save would stay on the device.
-    observe(&native.getattr("_FunctionBase")?.getattr("apply")?, Observer::Result(note_outputs));
-    Ok(())
+    Ok((are_watched, observe(&native.getattr("_FunctionBase")?.getattr("apply")?, Observer::Result(note_outputs))))
 }
 
 /// For memory that `cudaHostRegister` is about to pin.
 #[pyfunction]
 pub fn note_registered(start: Address, bytes: u64) {
-    if let Some(managed) = devices::owner_of(start) {
-        managed.allocator.lock().expose_range(start, bytes, Exposure::Registered);
+    if let Some(managed) = devices().owner_of(start) {
+        managed.lock().expose_range(start, bytes, Exposure::Registered);
     }
 }
 
@@ -122,7 +125,7 @@ pub fn is_launching_elsewhere(py: Python<'_>) -> bool {
     let Ok(threads) = frames::current_frames(py) else { return true };
     let others = threads.iter().filter(|(thread, _)| thread.extract::<u64>().ok() != Some(own));
     let mut files = others.flat_map(|(_, frame)| frames::outwards(frame)).filter_map(|frame| {
-        raw::text(&frame.getattr(intern!(py, "f_code")).ok()?.getattr(intern!(py, "co_filename")).ok()?)
+        objects::text(&frame.getattr(intern!(py, "f_code")).ok()?.getattr(intern!(py, "co_filename")).ok()?)
     });
     files.any(|file| with_callers(|callers| callers.launchers.contains(&file)))
 }
@@ -132,15 +135,15 @@ fn expose(object: &Bound<'_, PyAny>, exposure: impl FnOnce() -> Exposure) {
     // SAFETY: the Python object keeps its tensor, and that its storage, alive.
     unsafe {
         let storage =
-            tensors.pointer(object).map(|tensor| (table().storage_of)(tensor)).or_else(|| storages.pointer(object));
-        let is_ours = |&storage: &Pointer| storage != 0 && devices::owner_of((table().address_of)(storage)).is_some();
+            tensors.pointer(object).map(|tensor| (seam().storage_of)(tensor)).or_else(|| storages.pointer(object));
+        let is_ours = |&storage: &Pointer| storage != 0 && devices().owner_of((seam().address_of)(storage)).is_some();
         let Some(storage) = storage.filter(is_ours) else { return };
         let exposure = exposure();
         if exposure > Exposure::Private || offloading::is_offloading() {
-            touch(storage, |allocator, address| match exposure {
+            touch(storage, |manager, address| match exposure {
                 Exposure::Private => {}
-                _ if allocator.is_capturing() => allocator.expose(address, Exposure::Captured),
-                _ => allocator.expose(address, exposure),
+                _ if manager.is_capturing() => manager.expose(address, Exposure::Captured),
+                _ => manager.expose(address, exposure),
             });
         }
     }
@@ -174,11 +177,11 @@ fn note_address(object: &Bound<'_, PyAny>) {
 }
 
 fn learn_caller(code: Bound<'_, PyAny>) -> Exposure {
-    let text = |name| code.getattr(name).ok().as_ref().and_then(raw::text).unwrap_or_default();
+    let text = |name| code.getattr(name).ok().as_ref().and_then(objects::text).unwrap_or_default();
     let (file, function) = (text("co_filename"), text("co_name"));
     let exposure = match RELAYS.iter().find(|relay| relay.0 == function) {
         Some(relay) => relay.1,
-        None if sources::is_framework(&file) => Exposure::Private,
+        None if source_files::is_framework(&file) => Exposure::Private,
         None => Exposure::Address,
     };
     with_callers(|callers| {

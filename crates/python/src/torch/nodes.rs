@@ -2,6 +2,11 @@
 
 use std::ffi::c_void;
 
+use elbowroom_capi::{
+    abi::{NodeKey, Pointer},
+    seam,
+};
+use elbowroom_runtime::unless_panic;
 use pyo3::{
     ffi::PyObject,
     prelude::*,
@@ -9,11 +14,7 @@ use pyo3::{
 };
 use rustc_hash::FxHashMap;
 
-use super::{
-    table,
-    table::{NodeKey, Pointer},
-};
-use crate::{abi::unless_panic, interned::intern, walk::raw};
+use crate::cpython::{interned::intern, objects};
 
 /// The modules whose own autograd functions are known to keep no pointer to what they save.
 const TRUSTED_FUNCTIONS: [&str; 2] = ["torch._functorch._aot_autograd.runtime_wrappers", "torch.utils.checkpoint"];
@@ -32,7 +33,7 @@ impl Saver {
     pub fn is_alive(&self, py: Python<'_>) -> bool {
         match self {
             // SAFETY: it came from `watch_node`.
-            Self::Node { watch, .. } => unsafe { (table().is_node_alive)(*watch) },
+            Self::Node { watch, .. } => unsafe { (seam().is_node_alive)(*watch) },
             Self::Standalone(saved) => saved.bind(py).upgrade().is_some(),
         }
     }
@@ -42,7 +43,7 @@ impl Drop for Saver {
     fn drop(&mut self) {
         if let Self::Node { watch, .. } = self {
             // SAFETY: it came from `watch_node`.
-            unsafe { (table().drop_watch)(*watch) };
+            unsafe { (seam().drop_watch)(*watch) };
         }
     }
 }
@@ -67,12 +68,12 @@ impl Fields {
             let is_new = is_new(key);
             if is_new && self.0.get(&kind).is_none_or(|fields| !fields.is_empty()) {
                 // SAFETY: the node is alive during the visit.
-                found.push((key, Saver::Node { watch: unsafe { (table().watch_node)(node) }, kind }));
+                found.push((key, Saver::Node { watch: unsafe { (seam().watch_node)(node) }, kind }));
             }
             is_new
         };
         // SAFETY: passed on to the caller.
-        unsafe { (table().visit_graph)(tensor, call, (&raw mut visit).cast()) };
+        unsafe { (seam().visit_graph)(tensor, call, (&raw mut visit).cast()) };
         found
     }
 
@@ -80,9 +81,9 @@ impl Fields {
     /// Returns whether they are a checkpoint's inputs, which are read by the nodes that follow and not by their own.
     pub fn for_each_variable(&mut self, py: Python<'_>, saver: &Saver, mut visit: impl FnMut(Pointer)) -> bool {
         type Use<'a> = &'a mut dyn FnMut(*mut PyObject);
-        unsafe extern "C" fn call(with: *mut c_void, node: *mut PyObject) {
+        unsafe extern "C" fn call(with: *mut c_void, node: *mut c_void) {
             // SAFETY: it is the closure below.
-            unless_panic(|| unsafe { (*with.cast::<Use>())(node) });
+            unless_panic(|| unsafe { (*with.cast::<Use>())(node.cast()) });
         }
         let mut open = |saved: &Bound<'_, PyAny>| {
             if saved.get_type().name().is_ok_and(|name| name == "SavedTensor") {
@@ -104,7 +105,7 @@ impl Fields {
             is_checkpoint = node.get_type().name().is_ok_and(|name| name == "_NoopSaveInputsBackward");
             let fields = self.0.entry(kind).or_insert_with(|| fields_of(&node).unwrap_or_default());
             for value in
-                fields.iter().filter(|_| is_trusted(&node)).filter_map(|field| raw::read(field.bind(py), &node))
+                fields.iter().filter(|_| is_trusted(&node)).filter_map(|field| objects::read(field.bind(py), &node))
             {
                 match value.cast::<PyTuple>() {
                     Ok(list) => list.iter().for_each(|saved| open(&saved)),
@@ -113,7 +114,7 @@ impl Fields {
             }
         };
         // SAFETY: the watch came from `watch_node`, and the GIL is held.
-        unsafe { (table().with_node)(watch, call, (&raw mut with).cast()) };
+        unsafe { (seam().with_node)(watch, call, (&raw mut with).cast()) };
         is_checkpoint
     }
 }
@@ -136,6 +137,6 @@ fn is_trusted(node: &Bound<'_, PyAny>) -> bool {
     // SAFETY: the class is alive.
     let is_native = unsafe { pyo3::ffi::PyType_GetFlags(class.as_type_ptr()) } & pyo3::ffi::Py_TPFLAGS_HEAPTYPE == 0;
     let module =
-        || raw::text(&class.getattr(intern!(py, "_forward_cls")).ok()?.getattr(intern!(py, "__module__")).ok()?);
+        || objects::text(&class.getattr(intern!(py, "_forward_cls")).ok()?.getattr(intern!(py, "__module__")).ok()?);
     is_native || module().is_some_and(|module| TRUSTED_FUNCTIONS.contains(&module.as_str()))
 }

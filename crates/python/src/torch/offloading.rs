@@ -8,24 +8,29 @@ use std::{
     sync::Mutex,
 };
 
+use elbowroom_capi::{
+    abi::{NodeKey, Pointer},
+    current_stream, devices, inspector, runtime, seam,
+};
 use elbowroom_core::Device;
+use elbowroom_runtime::Need;
 use pyo3::{prelude::*, types::PyWeakrefReference};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    BlockKey, Need, exports, has, need,
     nodes::{Fields, Saver},
     seals::{self, Proof},
-    table,
-    table::{NodeKey, Pointer},
 };
-use crate::{devices, frames, hooks, inspector, interruption::with_the_gil, pressure};
+use crate::cpython::{frames, interruption::with_the_gil};
 
 /// A block that the program still holds is looked at again after twice as many operators each time, up to this.
 const LONGEST_WAIT: u64 = 256;
 const FEWEST_BEFORE_A_SWEEP: usize = 1 << 16;
 /// Stands for the thread in the key of a saved tensor that has no node.
 const NO_THREAD: u64 = u64::MAX;
+
+/// A saved block, by its serial number.
+type BlockKey = (Device, u64);
 
 struct Node {
     saver: Saver,
@@ -70,7 +75,7 @@ fn with_tracker(py: Python<'_>, work: impl FnOnce(&mut Tracker, Python<'_>)) {
 
 /// Takes the GIL, at a point where torch could call Python itself.
 fn attached(work: impl FnOnce(&mut Tracker, Python<'_>)) {
-    if !pressure::is_exiting() {
+    if !runtime().is_exiting() {
         with_the_gil(|py| with_tracker(py, work));
     }
 }
@@ -79,7 +84,7 @@ fn attached(work: impl FnOnce(&mut Tracker, Python<'_>)) {
 ///
 /// # Safety
 /// Each must be a live `TensorImpl`.
-pub(super) unsafe fn note_tensors(tensors: &[Pointer]) {
+pub unsafe fn note_tensors(tensors: &[Pointer]) {
     attached(|tracker, py| {
         let mut found = Vec::new();
         for &tensor in tensors {
@@ -113,7 +118,7 @@ pub fn note_saved_tensor(saved: &Bound<'_, PyAny>) {
     }
 }
 
-pub(super) fn before_node(key: NodeKey, keeps_graph: bool) {
+pub fn before_node(key: NodeKey, keeps_graph: bool) {
     attached(|tracker, py| {
         tracker.advance(py);
         tracker.recall_checkpoint(key);
@@ -124,22 +129,21 @@ pub(super) fn before_node(key: NodeKey, keeps_graph: bool) {
 /// Whether this pass reports what it saves.
 #[pyfunction]
 pub fn is_offloading() -> bool {
-    has(Need::Offloading)
+    runtime().operators().has(Need::Offloading)
 }
 
-pub fn end_pass(py: Python<'_>, is_armed: bool) {
-    // A pointer that is taken unseen could outlive a move.
-    let is_armed = is_armed && exports::are_watched();
-    if !is_armed && !is_offloading() {
+/// `offloads` says whether the next pass is to report what it saves.
+pub fn end_pass(py: Python<'_>, offloads: bool) {
+    if !offloads && !is_offloading() {
         return;
     }
     with_tracker(py, |tracker, py| {
-        if !is_armed {
+        if !offloads {
             tracker.nodes.clear();
         }
         tracker.sweep(py);
         // Only now is no block sealed, so that nothing needs to hear of its uses.
-        need(Need::Offloading, is_armed);
+        runtime().operators().set(Need::Offloading, offloads);
     });
 }
 
@@ -147,16 +151,16 @@ impl Tracker {
     fn add(&mut self, py: Python<'_>, key: NodeKey, saver: Saver) {
         let mut addresses = Vec::new();
         // SAFETY: the variable holds still during the visit.
-        let note = |variable| addresses.push(unsafe { (table().saved_address)(variable) });
+        let note = |variable| addresses.push(unsafe { (seam().saved_address)(variable) });
         let is_checkpoint = self.fields.for_each_variable(py, &saver, note);
         let mut saved = Vec::new();
-        for (managed, address) in addresses.into_iter().filter_map(|at| Some((devices::owner_of(at)?, at))) {
+        for (managed, address) in addresses.into_iter().filter_map(|at| Some((devices().owner_of(at)?, at))) {
             // A search may start between two passes. Its own must fail as they would with no offloading.
-            if managed.allocator.lock().is_between_passes() && frames::is_searching_for_a_batch_size(py) {
+            if managed.lock().activations().is_between_passes() && frames::is_searching_for_a_batch_size(py) {
                 return;
             }
-            let stream = hooks::current_stream(managed.device);
-            let serial = managed.allocator.lock().note_saved(address, stream);
+            let stream = current_stream(managed.device);
+            let serial = managed.lock().activations().note_saved(address, stream);
             saved.push((managed.device, serial));
             if let Some(block) = serial.map(|serial| (managed.device, serial)) {
                 self.blocks.entry(block).or_default().savers.push(key);
@@ -187,10 +191,10 @@ impl Tracker {
             let is_last =
                 block.as_ref().is_none_or(|block| block.savers.iter().all(|other| other.sequence >= key.sequence));
             block.into_iter().filter(|_| !keeps_graph).for_each(|block| block.savers.retain(|&other| other != key));
-            if let Some(managed) = devices::get(device) {
-                let stream = hooks::current_stream(device);
+            if let Some(managed) = devices().get(device) {
+                let stream = current_stream(device);
                 // After a failure the tensor is still valid where it is.
-                let _ = managed.allocator.lock().recall_saved(serial, is_last && is_used_now, stream);
+                let _ = managed.lock().activations().recall_saved(serial, is_last && is_used_now, stream);
             }
         }
         if !keeps_graph {
@@ -201,8 +205,8 @@ impl Tracker {
     /// Seals the blocks that the program has let go of since they were last looked at.
     fn advance(&mut self, py: Python<'_>) {
         self.tick += 1;
-        for managed in devices::all() {
-            let changed = managed.allocator.lock().take_changed_saved();
+        for managed in devices().all() {
+            let changed = managed.lock().activations().take_changed_saved();
             changed.into_iter().for_each(|serial| self.look_again((managed.device, serial), 0));
         }
         while let Some(&(_, key)) = self.looks.first().filter(|look| look.0 <= self.tick) {
@@ -221,11 +225,11 @@ impl Tracker {
     }
 
     fn look_at(&mut self, py: Python<'_>, key @ (device, serial): BlockKey) {
-        let (Some(managed), Some(block)) = (devices::get(device), self.blocks.get_mut(&key)) else { return };
+        let (Some(managed), Some(block)) = (devices().get(device), self.blocks.get_mut(&key)) else { return };
         block.due = None;
         let (address, is_sealed) = {
-            let allocator = managed.allocator.lock();
-            (allocator.saved_address(serial), allocator.is_sealed(serial))
+            let mut manager = managed.lock();
+            (manager.activations().saved_address(serial), manager.activations().is_sealed(serial))
         };
         if is_sealed {
             return;
@@ -239,7 +243,8 @@ impl Tracker {
                 self.fields.for_each_variable(py, &node.saver, |variable| unsafe { proof.add(variable) });
             }
         }
-        if proof.close(py).is_some_and(|seal| managed.allocator.lock().seal_saved(serial, seal)) {
+        // SAFETY: the block keeps the proof until it has lost the seal or is forgotten.
+        if unsafe { proof.close(py) }.is_some_and(|seal| managed.lock().activations().seal_saved(serial, seal)) {
             block.proof = Some(proof);
         } else {
             let wait = (block.wait + 1 + block.wait / 2).min(LONGEST_WAIT);
@@ -257,8 +262,8 @@ impl Tracker {
         self.checkpoints.retain(|_, savers| savers.iter().any(|saver| self.nodes.contains_key(saver)));
         self.blocks.retain(|&(device, serial), block| {
             block.savers.retain(|saver| self.nodes.contains_key(saver));
-            if let Some(managed) = devices::get(device).filter(|_| block.savers.is_empty()) {
-                managed.allocator.lock().forget_saved(serial);
+            if let Some(managed) = devices().get(device).filter(|_| block.savers.is_empty()) {
+                managed.lock().activations().forget_saved(serial);
             }
             !block.savers.is_empty()
         });

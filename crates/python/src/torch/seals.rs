@@ -5,21 +5,19 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+use elbowroom_capi::{abi::Pointer, seam};
 use elbowroom_core::{Address, Seal, Storages};
 use pyo3::Python;
-
-use super::{table, table::Pointer};
 
 /// References to storages that were moved. Each may be the last, so none can be released under the allocator's lock.
 static MOVED: Mutex<Vec<Pointer>> = Mutex::new(Vec::new());
 static HAS_MOVED: AtomicBool = AtomicBool::new(false);
 
-/// It must outlive the allocator's use of its `Seal`.
 pub struct Proof(Pointer);
 
 impl Proof {
     pub fn new(address: Address) -> Self {
-        Self((table().new_seal)(address))
+        Self((seam().new_seal)(address))
     }
 
     /// Counts the variable's references, if its tensor lies on this block.
@@ -28,32 +26,36 @@ impl Proof {
     /// `variable` must be a live `SavedVariable` that nothing changes meanwhile.
     pub unsafe fn add(&mut self, variable: Pointer) {
         // SAFETY: passed on to the caller.
-        unsafe { (table().add_to_seal)(self.0, variable) }
+        unsafe { (seam().add_to_seal)(self.0, variable) }
     }
 
     /// `None` if anything but the variables added refers to the storage.
-    pub fn close(&self, _: Python<'_>) -> Option<Seal> {
-        // SAFETY: the GIL is held, so Python's reference counts hold still.
-        unsafe { (table().close_seal)(self.0) }.then_some(Seal { storages: &Repointer, ticket: self.0 })
+    ///
+    /// # Safety
+    /// The proof must be kept for as long as a block has the seal.
+    pub unsafe fn close(&self, _: Python<'_>) -> Option<Seal> {
+        // SAFETY: the GIL is held, so Python's reference counts hold still. The seam touches what an operator uses, and
+        // the rest is passed on to the caller.
+        unsafe { (seam().close_seal)(self.0).then(|| Seal::new(&Repointer, self.0)) }
     }
 }
 
 impl Drop for Proof {
     fn drop(&mut self) {
         // SAFETY: it came from `new_seal`.
-        unsafe { (table().drop_seal)(self.0) }
+        unsafe { (seam().drop_seal)(self.0) }
     }
 }
 
 struct Repointer;
 
 impl Storages for Repointer {
-    fn repoint(&self, ticket: u64, to: Address) -> bool {
+    unsafe fn repoint(&self, ticket: u64, to: Address) -> bool {
         // Only in a forked child can it stay locked. Nothing moves then.
         let Some(mut moved) = (0..1000).find_map(|_| MOVED.try_lock().ok()) else { return false };
         let mut has_moved = false;
         // SAFETY: tickets come only from `Proof::close`, whose proof outlives the seal.
-        let storage = unsafe { (table().repoint)(ticket, to, &mut has_moved) };
+        let storage = unsafe { (seam().repoint)(ticket, to, &mut has_moved) };
         moved.extend((storage != 0).then_some(storage));
         HAS_MOVED.store(true, Relaxed);
         has_moved
@@ -67,7 +69,7 @@ pub fn release_moved() {
             |mut moved: std::sync::MutexGuard<Vec<_>>| (HAS_MOVED.store(false, Relaxed), std::mem::take(&mut *moved)).1;
         for storage in MOVED.try_lock().map(take).unwrap_or_default() {
             // SAFETY: `repoint` gave this reference.
-            unsafe { (table().release_storage)(storage) };
+            unsafe { (seam().release_storage)(storage) };
         }
     }
 }

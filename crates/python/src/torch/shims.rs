@@ -5,6 +5,8 @@ use std::{path::PathBuf, thread, time::Duration};
 use elbowroom_shim::{BuildError, Building, Kind, Progress, Torch};
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
+use crate::callbacks::callback;
+
 const POLL: Duration = Duration::from_millis(25);
 
 #[derive(Clone, FromPyObject)]
@@ -37,16 +39,10 @@ impl TorchBuild {
             };
             if !std::mem::replace(&mut has_said, true) {
                 let line = format!("elbowroom: {doing} for torch {}, once. It can take a minute\n", torch.version);
-                py.import("elbowroom._saying")?.call_method1("say_if_watched", (line,))?;
+                callback(py, "say_if_watched")?.call1((line,))?;
             }
             py.detach(|| thread::sleep(POLL));
             py.check_signals()?;
         }
     }
-}
-
-/// All three, whether or not there is a GPU.
-#[pyfunction]
-pub fn build_shims(py: Python<'_>, torch: TorchBuild) -> PyResult<Vec<PathBuf>> {
-    torch.shims(py, &[Kind::Cpu, Kind::Cuda, Kind::Autograd])
 }

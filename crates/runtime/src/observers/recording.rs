@@ -1,81 +1,144 @@
-//! One recording's thread, and Python's handle on it.
+//! One recording: the thread that writes its file, and the handle that ends it.
 
 use std::{
     io,
     path::{Path, PathBuf},
+    process,
     sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     thread::{self, JoinHandle},
     time::Duration,
 };
 
-use elbowroom_cli::FileSize;
-use elbowroom_core::{Device, GIB};
+use elbowroom_holders::Holder;
 use elbowroom_report::{path_of_rank, with_tag};
-use elbowroom_trace::{Header, RecordingWriter};
-use pyo3::{exceptions::PyValueError, prelude::*};
+use elbowroom_trace::{Event, Header, RecordingWriter, Site, SiteId};
 
-use super::{close_queue, holders_change, naming::Naming, open_queue, queues, take_events};
-use crate::{devices, interruption::unless_failed, looking, stderr};
+use super::listener::Observers;
+use crate::{Embedder, devices::DeviceRegistry};
 
 /// The most that `kill -9` can lose.
 const INTERVAL: Duration = Duration::from_millis(200);
 
-struct Job {
+/// Turns the embedder's numbers for origins into stacks. It is called on the recording's thread.
+pub trait SiteNames: Send {
+    /// The sites that these events are the first to use, and any that have been given a better name since.
+    fn new_sites(&mut self, events: &[Event], is_last: bool) -> Vec<(SiteId, Site)>;
+}
+
+pub struct RecordingOptions {
+    /// Absolute, and without the rank.
+    pub path: PathBuf,
+    /// The file's greatest size.
+    pub limit: u64,
+    /// Its budget is filled in here.
+    pub header: Header,
+    /// Makes the file only at the first event. Otherwise it is made at once, so that a bad path is the caller's error.
+    pub is_lazy: bool,
+    pub sites: Box<dyn SiteNames>,
+}
+
+pub struct Recording {
     queue: u64,
-    named: PathBuf,
-    header: Header,
-    limit: u64,
+    observers: &'static Observers,
+    devices: &'static DeviceRegistry,
+    process: u32,
+    /// Each message is the process's rank. The recording ends when no more can come.
+    running: Option<(Sender<u64>, JoinHandle<()>)>,
+}
+
+impl Recording {
+    pub(super) fn start(
+        options: RecordingOptions,
+        observers: &'static Observers,
+        devices: &'static DeviceRegistry,
+        embedder: &'static dyn Embedder,
+    ) -> io::Result<Self> {
+        let mut job = Job { options, observers, devices, embedder, writer: None };
+        job.update_budget();
+        if !job.options.is_lazy {
+            let explain = |error: io::Error| {
+                let (path, remedy) = (job.path(), "Name a new file in a writable directory");
+                io::Error::new(
+                    error.kind(),
+                    format!("cannot write the recording {}: {error}. {remedy}", path.display()),
+                )
+            };
+            job.writer = Some(job.create(&job.path()).map_err(explain)?);
+        }
+        let (sender, ranks) = mpsc::channel();
+        let queue = observers.change(devices, |locked| observers.recorder.open(locked));
+        let close = move || observers.change(devices, |_| observers.recorder.close(queue));
+        let write = move || {
+            let outcome = job.run(queue, &ranks);
+            close();
+            if let Err(error) = outcome {
+                job.warn(format!("the recording {} has stopped: {error}. The job goes on", job.path().display()));
+            }
+        };
+        let thread = thread::Builder::new().name("elbowroom record".into()).spawn(write).inspect_err(|_| close())?;
+        Ok(Self { queue, observers, devices, process: process::id(), running: Some((sender, thread)) })
+    }
+
+    /// False once it has finished, and in a forked child.
+    pub fn is_running(&self) -> bool {
+        self.running.is_some() && self.process == process::id()
+    }
+
+    /// Gives the file its rank's name.
+    pub fn set_rank(&self, rank: u64) {
+        self.running.iter().filter(|_| self.is_running()).for_each(|running| _ = running.0.send(rank));
+    }
+
+    /// Records who holds the memory of each device that has been used.
+    pub fn note_holders(&self, holders: &[Holder]) {
+        for managed in self.devices.all().filter(|managed| managed.lock().serial() > 0) {
+            self.observers.recorder.note_holders(self.queue, managed.device, holders);
+        }
+    }
+
+    /// Waits until the file is complete.
+    pub fn finish(&mut self) {
+        if self.is_running()
+            && let Some((ranks, thread)) = self.running.take()
+        {
+            drop(ranks);
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // In a forked child the thread does not exist, and the channel's lock may be held for ever.
+        if self.process != process::id() {
+            std::mem::forget(self.running.take());
+        }
+    }
+}
+
+struct Job {
+    options: RecordingOptions,
+    observers: &'static Observers,
+    devices: &'static DeviceRegistry,
+    embedder: &'static dyn Embedder,
     writer: Option<RecordingWriter>,
 }
 
 impl Job {
-    fn path(&self) -> PathBuf {
-        path_of_rank(&self.named, self.header.rank)
-    }
-
-    fn create(&self, path: &Path) -> io::Result<RecordingWriter> {
-        RecordingWriter::create(path, self.header.clone(), self.limit)
-    }
-
-    /// If another job is recording under the same name, this one takes `NAME.pidN.EXT`.
-    fn open(&mut self) -> io::Result<&mut RecordingWriter> {
-        let writer = match self.writer.take().map_or_else(|| self.create(&self.path()), Ok) {
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                let writer = self.create(&with_tag(&self.path(), &format!("pid{}", std::process::id())))?;
-                warn_of_other_name(&self.path(), &writer);
-                writer
-            }
-            writer => writer?,
-        };
-        Ok(self.writer.insert(writer))
-    }
-
-    /// Gives the file its rank's name, if that is free.
-    fn rename(&mut self) -> io::Result<()> {
-        let path = self.path();
-        let Some(writer) = &mut self.writer else { return Ok(()) };
-        match writer.rename(&path) {
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => warn_of_other_name(&path, writer),
-            renamed => renamed?,
-        }
-        Ok(())
-    }
-
-    /// Each order is the process's rank. The recording ends when no more can come.
-    fn run(&mut self, orders: &Receiver<u64>) -> io::Result<()> {
-        let (mut events, mut naming) = (Vec::new(), Naming::default());
+    fn run(&mut self, queue: u64, ranks: &Receiver<u64>) -> io::Result<()> {
+        let mut events = Vec::new();
         loop {
-            let order = orders.recv_timeout(INTERVAL);
-            let is_last = order == Err(RecvTimeoutError::Disconnected);
-            if let Some(rank) = order.ok().filter(|&rank| self.header.rank != Some(rank)) {
-                self.header.rank = Some(rank);
+            let message = ranks.recv_timeout(INTERVAL);
+            let is_last = message == Err(RecvTimeoutError::Disconnected);
+            if let Some(rank) = message.ok().filter(|&rank| self.options.header.rank != Some(rank)) {
+                self.options.header.rank = Some(rank);
                 self.rename()?;
             }
-            self.header.budget_bytes = main_budget();
-            self.writer.iter_mut().try_for_each(|writer| writer.set_header(&self.header))?;
+            self.update_budget();
+            self.writer.iter_mut().try_for_each(|writer| writer.set_header(&self.options.header))?;
             events.clear();
-            let is_whole = take_events(self.queue, &mut events);
-            let sites = naming.news(&events, is_last);
+            let is_whole = self.observers.recorder.take_events(queue, &mut events, self.devices);
+            let sites = self.options.sites.new_sites(&events, is_last);
             // A launcher allocates nothing, and leaves no file.
             if !events.is_empty() || !sites.is_empty() {
                 self.open()?.define(sites)?;
@@ -89,99 +152,55 @@ impl Job {
             }
         }
     }
-}
 
-fn warn_of_other_name(wanted: &Path, writer: &RecordingWriter) {
-    let (wanted, path) = (wanted.display(), writer.path().display());
-    stderr::say(&format!("elbowroom: warning: another process is recording to {wanted}, so this one writes {path}.\n"));
-}
+    /// A percentage is known in bytes only once the device is open, and `install` may change the budget at any time.
+    fn update_budget(&mut self) {
+        self.options.header.budget_bytes = self.devices.main().and_then(|managed| managed.lock().limits().budget);
+    }
 
-/// A percentage is known in bytes only once the device is open, and `install` may change the budget at any time.
-fn main_budget() -> Option<u64> {
-    devices::all().max_by_key(|managed| managed.device != Device::Cpu)?.allocator.lock().limits().budget
-}
+    fn path(&self) -> PathBuf {
+        path_of_rank(&self.options.path, self.options.header.rank)
+    }
 
-#[pyclass]
-pub struct Recorder {
-    queue: u64,
-    process: u32,
-    #[pyo3(get)]
-    path: PathBuf,
-    running: Option<(Sender<u64>, JoinHandle<()>)>,
-}
+    fn create(&self, path: &Path) -> io::Result<RecordingWriter> {
+        RecordingWriter::create(path, self.options.header.clone(), self.options.limit)
+    }
 
-#[pymethods]
-impl Recorder {
-    /// Unless `is_lazy`, the file is made now, so that a bad path is the caller's error.
-    #[new]
-    fn new(
-        named: PathBuf,
-        limit: Option<&str>,
-        rank: Option<u64>,
-        world_size: Option<u64>,
-        command: String,
-        is_lazy: bool,
-    ) -> PyResult<Self> {
-        let named = std::path::absolute(named)?;
-        let limit = limit.map_or(Ok(GIB), |text| text.parse().map(|size: FileSize| size.bytes(&named)));
-        let limit = limit.map_err(|error| PyValueError::new_err(format!("limit: {error}")))?;
-        let header = Header { rank, world_size, command: Some(command), budget_bytes: main_budget() };
-        let mut job = Job { queue: 0, named, header, limit, writer: None };
-        let path = job.path();
-        if let Err(error) = if is_lazy { Ok(()) } else { job.create(&path).map(|writer| job.writer = Some(writer)) } {
-            let message = format!(
-                "cannot write the recording {}: {error}. Name a new file in a writable directory",
-                path.display()
-            );
-            return Err(io::Error::new(error.kind(), message).into());
-        }
-        let ((sender, orders), queue) = (mpsc::channel(), open_queue());
-        job.queue = queue;
-        let write = move || {
-            let outcome = job.run(&orders);
-            close_queue(queue);
-            if let Err(error) = outcome {
-                let path = job.path();
-                let text = format!(
-                    "elbowroom: warning: the recording {} has stopped: {error}. The job goes on.\n",
-                    path.display()
-                );
-                stderr::say(&text);
+    /// If another job is recording under the same name, this one takes `NAME.pidN.EXT`.
+    fn open(&mut self) -> io::Result<&mut RecordingWriter> {
+        let writer = match self.writer.take().map_or_else(|| self.create(&self.path()), Ok) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                let writer = self.create(&with_tag(&self.path(), &format!("pid{}", process::id())))?;
+                self.warn_of_other_name(writer.path());
+                writer
             }
+            writer => writer?,
         };
-        let thread =
-            thread::Builder::new().name("elbowroom record".into()).spawn(write).inspect_err(|_| close_queue(queue))?;
-        Ok(Self { queue, process: std::process::id(), path, running: Some((sender, thread)) })
+        Ok(self.writer.insert(writer))
     }
 
-    fn set_rank(&self, rank: u64) {
-        self.running
-            .iter()
-            .filter(|_| self.process == std::process::id())
-            .for_each(|running| running.0.send(rank).unwrap_or(()));
+    /// Gives the file its rank's name, if that is free.
+    fn rename(&mut self) -> io::Result<()> {
+        let path = self.path();
+        match self.writer.as_mut().map_or(Ok(()), |writer| writer.rename(&path)) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                self.writer.iter().for_each(|writer| self.warn_of_other_name(writer.path()));
+                Ok(())
+            }
+            renamed => renamed,
+        }
     }
 
-    fn stop(&mut self, py: Python<'_>) {
-        let Some((orders, thread)) = self.running.take() else { return };
-        if self.process != std::process::id() {
-            return std::mem::forget((orders, thread));
-        }
-        let used: Vec<_> = devices::all().filter(|managed| managed.allocator.lock().serial() > 0).collect();
-        let holders = if used.is_empty() { Ok(Vec::new()) } else { looking::everything(py, false) };
-        let holders = unless_failed(py, holders).unwrap_or_default();
-        for queue in queues().all.iter_mut().filter(|queue| queue.id == self.queue) {
-            used.iter().for_each(|managed| queue.push(managed.device, holders_change(managed.device, &holders)));
-        }
-        drop(orders);
-        let _ = py.detach(|| thread.join());
+    fn warn_of_other_name(&self, path: &Path) {
+        let wanted = self.path();
+        self.warn(format!(
+            "another process is recording to {}, so this one writes {}",
+            wanted.display(),
+            path.display()
+        ));
     }
-}
 
-impl Drop for Recorder {
-    fn drop(&mut self) {
-        // In a forked child the thread does not exist, and the channel's lock may be held for ever.
-        if self.process != std::process::id() {
-            std::mem::forget(self.running.take());
-        }
+    fn warn(&self, text: String) {
+        self.embedder.warn(&format!("elbowroom: warning: {text}.\n"));
     }
 }

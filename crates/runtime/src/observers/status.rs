@@ -1,43 +1,40 @@
-//! Publishes this process's figures for `elbowroom status`. A native thread samples them, so allocations do nothing.
+//! Publishes this process's figures for `elbowroom status`.
+//!
+//! Every GPU job does this, so a thread reads the counters a few times a second instead of listening to each event.
 
 use std::{
     process,
-    sync::{
-        OnceLock,
-        atomic::{AtomicU32, Ordering},
-    },
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use elbowroom_backend::cuda_devices;
-use elbowroom_core::Device;
 use elbowroom_system::{GpuUsage, publish_usage};
 
-use crate::devices::{self, Managed};
+use crate::devices::{DeviceRegistry, ManagedDevice};
 
-/// By ordinal. They are kept so that the thread never calls the driver, which may be shutting down.
-static UUIDS: OnceLock<Vec<u128>> = OnceLock::new();
-/// A forked child has copies of the allocators, but none of their memory.
-static PUBLISHER: AtomicU32 = AtomicU32::new(0);
-
-/// Called as a GPU opens. If publishing fails, `status` shows the driver's total alone.
-pub fn start() {
-    if PUBLISHER.swap(process::id(), Ordering::Relaxed) != process::id() {
-        UUIDS.get_or_init(|| cuda_devices().into_iter().flatten().map(|device| device.uuid).collect());
-        let _ = publish_usage(sample);
-    }
+#[derive(Default)]
+pub struct Publisher {
+    /// A forked child has copies of the allocators, but none of their memory.
+    process: AtomicU32,
 }
 
-/// Each open GPU's figures, and its count of allocations.
-pub fn sample() -> Vec<(GpuUsage, u64)> {
-    let usage = |managed: &Managed| {
-        let Device::Cuda(ordinal) = managed.device else { return None };
-        let uuid = *UUIDS.get()?.get(ordinal as usize)?;
-        let allocator = managed.allocator.lock();
-        let counters = allocator.counters();
-        let (live, reserved, spilled) =
-            (counters.all().live.current, counters.reserved.current, counters.spilled.current);
-        Some((GpuUsage { uuid, live, reserved, spilled, idle_seconds: 0 }, allocator.serial()))
-    };
-    let is_publisher = PUBLISHER.load(Ordering::Relaxed) == process::id();
-    devices::all().filter(|_| is_publisher).filter_map(usage).collect()
+impl Publisher {
+    /// If publishing fails, `status` shows the driver's total alone.
+    pub fn start(&'static self, devices: &'static DeviceRegistry) {
+        if self.process.swap(process::id(), Relaxed) != process::id() {
+            let _ = publish_usage(|| self.sample(devices));
+        }
+    }
+
+    /// Each open GPU's figures, and its count of allocations. It never calls the driver, which may be shutting down.
+    pub fn sample(&self, devices: &DeviceRegistry) -> Vec<(GpuUsage, u64)> {
+        let usage = |managed: &ManagedDevice| {
+            let (uuid, manager) = (managed.uuid?, managed.lock());
+            let counters = manager.counters();
+            let (live, reserved, spilled) =
+                (counters.all().live.current, counters.reserved.current, counters.spilled.current);
+            Some((GpuUsage { uuid, live, reserved, spilled, idle_seconds: 0 }, manager.serial()))
+        };
+        let is_publisher = self.process.load(Relaxed) == process::id();
+        devices.all().filter(|_| is_publisher).filter_map(usage).collect()
+    }
 }

@@ -14,7 +14,7 @@ use pyo3::{
     prelude::*,
 };
 
-use crate::interned::intern;
+use super::interned::intern;
 
 pub const UNKNOWN_FRAMES: &str =
     "elbowroom does not know this Python's frames. Use a standard build of CPython 3.10 to 3.15, or upgrade elbowroom";

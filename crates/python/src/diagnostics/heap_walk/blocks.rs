@@ -1,12 +1,13 @@
 //! The blocks that a walk has to account for.
 
+use elbowroom_capi::{DeviceType, abi::StorageFacts, devices, is_installed};
 use elbowroom_core::Device;
 use elbowroom_holders::{Block, Class, Node, ROOT};
 use pyo3::{prelude::*, types::PyDict};
 use rustc_hash::FxHashMap;
 
 use super::{Walker, require_memory};
-use crate::{devices, inspector::StorageFacts, interruption::call0_until_exit, origins};
+use crate::{cpython::interruption::call0_until_exit, diagnostics::origins};
 
 pub struct Blocks {
     /// By device, address and size.
@@ -32,11 +33,11 @@ impl Blocks {
 /// Every live block: elbowroom's own, mapped weights, and those of the stock CUDA allocator.
 pub fn live_blocks(py: Python<'_>) -> PyResult<Vec<Block>> {
     require_memory(0)?;
-    let (mut own, mut has_foreign) = (Vec::new(), false);
-    for managed in devices::all() {
-        let allocator = managed.allocator.lock();
+    let (mut own, mut has_stock) = (Vec::new(), false);
+    for managed in devices().all() {
+        let allocator = managed.lock();
         own.extend(allocator.live_blocks().chain(allocator.mapped_blocks()).map(|block| (managed.device, block)));
-        has_foreign |= allocator.foreign().live() > 0;
+        has_stock |= allocator.stock_usage().live() > 0;
     }
     let origins = origins::table();
     let describe = |(device, block): (Device, elbowroom_core::LiveBlock)| {
@@ -46,9 +47,7 @@ pub fn live_blocks(py: Python<'_>) -> PyResult<Vec<Block>> {
     let mut blocks: Vec<_> = own.into_iter().map(describe).collect();
     drop(origins);
     let cuda = py.import("torch.cuda")?;
-    if (has_foreign || !crate::hooks::is_registered(elbowroom_shim::Kind::Cuda))
-        && cuda.getattr("_initialized")?.is_truthy()?
-    {
+    if (has_stock || !is_installed(DeviceType::Cuda)) && cuda.getattr("_initialized")?.is_truthy()? {
         for segment in call0_until_exit(&cuda.getattr("memory_snapshot")?)?.try_iter()? {
             add_stock_blocks(&segment?.cast_into()?, &mut blocks)?;
         }
@@ -61,7 +60,7 @@ fn add_stock_blocks(segment: &Bound<'_, PyDict>, blocks: &mut Vec<Block>) -> PyR
     let mut address: u64 = segment.as_any().get_item("address")?.extract()?;
     for block in segment.as_any().get_item("blocks")?.try_iter()? {
         let block = block?;
-        if block.get_item("state")?.eq("active_allocated")? && !crate::moving::is_managed(address) {
+        if block.get_item("state")?.eq("active_allocated")? && !devices().has_block_at(address) {
             let bytes = block.get_item("requested_size")?.extract()?;
             blocks.push(Block { device, address, bytes, serial: 0, origin: None, is_counted: true });
         }
@@ -98,11 +97,11 @@ impl Walker<'_> {
         };
         let known = self.blocks.nodes.get(&(device, address, bytes)).copied().or_else(around);
         // One of elbowroom's that is not listed was left out, or made by another thread just now.
-        if known.is_some() || !self.blocks.takes_others || devices::owner_of(address).is_some() {
+        if known.is_some() || !self.blocks.takes_others || devices().owner_of(address).is_some() {
             return known;
         }
         // With no allocator to give a count, what the walk finds is the count.
-        let is_counted = self.blocks.ends.is_empty() && device == Device::Cpu && devices::all().next().is_none();
+        let is_counted = self.blocks.ends.is_empty() && device == Device::Cpu && devices().all().next().is_none();
         Some(self.add_block(Block { device, address, bytes, serial: 0, origin: None, is_counted }))
     }
 }

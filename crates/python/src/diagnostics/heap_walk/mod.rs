@@ -5,11 +5,9 @@ mod names;
 mod natives;
 mod nesting;
 mod numbers;
-pub mod raw;
 mod roles;
 mod roots;
 mod tensors;
-mod torch;
 mod types;
 mod work;
 
@@ -26,26 +24,32 @@ use pyo3::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use blocks::live_blocks;
-use raw::Object;
-pub use roots::Asker;
-pub use torch::Torch;
+pub use roots::Requester;
 use types::{TypeInfo, Types};
 
-use crate::{collector::CollectorPause, sources};
+use crate::{
+    cpython::{
+        frame_layout,
+        gc::CollectorPause,
+        objects::{self, Object},
+        source_files,
+    },
+    torch::accessors::Torch,
+};
 
-/// A glance follows this many references at most: near tensors, models and graphs, and elsewhere in each stage.
+/// A quick scan follows this many references at most: near tensors, models and graphs, and elsewhere in each stage.
 const NEAR_BUDGET: usize = 600_000;
 const FAR_BUDGET: usize = 30_000;
 /// How many references away from a tensor, a model or a graph still counts as near.
 const NEAR: u8 = 3;
-/// A glance leaves longer containers unopened.
+/// A quick scan leaves longer containers unopened.
 const LONGEST: usize = 20_000;
 const LOOK_AHEAD: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
     /// What the running frames and the user's globals lead to, in a time that does not depend on the heap's size.
-    Glance,
+    Nearby,
     /// What any module or frame leads to, nearest first, until the blocks are found or a bounded time has passed.
     Roots,
     Everything,
@@ -53,11 +57,11 @@ pub enum Reach {
 
 pub struct Plan {
     pub reach: Reach,
-    pub asker: Asker,
+    pub requester: Requester,
     pub blocks: Vec<Block>,
     /// Whether to add the storages that the walk meets and that `blocks` lacks.
     pub takes_others: bool,
-    /// Frames that count as the asker's running ones though an error has since ended them, outermost first.
+    /// Frames that count as the requester's running ones though an error has since ended them, outermost first.
     pub unwound: Vec<Py<PyAny>>,
     /// By the address of a running code object, the names that it uses at every step.
     pub mentions: FxHashMap<usize, Vec<String>>,
@@ -66,7 +70,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(reach: Reach, blocks: Vec<Block>) -> Self {
         let (unwound, mentions) = Default::default();
-        Self { reach, asker: Asker::this_thread(), blocks, takes_others: false, unwound, mentions }
+        Self { reach, requester: Requester::this_thread(), blocks, takes_others: false, unwound, mentions }
     }
 }
 
@@ -130,7 +134,7 @@ pub fn with_tensors_and_storages<T>(py: Python<'_>, visit: impl FnOnce(&[u64], &
 /// For each tensor, whether nothing refers to it but `containers` and the node that stores its gradient.
 pub fn unheld<'py>(py: Python<'py>, tensors: &[Object<'py>], containers: &[Object<'py>]) -> PyResult<Vec<bool>> {
     // A running function's variable could hold any of them.
-    if !crate::interpreter::can_read_locals() {
+    if !frame_layout::can_read_locals() {
         return Ok(vec![false; tensors.len()]);
     }
     let _pause = CollectorPause::new(py);
@@ -163,7 +167,7 @@ fn scanned(py: Python<'_>, plan: Plan) -> PyResult<Walker<'_>> {
     if matches!(plan.reach, Reach::Everything) {
         require_memory(py.import("sys")?.call_method0("getallocatedblocks")?.extract()?)?;
     }
-    sources::learn_directories(py)?;
+    source_files::learn_directories(py)?;
     let modules = py.import("sys")?.getattr("modules")?.cast_into::<PyDict>()?;
     let mut walker = Walker {
         py,
@@ -188,7 +192,7 @@ fn scanned(py: Python<'_>, plan: Plan) -> PyResult<Walker<'_>> {
     walker.add_blocks(&plan.blocks);
     let stacks = walker.add_roots(&modules, &plan)?;
     match plan.reach {
-        Reach::Glance => walker.glance(&stacks.stages),
+        Reach::Nearby => walker.quick_scan(&stacks.stages),
         Reach::Roots => walker.search_from_roots(plan.blocks.len()),
         Reach::Everything => walker.expand_everything()?,
     }
@@ -236,14 +240,17 @@ impl<'py> Walker<'py> {
         }
         let (mut node, mut edges) = (1, Vec::new());
         while node < self.objects.len() as Node {
-            self.objects.get(node as usize + LOOK_AHEAD).into_iter().for_each(|object| raw::prefetch(object.as_ptr()));
+            self.objects
+                .get(node as usize + LOOK_AHEAD)
+                .into_iter()
+                .for_each(|object| objects::prefetch(object.as_ptr()));
             self.expand(node, &mut edges);
             node += 1;
         }
         Ok(())
     }
 
-    fn glance(&mut self, stages: &[Vec<Node>]) {
+    fn quick_scan(&mut self, stages: &[Vec<Node>]) {
         let (mut is_queued, mut edges) = (FxHashSet::default(), Vec::new());
         let (mut queues, mut budgets) = ([VecDeque::new(), VecDeque::new()], [NEAR_BUDGET, FAR_BUDGET]);
         for seeds in stages {
@@ -251,7 +258,7 @@ impl<'py> Walker<'py> {
             queues[0].extend(seeds.iter().filter(|&&seed| is_queued.insert(seed)).map(|&seed| (seed, 1u8)));
             while let Some(at) = (0..2).find(|&at| budgets[at] > 0 && !queues[at].is_empty()) {
                 let (node, nearness) = queues[at].pop_front().expect("just seen");
-                if raw::length(&self.objects[node as usize]) > LONGEST {
+                if objects::length(&self.objects[node as usize]) > LONGEST {
                     continue;
                 }
                 budgets[at] = budgets[at].saturating_sub(1 + self.expand(node, &mut edges));
@@ -302,10 +309,10 @@ impl<'py> Walker<'py> {
         info.traversal.into_iter().for_each(|traversal| traversal.add_referents(&object, &mut referents));
         match info.class {
             // Torch may hide a tensor's attributes from the collector.
-            Class::Tensor => referents.extend(raw::existing_attributes(&object)),
+            Class::Tensor => referents.extend(objects::existing_attributes(&object)),
             // A running frame shows the collector nothing.
             Class::Frame if self.entrances.contains_key(&node) => {
-                referents.extend(crate::interpreter::locals(&object).into_iter().flatten().map(|local| local.1));
+                referents.extend(frame_layout::locals(&object).into_iter().flatten().map(|local| local.1));
             }
             _ => {}
         }

@@ -10,11 +10,15 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Walker,
-    raw::{self, Object},
     tensors::array_referents,
     types::{Special, TypeInfo},
 };
-use crate::{interned::intern, interpreter, interruption::unless_failed};
+use crate::cpython::{
+    frame_layout,
+    interned::intern,
+    interruption::unless_failed,
+    objects::{self, Object},
+};
 
 const LONGEST_KEY: usize = 40;
 
@@ -64,7 +68,7 @@ impl Names for Walker<'_> {
     }
 
     fn is_hook_table(&mut self, node: Node) -> bool {
-        let entries = raw::entries(&self.objects[node as usize]);
+        let entries = objects::entries(&self.objects[node as usize]);
         !entries.is_empty()
             && entries.iter().all(|(key, hook)| key.is_exact_instance_of::<PyInt>() && hook.is_callable())
     }
@@ -74,7 +78,9 @@ impl Names for Walker<'_> {
         let name = match info.class {
             Class::Frame => return format!("{}()", function_name(&object)),
             Class::Type => return self.types.name(&object),
-            Class::Function if info.name == "function" => object.getattr("__name__").ok().as_ref().and_then(raw::text),
+            Class::Function if info.name == "function" => {
+                object.getattr("__name__").ok().as_ref().and_then(objects::text)
+            }
             _ if info.name == "method" => {
                 object.getattr("__self__").ok().map(|owner| format!("of {}", self.types.name(&owner.get_type())))
             }
@@ -152,15 +158,15 @@ impl<'py> Walker<'py> {
             found.offer(item, || captured.get(at).map_or(Link::Key(Key::Index(at as i64)), arrow));
         }
 
-        let mut entries = raw::entries(&object);
+        let mut entries = objects::entries(&object);
         let is_namespace = self.namespaces.contains(&from);
         let is_attributes = !entries.is_empty()
-            && (owner_class == Some(Class::Type) || raw::attributes(&owner).is_some_and(|dict| dict.is(&object)));
+            && (owner_class == Some(Class::Type) || objects::attributes(&owner).is_some_and(|dict| dict.is(&object)));
         if is_namespace {
-            entries.sort_by_cached_key(|(key, _)| raw::text(key).is_none_or(|key| key.starts_with('_')));
+            entries.sort_by_cached_key(|(key, _)| objects::text(key).is_none_or(|key| key.starts_with('_')));
         }
         for (key, value) in &entries {
-            found.offer(value.as_ptr(), || match raw::text(key) {
+            found.offer(value.as_ptr(), || match objects::text(key) {
                 Some(name) if is_namespace => Link::Global(name),
                 Some(name) if self.members.contains(&from) => member_step(name),
                 Some(name) if is_attributes => Link::Attribute(name),
@@ -170,7 +176,7 @@ impl<'py> Walker<'py> {
         entries.iter().for_each(|(key, _)| found.offer(key.as_ptr(), || arrow("<key>")));
 
         for (name, field) in info.fields.iter().filter(|_| info.class != Class::Operation && info.name != "traceback") {
-            raw::read(field, &object).into_iter().for_each(|value| {
+            objects::read(field, &object).into_iter().for_each(|value| {
                 found.offer(value.as_ptr(), || {
                     if name == "__dict__" { Link::Silent } else { Link::Attribute(name.clone()) }
                 })
@@ -178,12 +184,12 @@ impl<'py> Walker<'py> {
         }
         // From 3.11 an instance refers to its attributes directly, until its dict is asked for.
         if let Some(dict) =
-            (!found.is_complete() && info.class != Class::Type).then(|| raw::attributes(&object)).flatten()
+            (!found.is_complete() && info.class != Class::Type).then(|| objects::attributes(&object)).flatten()
         {
             found.offer(dict.as_ptr(), || Link::Silent);
-            for (key, value) in raw::entries(&dict) {
+            for (key, value) in objects::entries(&dict) {
                 found.offer(value.as_ptr(), || {
-                    raw::text(&key).map_or_else(|| Link::Key(self.key(&key)), Link::Attribute)
+                    objects::text(&key).map_or_else(|| Link::Key(self.key(&key)), Link::Attribute)
                 });
             }
         }
@@ -191,8 +197,8 @@ impl<'py> Walker<'py> {
 
     /// The items of a list, a tuple or a deque.
     fn sequence(&self, object: &Object<'py>) -> Vec<*mut PyObject> {
-        if !raw::is_subclass(&object.get_type(), &self.types.deque) {
-            return raw::items(object);
+        if !objects::is_subclass(&object.get_type(), &self.types.deque) {
+            return objects::items(object);
         }
         let items = self.types.deque.call_method1("__iter__", (object,)).and_then(|items| items.try_iter());
         items.into_iter().flatten().flatten().map(|item| item.as_ptr()).collect()
@@ -210,7 +216,8 @@ impl<'py> Walker<'py> {
         // Any other key's repr is the user's code.
         let is_plain =
             is_atom(key) || key.cast_exact::<PyTuple>().is_ok_and(|tuple| tuple.iter().all(|item| is_atom(&item)));
-        let Some(mut text) = is_plain.then(|| raw::text(unless_failed(self.py, key.repr())?.as_any())).flatten() else {
+        let Some(mut text) = is_plain.then(|| objects::text(unless_failed(self.py, key.repr())?.as_any())).flatten()
+        else {
             return Key::Other(format!("<{}>", self.types.name(&key.get_type())));
         };
         if let Some((end, _)) = text.char_indices().nth(LONGEST_KEY) {
@@ -231,11 +238,11 @@ fn member_step(name: String) -> Link {
 fn function_name(frame: &Object<'_>) -> String {
     let name =
         frame.getattr(intern!(frame.py(), "f_code")).and_then(|code| code.getattr(intern!(frame.py(), "co_name")));
-    name.ok().as_ref().and_then(raw::text).unwrap_or_default()
+    name.ok().as_ref().and_then(objects::text).unwrap_or_default()
 }
 
 fn offer_locals(frame: &Object<'_>, found: &mut Found, step: impl Fn(String) -> Link) {
-    for (name, value) in interpreter::locals(frame).unwrap_or_default() {
+    for (name, value) in frame_layout::locals(frame).unwrap_or_default() {
         found.offer(value, || step(name));
     }
 }

@@ -1,11 +1,11 @@
 //! Holders inside torch that offer no way to list what they hold. Their blocks are known by their sizes.
 
+use elbowroom_capi::inspector;
 use elbowroom_core::Device;
 use elbowroom_holders::{Cause, Class, Link, Node, ROOT};
 use rustc_hash::FxHashMap;
 
 use super::Walker;
-use crate::inspector;
 
 /// Any variable is a better name.
 const TOLL: u32 = 100_000;

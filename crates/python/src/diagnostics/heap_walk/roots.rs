@@ -1,5 +1,6 @@
 //! Where a walk starts: every module's globals and every thread's frames.
 
+use elbowroom_capi::devices;
 use elbowroom_core::Device;
 use elbowroom_holders::{Cause, Class, Link, Node, ROOT};
 use pyo3::{
@@ -7,15 +8,12 @@ use pyo3::{
     types::{PyDict, PyModule},
 };
 
-use super::{
-    Plan, Walker,
-    raw::{self, Object},
-};
-use crate::{
-    devices, frames,
+use super::{Plan, Walker};
+use crate::cpython::{
+    frame_layout, frames,
     interned::intern,
-    interpreter,
-    sources::{Source, source_of},
+    objects::{self, Object},
+    source_files::{Source, source_of},
 };
 
 /// The lower its toll, the more a root is preferred as the start of a path.
@@ -29,13 +27,13 @@ const LIBRARY_MODULE: u32 = 50;
 
 /// The thread on whose behalf the walk runs.
 #[derive(Clone, Copy)]
-pub struct Asker {
+pub struct Requester {
     thread: u64,
     /// It is one of autograd's own threads, which run a backward pass for another.
     is_engine: bool,
 }
 
-impl Asker {
+impl Requester {
     pub fn this_thread() -> Self {
         let mut name = [0u8; 16];
         // SAFETY: a thread's name takes at most 16 bytes.
@@ -56,29 +54,29 @@ pub struct Frame {
 
 #[derive(Default)]
 pub struct Stacks {
-    /// The asker's first, and each from the outermost frame in.
+    /// The requester's first, and each from the outermost frame in.
     pub threads: Vec<Vec<Frame>>,
-    /// Where a glance starts: the frames from the user's first one in, the user's globals, and then the rest.
+    /// Where a quick scan starts: the frames from the user's first one in, the user's globals, and then the rest.
     pub stages: [Vec<Node>; 3],
 }
 
 impl<'py> Walker<'py> {
     pub(super) fn add_roots(&mut self, modules: &Bound<'py, PyDict>, plan: &Plan) -> PyResult<Stacks> {
-        let (py, asker, mut stacks) = (self.py, plan.asker, Stacks::default());
-        for (_, module) in raw::entries(modules) {
+        let (py, requester, mut stacks) = (self.py, plan.requester, Stacks::default());
+        for (_, module) in objects::entries(modules) {
             module.cast::<PyModule>().into_iter().for_each(|module| self.add_namespace(&module.dict(), &mut stacks));
         }
         let mut threads: Vec<(u64, Object<'py>)> = frames::current_frames(py)?.items().extract()?;
-        threads.sort_by_key(|thread| thread.0 != asker.thread);
+        threads.sort_by_key(|thread| thread.0 != requester.thread);
         let names = thread_names(modules);
         let mut other_backwards = 0;
         let mut may_be_clearing = false;
         for (thread, innermost) in threads {
             let mut objects: Vec<_> = frames::outwards(innermost).collect();
-            may_be_clearing |= thread != asker.thread && objects.iter().take(2).any(sets_gradients);
-            if thread == asker.thread {
+            may_be_clearing |= thread != requester.thread && objects.iter().take(2).any(sets_gradients);
+            if thread == requester.thread {
                 let unwound = plan.unwound.iter().rev().map(|frame| frame.bind(py).clone());
-                objects = unwound.filter(|frame| interpreter::is_finished(frame)).chain(objects).collect();
+                objects = unwound.filter(|frame| frame_layout::is_finished(frame)).chain(objects).collect();
             }
             let name = names
                 .iter()
@@ -91,16 +89,16 @@ impl<'py> Walker<'py> {
                 stack.extend(self.add_frame(frame, name, depth, &mut stacks)?);
             }
             let is_in_backward = stack.iter().any(|frame| frame.function == "_engine_run_backward");
-            other_backwards += u32::from(is_in_backward && thread != asker.thread);
+            other_backwards += u32::from(is_in_backward && thread != requester.thread);
             let last_users = stack.iter().rposition(|frame| frame.is_users).unwrap_or(0);
             for (at, frame) in stack.iter().enumerate().rev() {
                 stacks.stages[if frame.is_users || at > last_users { 0 } else { 2 }].push(frame.node);
             }
             stacks.threads.push(stack);
         }
-        // A backward pass frees saved tensors without the GIL. Only one that waits for the asker holds still.
-        let has_one_engine = devices::all().filter(|managed| managed.device != Device::Cpu).count() <= 1;
-        self.may_read_saved = other_backwards <= u32::from(asker.is_engine && has_one_engine);
+        // A backward pass frees saved tensors without the GIL. Only one that waits for the requester holds still.
+        let has_one_engine = devices().all().filter(|managed| managed.device != Device::Cpu).count() <= 1;
+        self.may_read_saved = other_backwards <= u32::from(requester.is_engine && has_one_engine);
         self.may_read_gradients = self.may_read_saved && !may_be_clearing;
         let roots: Vec<_> = self.scan.graph.nodes().filter(|node| self.entrances.contains_key(node)).collect();
         self.scan.graph.set_edges(ROOT, &roots);
@@ -109,7 +107,7 @@ impl<'py> Walker<'py> {
 
     fn add_namespace(&mut self, globals: &Bound<'py, PyDict>, stacks: &mut Stacks) {
         let Some(node) = self.node(globals).filter(|&node| self.namespaces.insert(node)) else { return };
-        let get = |key| globals.get_item(key).ok().flatten().as_ref().and_then(raw::text);
+        let get = |key| globals.get_item(key).ok().flatten().as_ref().and_then(objects::text);
         let (name, file) = (get(intern!(self.py, "__name__")).unwrap_or_default(), get(intern!(self.py, "__file__")));
         let toll = match name.as_str() {
             "__main__" | "" => MAIN,
@@ -124,12 +122,12 @@ impl<'py> Walker<'py> {
             return;
         }
         stacks.stages[1 + usize::from(toll == SYS)].push(node);
-        let (private, public): (Vec<_>, Vec<_>) = raw::entries(globals)
+        let (private, public): (Vec<_>, Vec<_>) = objects::entries(globals)
             .into_iter()
-            .partition(|(key, _)| raw::text(key).is_none_or(|key| key.starts_with('_')));
+            .partition(|(key, _)| objects::text(key).is_none_or(|key| key.starts_with('_')));
         let (special, private): (Vec<_>, Vec<_>) = private
             .into_iter()
-            .partition(|(key, _)| raw::text(key).is_none_or(|key| key.len() > 4 && key.ends_with("__")));
+            .partition(|(key, _)| objects::text(key).is_none_or(|key| key.len() > 4 && key.ends_with("__")));
         for (entries, toll) in [(special, LIBRARY_MODULE), (private, PRIVATE_NAME), (public, 0)] {
             for (_, value) in entries {
                 let edge = self.node(&value).map(|value| ((node, value), toll));
@@ -146,7 +144,7 @@ impl<'py> Walker<'py> {
         stacks: &mut Stacks,
     ) -> PyResult<Option<Frame>> {
         let code = frame.getattr(intern!(self.py, "f_code"))?;
-        let get = |name| code.getattr(name).map(|text| raw::text(&text).unwrap_or_default());
+        let get = |name| code.getattr(name).map(|text| objects::text(&text).unwrap_or_default());
         let (source, function) = (source_of(&get(intern!(self.py, "co_filename"))?), get(intern!(self.py, "co_name"))?);
         self.add_namespace(&frame.getattr(intern!(self.py, "f_globals"))?.cast_into()?, stacks);
         let Some(node) = self.node(frame) else { return Ok(None) };
@@ -182,11 +180,11 @@ fn sets_gradients(frame: &Object<'_>) -> bool {
 /// Numbered threads of one kind share a name, so that they are reported together.
 fn thread_names(modules: &Bound<'_, PyDict>) -> Vec<(u64, String)> {
     let active =
-        modules.get_item("threading").ok().flatten().and_then(|threading| raw::attribute(&threading, "_active"));
+        modules.get_item("threading").ok().flatten().and_then(|threading| objects::attribute(&threading, "_active"));
     let name = |(id, thread): (Object<'_>, Object<'_>)| {
-        Some((id.extract().ok()?, raw::text(&raw::attribute(&thread, "_name")?)?))
+        Some((id.extract().ok()?, objects::text(&objects::attribute(&thread, "_name")?)?))
     };
-    let names: Vec<(u64, String)> = active.iter().flat_map(raw::entries).filter_map(name).collect();
+    let names: Vec<(u64, String)> = active.iter().flat_map(objects::entries).filter_map(name).collect();
     let starred = |name: &str| {
         let mut characters: Vec<_> = name.chars().map(|c| if c.is_ascii_digit() { '*' } else { c }).collect();
         characters.dedup_by(|a, b| *a == '*' && *b == '*');

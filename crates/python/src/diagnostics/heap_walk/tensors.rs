@@ -8,15 +8,17 @@ use pyo3::{
 
 use super::{
     Walker,
-    raw::{self, Object},
     types::{Special, TypeInfo},
 };
-use crate::interned::intern;
+use crate::cpython::{
+    interned::intern,
+    objects::{self, Object},
+};
 
 /// An array's base, and the items of an array of objects.
 pub fn array_referents<'py>(array: &Object<'py>) -> Option<(Option<Object<'py>>, Vec<Object<'py>>)> {
     let class = array.py().import("numpy").ok()?.getattr("ndarray").ok()?;
-    let get = |name: &str| raw::read(&class.getattr(name).ok()?, array);
+    let get = |name: &str| objects::read(&class.getattr(name).ok()?, array);
     let has_objects = get("dtype")?.getattr("kind").ok()?.eq("O").ok()?;
     let items = if has_objects { get("flat")?.try_iter().ok()?.flatten().collect() } else { Vec::new() };
     Some((get("base"), items))
@@ -40,7 +42,7 @@ impl<'py> Walker<'py> {
             (Class::Operation, _) => self.operation_referents(node, object, info),
             // Elsewhere a `SavedTensor` may outlive the node that it points into. These own what they saved.
             (_, Some(Special::Checkpoint)) if self.may_read_saved => {
-                let inputs = raw::attribute(object, "saved_args").and_then(|list| list.cast_into::<PyList>().ok());
+                let inputs = objects::attribute(object, "saved_args").and_then(|list| list.cast_into::<PyList>().ok());
                 let contents = inputs.iter().flatten().filter_map(|input| self.torch.contents(&input));
                 contents.flat_map(|(data, unpack_hook)| [Some(data), unpack_hook]).flatten().collect()
             }
@@ -106,7 +108,8 @@ impl<'py> Walker<'py> {
         self.scan.additions.extend((info.name == "AddBackward0").then_some(node));
         for (name, field) in &info.fields {
             let is_saved = name.starts_with("_raw_saved_");
-            let Some(value) = (self.may_read_saved || !is_saved).then(|| raw::read(field, operation)).flatten() else {
+            let Some(value) = (self.may_read_saved || !is_saved).then(|| objects::read(field, operation)).flatten()
+            else {
                 continue;
             };
             let values = value.cast::<PyTuple>().map_or_else(|_| vec![value.clone()], |tuple| tuple.iter().collect());

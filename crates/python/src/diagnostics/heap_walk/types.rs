@@ -10,7 +10,7 @@ use pyo3::{
 };
 use rustc_hash::FxHashMap;
 
-use super::raw::{self, Object, Traversal};
+use crate::cpython::objects::{self, Object, Traversal};
 
 /// Native properties that only return a reference. Any other might compute something.
 const PLAIN_PROPERTIES: [&str; 10] = [
@@ -62,7 +62,7 @@ pub struct Types<'py> {
 
 impl<'py> Types<'py> {
     pub fn new(py: Python<'py>, modules: &Bound<'py, PyDict>) -> PyResult<Self> {
-        let find = |module: &str, name: &str| raw::attribute(&modules.get_item(module).ok()??, name);
+        let find = |module: &str, name: &str| objects::attribute(&modules.get_item(module).ok()??, name);
         let bases = [
             ("torch._C", "TensorBase", Class::Tensor),
             ("torch._C", "StorageBase", Class::Storage),
@@ -110,7 +110,7 @@ impl<'py> Types<'py> {
     }
 
     pub fn name(&self, class: &Object<'py>) -> String {
-        self.read("__name__", class).as_ref().and_then(raw::text).unwrap_or_default()
+        self.read("__name__", class).as_ref().and_then(objects::text).unwrap_or_default()
     }
 
     /// A class's own attributes.
@@ -121,12 +121,13 @@ impl<'py> Types<'py> {
     }
 
     fn read(&self, name: &str, class: &Object<'py>) -> Option<Object<'py>> {
-        raw::read(&self.of_type.get_item(name).ok()?, class)
+        objects::read(&self.of_type.get_item(name).ok()?, class)
     }
 
     #[cold]
     fn learn(&self, class: Bound<'py, PyType>) -> Option<TypeInfo<'py>> {
-        let special = self.specials.iter().find(|(base, _)| raw::is_subclass(&class, base)).map(|special| special.1);
+        let special =
+            self.specials.iter().find(|(base, _)| objects::is_subclass(&class, base)).map(|special| special.1);
         let traversal = Traversal::of(&class);
         if traversal.is_none() && special.is_none() {
             return None;
@@ -150,16 +151,16 @@ impl<'py> Types<'py> {
             || self
                 .read("__module__", &class)
                 .as_ref()
-                .and_then(raw::text)
+                .and_then(objects::text)
                 .is_some_and(|name| name.ends_with("collections"));
         let other = if is_native { Class::Plain } else { Class::Instance };
-        let base = self.bases.iter().find(|(base, _)| raw::is_subclass(&class, base)).map_or(other, |base| base.1);
+        let base = self.bases.iter().find(|(base, _)| objects::is_subclass(&class, base)).map_or(other, |base| base.1);
         Some(TypeInfo {
             name: self.name(&class),
             class: if is_operation { Class::Operation } else { base },
             traversal,
             special,
-            is_parameter: raw::is_subclass(&class, &self.parameter),
+            is_parameter: objects::is_subclass(&class, &self.parameter),
             fields,
             _alive: class,
         })

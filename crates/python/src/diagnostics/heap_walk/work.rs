@@ -4,8 +4,8 @@ use elbowroom_holders::{Class, Node};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::{Walker, raw, roots::Stacks};
-use crate::interpreter;
+use super::{Walker, roots::Stacks};
+use crate::cpython::{frame_layout, objects};
 
 impl Walker<'_> {
     /// Tells the scan which models are running, and on what.
@@ -42,17 +42,17 @@ impl Walker<'_> {
     /// The models and optimizers that a frame reaches by these names: as variables, or as attributes of those.
     fn note_mentioned(&mut self, frame: Node, locals: &[(String, Node)], names: &[String]) {
         let Ok(globals) = self.objects[frame as usize].getattr("f_globals") else { return };
-        let named = |dict: &raw::Object<'_>| -> Vec<Node> {
-            let entries = raw::entries(dict)
+        let named = |dict: &objects::Object<'_>| -> Vec<Node> {
+            let entries = objects::entries(dict)
                 .into_iter()
-                .filter(|(key, _)| raw::text(key).is_some_and(|key| names.contains(&key)));
+                .filter(|(key, _)| objects::text(key).is_some_and(|key| names.contains(&key)));
             entries.filter_map(|(_, value)| self.known(value.as_ptr())).collect()
         };
         let mut found = named(&globals);
         found.extend(locals.iter().filter(|local| names.contains(&local.0)).map(|local| local.1));
         let owners = found.iter().filter(|&&node| self.scan.class(node) == Class::Instance);
         let attributes: Vec<_> = owners
-            .flat_map(|&node| raw::attributes(&self.objects[node as usize]))
+            .flat_map(|&node| objects::attributes(&self.objects[node as usize]))
             .flat_map(|dict| named(&dict))
             .collect();
         found.extend(attributes);
@@ -62,7 +62,7 @@ impl Walker<'_> {
 
     /// A frame's variables, seen through their cells.
     fn locals(&mut self, frame: Node) -> Vec<(String, Node)> {
-        let locals = interpreter::locals(&self.objects[frame as usize]).unwrap_or_default();
+        let locals = frame_layout::locals(&self.objects[frame as usize]).unwrap_or_default();
         let resolve = |(name, pointer)| {
             let node = self.known(pointer)?;
             let is_cell = self.info(node).is_some_and(|info| info.name == "cell");

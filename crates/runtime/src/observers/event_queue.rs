@@ -8,30 +8,30 @@ use elbowroom_trace::{Change, Event};
 /// A recording whose disk cannot keep up stops at this many queued events, so that its memory is bounded.
 const LONGEST_QUEUE: usize = 1 << 21;
 /// The stock allocator's live bytes are recorded as one block. Its ids count down from here.
-const FOREIGN_IDS: u64 = u64::MAX;
+const STOCK_IDS: u64 = u64::MAX;
 
 /// The figures that are recorded whenever they change.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Levels {
     reserved: u64,
     spilled: u64,
-    foreign: u64,
+    stock: u64,
     moved: u64,
     copied: u64,
     waited: u64,
     collecting: u64,
 }
 
-pub struct Queue {
+pub struct EventQueue {
     pub id: u64,
     start: Instant,
     events: Vec<Event>,
-    /// With the id of the foreign block.
+    /// With the id of the stock block.
     levels: BTreeMap<Device, (Levels, u64)>,
     has_overflowed: bool,
 }
 
-impl Queue {
+impl EventQueue {
     pub fn new(id: u64) -> Self {
         Self { id, start: Instant::now(), events: Vec::new(), levels: BTreeMap::new(), has_overflowed: false }
     }
@@ -39,7 +39,7 @@ impl Queue {
     /// Queues what is live already.
     pub fn begin(&mut self, device: Device, allocator: &Allocator) {
         // Totals from before the recording are not its own.
-        self.levels.insert(device, (Levels { reserved: 0, spilled: 0, foreign: 0, ..Levels::of(allocator) }, 0));
+        self.levels.insert(device, (Levels { reserved: 0, spilled: 0, stock: 0, ..Levels::of(allocator) }, 0));
         self.follow(device, allocator);
         let mut blocks: Vec<_> = allocator.live_blocks().chain(allocator.mapped_blocks()).collect();
         blocks.sort_unstable_by_key(|block| block.serial);
@@ -61,21 +61,20 @@ impl Queue {
 
     /// Queues whatever has changed in the device's levels.
     pub fn follow(&mut self, device: Device, allocator: &Allocator) {
-        let (now, (before, foreign_id)) =
-            (Levels::of(allocator), self.levels.get(&device).copied().unwrap_or_default());
+        let (now, (before, stock_id)) = (Levels::of(allocator), self.levels.get(&device).copied().unwrap_or_default());
         if now == before {
             return;
         }
-        let (id, bytes) = (FOREIGN_IDS - foreign_id, now.foreign);
-        let is_foreign_changed = now.foreign != before.foreign;
+        let (id, bytes) = (STOCK_IDS - stock_id, now.stock);
+        let is_stock_changed = now.stock != before.stock;
         let lost =
             || now.waited - before.waited + allocator.counters().bus_time(now.copied - before.copied).as_nanos() as u64;
         let changes = [
             (now.collecting != before.collecting)
                 .then(|| Change::Collection { nanos: now.collecting - before.collecting }),
-            (is_foreign_changed && before.foreign > 0).then_some(Change::Free { id }),
+            (is_stock_changed && before.stock > 0).then_some(Change::Free { id }),
             (now.reserved != before.reserved).then_some(Change::Reserved(now.reserved)),
-            (is_foreign_changed && bytes > 0).then(|| Change::Alloc {
+            (is_stock_changed && bytes > 0).then(|| Change::Alloc {
                 id: id - 1,
                 bytes,
                 address: 0,
@@ -88,7 +87,7 @@ impl Queue {
                 .then(|| Change::Copied { bytes: now.copied - before.copied, lost_nanos: lost() }),
         ];
         changes.into_iter().flatten().for_each(|change| self.push(device, change));
-        self.levels.insert(device, (now, foreign_id + u64::from(is_foreign_changed)));
+        self.levels.insert(device, (now, stock_id + u64::from(is_stock_changed)));
     }
 }
 
@@ -98,7 +97,7 @@ impl Levels {
         Self {
             reserved: counters.reserved.current,
             spilled: counters.spilled.current,
-            foreign: allocator.foreign().live(),
+            stock: allocator.stock_usage().live(),
             moved: counters.moved_bytes,
             // Overflow crosses the bus at least twice: when it is written, and when it is read.
             copied: counters.spill_moved_bytes + 2 * counters.overflow_bytes,
@@ -110,5 +109,5 @@ impl Levels {
 
 pub fn allocation(block: LiveBlock) -> Change {
     let LiveBlock { serial: id, requested: bytes, address, stream, origin: site } = block;
-    Change::Alloc { id, bytes, address, stream, site }
+    Change::Alloc { id, bytes, address, stream: stream.handle, site }
 }

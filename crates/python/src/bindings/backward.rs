@@ -1,0 +1,79 @@
+//! The ends of backward passes and of steps.
+
+use elbowroom_capi::{devices, runtime};
+use pyo3::{
+    prelude::*,
+    types::{PyDict, PyTuple},
+};
+
+use crate::{
+    cpython::interruption::call_until_exit,
+    embedder::{collection, review},
+    torch::{errors::device_error, exports, offloading},
+};
+
+/// Stands in for the function that runs a backward pass, and reviews spilling after it.
+#[pyclass(frozen)]
+pub struct ReviewedBackward {
+    #[pyo3(get, name = "__wrapped__")]
+    run: Py<PyAny>,
+    current_task: Py<PyAny>,
+}
+
+#[pymethods]
+impl ReviewedBackward {
+    #[new]
+    fn new(run: Py<PyAny>, review: Py<PyAny>, current_task: Py<PyAny>) -> Self {
+        review::REVIEW.get_or_init(|| review);
+        Self { run, current_task }
+    }
+
+    #[pyo3(signature = (*arguments, **options))]
+    fn __call__(&self, arguments: &Bound<'_, PyTuple>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
+        let (py, runtime) = (arguments.py(), runtime());
+        runtime.note_start_of_backward();
+        let result = call_until_exit(self.run.bind(py), arguments, options)?.unbind();
+        if self.current_task.bind(py).call0()?.eq(-1)? {
+            collection::collect(py, true)?;
+            runtime.mark_step();
+            runtime.recorder().note_end_of_backward();
+        }
+        if runtime.needs_reviews() {
+            review::review(py, true)?;
+        } else {
+            runtime.end_pass().map_err(device_error)?;
+        }
+        Ok(result)
+    }
+}
+
+/// Ends a forward and backward pass, and prepares the next for offloading if it will need that.
+#[pyfunction]
+pub fn end_pass(py: Python<'_>) -> PyResult<()> {
+    // A pointer that is taken unseen could outlive a move.
+    offloading::end_pass(py, runtime().end_pass().map_err(device_error)? && exports::are_watched());
+    Ok(())
+}
+
+/// Returns whether `rebalance` has anything to do.
+#[pyfunction]
+pub fn end_step() -> PyResult<bool> {
+    runtime().end_step().map_err(device_error)
+}
+
+#[pyfunction]
+pub fn mark_step() {
+    runtime().mark_step();
+}
+
+/// Whether the last pass did not fit.
+#[pyfunction]
+pub fn is_strained() -> bool {
+    devices().all().any(|managed| managed.lock().last_pass_did_not_fit())
+}
+
+/// So that the figures show what has become of a request that waits for a collection.
+#[pyfunction]
+pub fn finish_collecting(py: Python<'_>) -> PyResult<()> {
+    collection::collect(py, false)
+}

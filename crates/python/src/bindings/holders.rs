@@ -1,0 +1,128 @@
+//! `holders`, `why`, origins, and the rest of an out-of-memory message.
+
+use elbowroom_capi::runtime;
+use elbowroom_core::Device;
+use elbowroom_holders::{BestPaths, Block};
+use elbowroom_report::{holders_answer, why_answer};
+use pyo3::prelude::*;
+use rustc_hash::FxHashSet;
+
+use super::shown::Shown;
+use crate::{
+    cpython::{gc::CollectorPause, interruption::unless_failed, objects, source_files},
+    diagnostics::{
+        heap_walk::{self, Plan, Reach, Requester, live_blocks, walk},
+        holders::{complete_scan, everything, moment},
+        origins,
+    },
+    torch::accessors::Torch,
+};
+
+const MOST_PATHS: usize = 5;
+
+/// Calls nest.
+#[pyfunction]
+pub fn set_origins(py: Python<'_>, is_on: bool) -> PyResult<()> {
+    if is_on {
+        source_files::learn_directories(py)?;
+        origins::prepare(py);
+    }
+    runtime().set_origins(is_on);
+    Ok(())
+}
+
+/// The text of an out-of-memory error, with its diagnosis completed.
+#[pyfunction]
+pub fn complete_diagnosis(error: &Bound<'_, PyAny>, text: &str) -> Option<String> {
+    runtime().complete_out_of_memory_message(text, |scan| {
+        let entries = std::iter::successors(error.getattr("__traceback__").ok(), |entry| entry.getattr("tb_next").ok());
+        let unwound = entries.flat_map(|entry| entry.getattr("tb_frame")).map(Bound::unbind).collect();
+        unless_failed(error.py(), complete_scan(error.py(), Requester::this_thread(), unwound, scan))
+            .unwrap_or_default()
+    })
+}
+
+/// A block in which the collector does not start by itself.
+#[pyclass]
+#[derive(Default)]
+pub struct NoCollection(Option<CollectorPause>);
+
+#[pymethods]
+impl NoCollection {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn __enter__(&mut self, py: Python<'_>) {
+        self.0 = Some(CollectorPause::new(py));
+    }
+
+    fn __exit__(&mut self, _class: Py<PyAny>, _error: Py<PyAny>, _traceback: Py<PyAny>) {
+        self.0 = None;
+    }
+}
+
+#[pyfunction]
+pub fn holders(py: Python<'_>) -> PyResult<Shown> {
+    Ok(holders_answer(&everything(py, true)?).into())
+}
+
+/// Like `holders`, for what is quick to find.
+#[pyfunction]
+pub fn nearby_holders(py: Python<'_>) -> PyResult<Shown> {
+    let _pause = CollectorPause::new(py);
+    let plan = Plan { takes_others: true, ..Plan::new(Reach::Nearby, live_blocks(py)?) };
+    Ok(holders_answer(&moment(py, plan)?.holders).into())
+}
+
+/// The holders of the storages at these addresses, as far as they are still live.
+#[pyfunction]
+pub fn holders_of(py: Python<'_>, addresses: Vec<u64>) -> PyResult<Shown> {
+    let addresses = FxHashSet::from_iter(addresses);
+    let mut holders = everything(py, true)?;
+    holders.retain_mut(|holder| {
+        holder.blocks.retain(|block| addresses.contains(&block.address));
+        holder.blocks.iter_mut().for_each(|block| block.is_counted = true);
+        holder.bytes = holder.blocks.iter().map(|block| block.bytes).sum();
+        holder.frees = holder.frees.min(holder.bytes);
+        !holder.blocks.is_empty()
+    });
+    holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+    Ok(holders_answer(&holders).into())
+}
+
+#[pyfunction]
+pub fn unheld<'py>(
+    py: Python<'py>,
+    tensors: Vec<Bound<'py, PyAny>>,
+    containers: Vec<Bound<'py, PyAny>>,
+) -> PyResult<Vec<bool>> {
+    heap_walk::unheld(py, &tensors, &containers)
+}
+
+#[pyfunction]
+pub fn why(tensor: &Bound<'_, PyAny>) -> PyResult<Shown> {
+    let (py, _pause) = (tensor.py(), CollectorPause::new(tensor.py()));
+    let torch = Torch::new(py)?;
+    let mut storages = torch.storages(tensor);
+    // A wrapper's memory is that of the tensors in its attributes.
+    if storages.iter().all(|storage| storage.address == 0) {
+        let inner = objects::attributes(tensor).into_iter().flat_map(|dict| objects::entries(&dict));
+        storages = inner.flat_map(|(_, value)| torch.storages(&value)).collect();
+    }
+    drop(torch);
+    let addresses: Vec<_> = storages.iter().map(|storage| (Device::at(storage.device), storage.address)).collect();
+    let plan = Plan { takes_others: true, ..Plan::new(Reach::Everything, live_blocks(py)?) };
+    let explain = |routes: &BestPaths, names: &mut dyn elbowroom_holders::Names| {
+        let lies_in = |block: &Block, &(device, address)| {
+            device == block.device && (block.address..block.address + block.bytes).contains(&address)
+        };
+        let is_under = |(_, block): &(_, Block)| addresses.iter().any(|address| lies_in(block, address));
+        let (nodes, blocks): (Vec<_>, Vec<_>) = routes.blocks().iter().copied().filter(is_under).unzip();
+        let largest = nodes.iter().zip(&blocks).max_by_key(|entry| entry.1.bytes);
+        let paths = largest.map(|(&node, _)| elbowroom_holders::why(routes, names, node, MOST_PATHS));
+        why_answer(&blocks, &paths.unwrap_or_default())
+    };
+    Ok(walk(py, plan, explain)?.into())
+}

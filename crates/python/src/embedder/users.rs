@@ -1,0 +1,24 @@
+//! Gathers who may be using the devices' memory, before the runtime moves any.
+
+use std::collections::BTreeSet;
+
+use elbowroom_runtime::{DeviceFault, MemoryUsers};
+use pyo3::prelude::*;
+
+use crate::{
+    callbacks::callback,
+    torch::{errors::device_error, exports},
+};
+
+/// The GIL is kept throughout `call`.
+pub fn with_memory_users<T>(py: Python<'_>, call: impl FnOnce(&MemoryUsers) -> Result<T, DeviceFault>) -> PyResult<T> {
+    let backends = callback(py, "backends")?;
+    let of = |device_type| backends.call1((device_type,))?.extract::<BTreeSet<String>>().map(Vec::from_iter);
+    let users = MemoryUsers {
+        cpu_communicators: of("cpu")?,
+        gpu_communicators: of("cuda")?,
+        are_exports_watched: exports::are_watched(),
+        is_launching_elsewhere: &|| exports::is_launching_elsewhere(py),
+    };
+    call(&users).map_err(device_error)
+}

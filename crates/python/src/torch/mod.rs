@@ -1,0 +1,10 @@
+//! Torch's native side: its shims, tensors, autograd nodes and exceptions.
+
+pub mod accessors;
+pub mod errors;
+pub mod exports;
+pub mod nodes;
+pub mod offloading;
+pub mod seals;
+pub mod shims;
+pub mod storages;

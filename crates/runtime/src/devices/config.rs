@@ -1,0 +1,57 @@
+//! The settings in force, and the limits that they come to on a device.
+
+use elbowroom_core::{Device, Limits, Size};
+
+use super::managed::ManagedDevice;
+use crate::settings::Spill;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub budget: Option<Size>,
+    pub spill: Spill,
+    /// Whether the user asked for these devices to be managed. If not, they are only being measured.
+    pub manages_cpu: bool,
+    pub manages_gpus: bool,
+    /// Open `no_spill` blocks.
+    pub no_spill_blocks: u32,
+    /// Tests under way, during which nothing spills and nothing is collected.
+    pub tests: u32,
+    /// The CPU's pages at `fork`. They are shared with the parent, so they come on top of this process's budget.
+    pub(crate) inherited: u64,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let (manages_cpu, manages_gpus, no_spill_blocks, tests, inherited) = Default::default();
+        Self { budget: None, spill: Spill::Auto, manages_cpu, manages_gpus, no_spill_blocks, tests, inherited }
+    }
+}
+
+impl Config {
+    pub fn manages(&self, device: Device) -> bool {
+        if device == Device::Cpu { self.manages_cpu } else { self.manages_gpus }
+    }
+
+    /// Whether a full device may lead to a collection or to spilling.
+    pub fn may_relieve(&self, device: Device) -> bool {
+        self.tests == 0 && self.manages(device)
+    }
+
+    /// A GPU's free and total memory, as a program under the budget should see them.
+    pub fn within_budget(&self, free: u64, total: u64, reserved: u64) -> (u64, u64) {
+        let budget = self.budget.filter(|_| self.manages_gpus).map_or(u64::MAX, |size| size.of(total));
+        (free.min(budget.saturating_sub(reserved)), total.min(budget))
+    }
+
+    /// The program's own cap is kept from `current`.
+    pub(super) fn limits_for(&self, managed: &ManagedDevice, current: Limits) -> Limits {
+        let (device, is_cpu) = (managed.device, managed.device == Device::Cpu);
+        // Without a budget, the kernel decides when the CPU's memory is out.
+        let is_unbounded = is_cpu && self.budget.is_none();
+        let is_off = self.spill == Spill::Off || self.no_spill_blocks > 0 || is_unbounded || !self.may_relieve(device);
+        let spill = if is_off { 0 } else { managed.spill_limit(self.spill) };
+        let inherited = if is_cpu { self.inherited } else { 0 };
+        let budget = self.budget.filter(|_| self.manages(device)).map(|size| size.of(managed.capacity()) + inherited);
+        Limits { budget, spill, ..current }
+    }
+}

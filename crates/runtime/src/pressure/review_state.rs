@@ -1,0 +1,61 @@
+//! What the reviews of spilling remember.
+
+use std::{
+    sync::atomic::AtomicBool,
+    time::{Duration, Instant},
+};
+
+use elbowroom_core::Throttle;
+use elbowroom_report::SpillWarnings;
+
+use crate::lock_order::{Rank, RankedGuard, RankedMutex};
+
+pub struct ReviewState {
+    state: RankedMutex<Reviews>,
+    /// Whether the end of a backward pass needs a review.
+    pub(super) is_active: AtomicBool,
+    pub(super) has_run_backward: AtomicBool,
+}
+
+#[derive(Default)]
+pub struct Reviews {
+    pub(super) warnings: Vec<SpillWarnings>,
+    pub(super) timer: Timer,
+}
+
+pub(super) struct Timer {
+    /// The process in which its thread runs, or 0. Threads do not survive `fork`.
+    pub process: u32,
+    /// When the last backward ended, or else when spilling began.
+    pub last_event: Option<Instant>,
+    pub last_pass: Duration,
+    pub tick: Duration,
+    /// A review may visit every live block, which can take longer than a tick.
+    pub throttle: Throttle,
+}
+
+impl Default for Timer {
+    fn default() -> Self {
+        let tick = Duration::from_millis(50);
+        Self { process: 0, last_event: None, last_pass: Duration::ZERO, tick, throttle: Throttle::FRESH }
+    }
+}
+
+impl Timer {
+    pub fn is_running(&self) -> bool {
+        self.process == std::process::id()
+    }
+}
+
+impl Default for ReviewState {
+    fn default() -> Self {
+        let [is_active, has_run_backward] = Default::default();
+        Self { state: RankedMutex::new(Rank::Review, Reviews::default()), is_active, has_run_backward }
+    }
+}
+
+impl ReviewState {
+    pub fn lock(&self) -> RankedGuard<'_, Reviews> {
+        self.state.lock()
+    }
+}

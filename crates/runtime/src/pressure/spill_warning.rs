@@ -1,0 +1,98 @@
+//! Warns that a device is spilling, and says what fills it.
+
+use std::time::Instant;
+
+use elbowroom_core::{Device, Tier};
+use elbowroom_holders::{Block, Cause, Moment};
+use elbowroom_report::{Explanation, SpillWarning, SpillWarnings};
+
+use crate::{ManagedDevice, Runtime, out_of_memory::other_processes};
+
+/// Where the calling thread is, which decides how it can find the holders.
+#[derive(Clone, Copy)]
+pub enum SpillContext<'a> {
+    InAllocation,
+    /// With the scan that the request made before the collection, and the request's serial number.
+    AfterCollection(&'a Moment, u64),
+    /// Under another allocator's lock, or between steps, when a scan would mislead.
+    NoScan,
+}
+
+impl Runtime {
+    /// Gives the warnings that are due after a review. The activations are gone then, so a scan would blame the model.
+    pub fn warn_between_steps(&self, is_after_backward: bool) {
+        self.warn_of_spilling(is_after_backward, SpillContext::NoScan);
+    }
+
+    pub(crate) fn note_spill(&'static self, device: Device, context: SpillContext) {
+        let mut review = self.review.lock();
+        if !review.warnings.iter().any(|warnings| warnings.device() == device) {
+            review.warnings.push(SpillWarnings::new(device));
+        }
+        drop(review);
+        self.warn_of_spilling(false, context);
+        self.start_reviews();
+    }
+
+    fn warn_of_spilling(&self, is_after_backward: bool, context: SpillContext) {
+        let due = |warnings: &mut SpillWarnings| {
+            let managed = self.devices.get(warnings.device())?;
+            let mut manager = managed.lock();
+            let (counters, limits) = (*manager.counters(), manager.limits());
+            let is_spilling = manager.long_lived().is_under_pressure();
+            drop(manager);
+            let warning = is_spilling.then(|| warnings.due(Instant::now(), &counters, limits, is_after_backward))??;
+            Some((managed, warning))
+        };
+        let warnings: Vec<(_, SpillWarning)> = self.review.lock().warnings.iter_mut().filter_map(due).collect();
+        for (managed, warning) in warnings {
+            self.embedder.warn(&warning.text(self.explain_spilling(managed, warning.is_first, context)));
+        }
+    }
+
+    /// A warning is always read, so a full scan is not put off. It costs as much as several steps, so later warnings
+    /// spend it only on what has outlived a step.
+    fn explain_spilling(&self, managed: &ManagedDevice, is_first: bool, context: SpillContext) -> Explanation {
+        let complete = |mut scan: Moment| {
+            if scan.needs_full_walk_for_old_blocks() || (is_first && scan.needs_full_walk()) {
+                self.embedder.complete_scan(&mut scan);
+            }
+            scan
+        };
+        let scan = match context {
+            SpillContext::InAllocation => self.embedder.quick_scan(managed.device).map(complete),
+            SpillContext::AfterCollection(earlier, serial) => {
+                // Garbage has gone since, and the request's own tensor is on its way to a variable.
+                let is_live = |block: &Block| {
+                    let live = managed.lock().live_block(block.address);
+                    live.is_some_and(|live| live.serial == block.serial) || block.serial == 0
+                };
+                let mut scan = complete(with_unexplained(earlier, |block| block.serial < serial && is_live(block)));
+                let own = with_unexplained(earlier, |block| block.serial >= serial).holders;
+                scan.holders.extend(own.into_iter().filter(|holder| holder.cause == Cause::Unexplained));
+                Some(scan)
+            }
+            SpillContext::NoScan => return Explanation::default(),
+        };
+        let others = is_the_card_full(managed).then(|| other_processes(managed)).flatten();
+        Explanation::new(scan.map(|scan| scan.diagnosis(0)).as_ref(), others.as_ref(), false)
+    }
+}
+
+/// Whether the device itself runs out before any limit does.
+fn is_the_card_full(managed: &ManagedDevice) -> bool {
+    let mut manager = managed.lock();
+    let (reserved, available) = (manager.counters().reserved.current, manager.backend().available(Tier::Device));
+    manager.limits().bound().is_none_or(|bound| bound.bytes().saturating_sub(reserved) > available.unwrap_or(0))
+}
+
+/// Keeps only some of the blocks that a scan did not reach.
+fn with_unexplained(scan: &Moment, keeps: impl Fn(&Block) -> bool) -> Moment {
+    let mut scan = scan.clone();
+    for holder in scan.holders.iter_mut().filter(|holder| holder.cause == Cause::Unexplained) {
+        holder.blocks.retain(&keeps);
+        holder.bytes = holder.blocks.iter().map(|block| block.bytes).sum();
+    }
+    scan.holders.retain(|holder| !holder.blocks.is_empty());
+    scan
+}

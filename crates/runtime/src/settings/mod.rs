@@ -1,0 +1,7 @@
+//! What the user asks for, on the command line, in the environment or in a call.
+
+mod environment;
+mod values;
+
+pub use environment::{PARENT_VARIABLE, Settings};
+pub use values::{Devices, FileSize, Spill, expand_home};

@@ -1,0 +1,9 @@
+//! Knows what the program's other threads are doing, and stops them while live memory moves.
+
+mod extensions;
+mod operators;
+mod stop;
+
+pub use operators::{Need, Operators};
+pub use stop::StoppedThreads;
+pub(crate) use stop::Stopper;
