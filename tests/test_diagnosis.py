@@ -33,22 +33,22 @@ PROGRAMS = {
         [
             r"activations of this step \(input 3000×1024\)",
             r"optimizer\.state, optimizer state\n",
-            "nothing old is held",
+            "This step is too big",
         ],
     ),
     "backward": (
         "model = net(); model(torch.randn(3500, 1024, device=device)).sum().backward()",
-        ["input 3500×1024", "nothing old is held"],
+        ["input 3500×1024", "This step is too big"],
     ),
     "optimizer": (
         "model, optimizer = with_adam(nn.Linear(1024, 7000, device=device)); train(model, optimizer, 8)",
-        ["input is 8×1024", "nothing old is held", "a smaller model"],
+        ["input is 8×1024", "This step is too big", "a smaller model"],
     ),
     "old model": (
         "old_model, old_opt = with_adam(net()); train(old_model, old_opt, 8); train(*with_adam(net()), 2000)",
         [
             r"32\.0 MiB  program\(\) → old_opt\.state.*not used",
-            "Something old .* 48.0 MiB",
+            "48.0 MiB is held by old objects",
             "del old_opt; del old_model",
         ],
     ),
@@ -62,7 +62,7 @@ PROGRAMS = {
     except ValueError:
         sys.last_traceback = sys.exc_info()[2]
     net()(torch.randn(2000, 1024, device=device))""",
-        [r"60\.0 MiB  sys.last_traceback → fit\(\) → xb", "Something old"],
+        [r"60\.0 MiB  sys.last_traceback → fit\(\) → xb", "held by old objects"],
     ),
     "growing list": (
         """
@@ -71,7 +71,7 @@ PROGRAMS = {
     while True:
         train(model, optimizer, 64)
         kept.append(block(2))""",
-        [r"kept\[\*\] \(\d\d of them\), growing", "Something has been growing"],
+        [r"kept\[\*\] \(\d\d of them\), growing", "something that keeps growing"],
     ),
     "growing in inference": (
         """
@@ -94,11 +94,11 @@ PROGRAMS = {
         batch = torch.randn(rows, 1024, device=device)
         target = teacher(batch)[:, 0].clone()
         student(batch)""",
-        ["nothing old is held"],
+        ["This step is too big"],
     ),
     "a model being replaced": (
         "model = nn.Linear(4096, 4096, device=device); model = nn.Linear(4096, 4096, device=device)",
-        [r"→ model, parameters, not used", "Something old"],
+        [r"→ model, parameters, not used", "held by old objects"],
     ),
     "one tensor that grows": (
         """
@@ -121,7 +121,7 @@ def test_the_error_tells_the_causes_apart_even_after_its_frames_are_cleared(shel
     message = shell.run(f"{PROGRAM}def program():\n    {body}\nfailure(program)", "--spill=off").stdout
     assert message.startswith("CUDA out of memory." if device == "cuda" else "DefaultCPUAllocator: can't allocate")
     assert all(re.search(pattern, message) for pattern in patterns), message
-    assert ("nothing old is held" in message) == ("nothing old is held" in patterns)
+    assert ("This step is too big" in message) == ("This step is too big" in patterns)
 
 
 def test_the_spill_warning_carries_the_diagnosis_and_origins(shell, device):
@@ -140,7 +140,7 @@ train(*with_adam(net()), 4000)
 @pytest.mark.parametrize("operation", ["held.clone()", "held + 1"])
 def test_the_result_that_starts_spilling_is_named_as_the_operations(shell, device, operation):
     errors = shell.run(f"held = block(50)\nresult = {operation}", "--budget=80MiB").stderr
-    assert "50.0 MiB  what the running operation has made" in errors and "unexplained" not in errors
+    assert "50.0 MiB  results of the running operation" in errors and "unexplained" not in errors
 
 
 def test_retrying_walks_the_heap_only_for_a_reader_and_then_only_once(shell, device):
@@ -218,7 +218,7 @@ print(caught.value)
     budget = "8GB" if device == "cuda" else "500MB"
     result = shell.run(IGNORED_SIZE[library] + source, f"--budget={budget}", "--spill=400MB")
     for text in (result.stdout, result.stderr):
-        assert "(input 2×3×1365×2048)" in text and "nothing old is held" in text, text
+        assert "(input 2×3×1365×2048)" in text and "This step is too big" in text, text
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ notebook = nbclient.execute(nbformat.read({str(ROOT / "examples/notebook.ipynb")
 outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
 errors = [output for output in outputs if output.output_type == "error"]
 assert [error.ename for error in errors] == ["OutOfMemoryError", "KeyboardInterrupt"], errors
-assert "(input 8×3×400×400)" in errors[0].evalue and "nothing old is held" in errors[0].evalue, errors[0].evalue
+assert "(input 8×3×400×400)" in errors[0].evalue and "This step is too big" in errors[0].evalue, errors[0].evalue
 pages = "".join(output.get("data", {{}}).get("text/html", "") for output in outputs)
 assert "<svg" in pages and ">Out[5]" in pages, pages
 """

@@ -160,7 +160,7 @@ for _ in range(150):
 """
     errors = shell.run(source).stderr
     assert errors.count("keeps growing") == (store == "history.append")
-    assert ("by 0.5 MiB each optimizer step" in errors and "history[*]" in errors) == (store == "history.append")
+    assert ("by 0.5 MiB per optimizer step" in errors and "history[*]" in errors) == (store == "history.append")
 
 
 def test_an_optimizer_compiles_as_under_stock(shell):

@@ -86,7 +86,7 @@ def test_the_marker_and_the_table(shell, device, workers):
     for pattern in [
         r"peaked at 34.0 MiB, over the limit of 10.0 MiB",
         r"30.0 MiB .* test_suite.py:5 +test_over\(\) → large\n +4.0 MiB .* test_over\(\) → small",
-        r"Leaking 1.0 MiB a step.*\n.*\n.*test_suite.kept\[\*\]",
+        r"Leaking 1.0 MiB per step.*\n.*\n.*test_suite.kept\[\*\]",
         r"marker is wrong: limit: \"plenty\" is not a size",
         r"its own message",
         r"peaked at 6.0 MiB, over the limit of 5.0 MiB",

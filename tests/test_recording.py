@@ -47,7 +47,7 @@ print(figures()["peak_live_bytes"], figures()["peak_reserved_bytes"], line_of("r
     text = json.dumps(found)
     for expected in ("Net.layers.*", f"script.py:{line}", "halfway there", "This one request", "kept_to_the_end"):
         assert expected in text, expected
-    assert '"steps": 5' in text and "cut short" not in report(shell, "a run é.elbow", kind="text")
+    assert '"steps": 5' in text and "is incomplete" not in report(shell, "a run é.elbow", kind="text")
     names = [str(event.get("name")).lower() for event in report(shell, "a run é.elbow", kind="perfetto")["traceEvents"]]
     assert [names.count(phase) for phase in ("forward", "backward", "optimizer")] == [5, 5, 5]
 
@@ -87,7 +87,7 @@ def test_after_a_kill_it_opens_and_says_so(shell):
         job.stdout.readline()
         job.send_signal(signal.SIGKILL)
     assert report(shell, "a.elbow")["peak_live_bytes"] == 9 * 2**20
-    assert "cut short" in report(shell, "a.elbow", kind="text")
+    assert "is incomplete" in report(shell, "a.elbow", kind="text")
 
 
 def test_a_running_recording_is_not_lost_to_another_of_the_same_name(shell):
@@ -196,7 +196,7 @@ for name in ("first", "second"):
         found = report(shell, name)
         (growth,) = [finding for finding in found["findings"] if finding["topic"] == "growth"]
         assert (found["inputs"][0]["steps"], growth["size_bytes"]) == (6, 2**20)
-        assert "At the end kept[*] holds" in growth["text"] and "bounding kept" in growth["remedy"]
+        assert "At the end kept[*] holds" in growth["text"] and "emptying kept" in growth["remedy"]
 
 
 def test_a_failure_has_its_phase_and_the_jobs_own_advice_and_does_not_replay_as_fitting(shell):

@@ -69,7 +69,7 @@ def test_a_pickle_is_never_executed(shell, protocol):
         (b"\x80\x04pickle", [], "corrupt"),
         (pickle.dumps({"epoch": 3}), [], "not a memory snapshot"),
         (TRACE.read_bytes()[:5000], [], "cannot read it"),
-        (b"event,id,bytes\n", ["--budget", "80%"], "no device"),
+        (b"event,id,bytes\n", ["--budget", "80%"], "real device"),
     ],
     ids=["absent", "wrong kind", "corrupt pickle", "other pickle", "truncated", "percent"],
 )

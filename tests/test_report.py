@@ -41,14 +41,14 @@ def test_the_peaks_are_those_of_a_replay(shell):
 
 def test_the_text_says_what_is_unknown(shell):
     result = shell.elbowroom("report", TRACE)
-    assert "Live memory peaks at 4.90 GiB" in result.stdout and "no clock" in result.stdout
+    assert "Live memory peaks at 4.90 GiB" in result.stdout and "no timestamps" in result.stdout
     assert "in a replay" in result.stdout and result.stderr == ""
 
 
 def test_growth_and_a_surge_are_found_only_where_they_are(shell):
     assert list(findings(report(shell, trace(shell)))) == ["peak"]
     found = findings(report(shell, trace(shell, leak=2, surge=400)))
-    assert "grows by 2.0 MiB a step" in found["growth"]
+    assert "grows by 2.0 MiB per step" in found["growth"]
     assert "in step 12: 402.0 MiB above the 170.0 MiB" in found["surge"]
 
 
@@ -223,7 +223,7 @@ def test_the_page_answers_clicks_in_a_browser(shell, page):
     page.on("request", lambda request: requests.append(request.url))
     page.goto((shell.directory / "report.html").as_uri())
     levels, shown = page.locator("#moment-levels"), page.locator("#range")
-    expect(page.locator("#findings")).to_contain_text("grows by 2.0 MiB a step")
+    expect(page.locator("#findings")).to_contain_text("grows by 2.0 MiB per step")
     expect(page.locator("#comparison")).to_contain_text("4.90 GiB")
     expect(levels).to_contain_text("572.0 MiB live")
 
@@ -252,7 +252,7 @@ def test_the_page_answers_clicks_in_a_browser(shell, page):
     page.locator("#devices button", has_text=markup).click()
     expect(page.locator("#timeline-title")).to_contain_text(markup)
     expect(levels).to_contain_text("80.0 MiB live")
-    page.locator(".finding", has_text="one-off surge").get_by_role("button").click()
+    page.locator(".finding", has_text="rare surge").get_by_role("button").click()
     expect(levels).to_contain_text("572.0 MiB live")
     assert page.locator("img").count() == 0 and errors == [] and len(requests) == 1
 

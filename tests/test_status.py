@@ -157,7 +157,7 @@ def test_idle_contexts_are_pointed_out(shell):
     )
     idle = [[entry["pid"] for entry in device["processes"] if entry["idle"]] for device in status(shell)["devices"]]
     assert idle == [[stray], [], [resting]]
-    assert f"{stray} has an idle context" in shell.elbowroom("status").stdout
+    assert f"{stray} has an idle CUDA context" in shell.elbowroom("status").stdout
 
 
 def test_watch_follows_the_machine_until_it_is_interrupted_or_unread(shell):

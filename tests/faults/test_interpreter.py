@@ -51,7 +51,7 @@ def test_exit_while_a_thread_works_and_all_is_recorded(shell, device, work):
     has_begun.wait()
     """
     result = shell.run(source, "--budget=16MiB", "--record=a.elbow", "--origins")
-    assert "peak live" in result.stderr and "cut short" not in shell.elbowroom("report", "a.elbow").stdout
+    assert "peak live" in result.stderr and "is incomplete" not in shell.elbowroom("report", "a.elbow").stdout
 
 
 def test_finalizers_may_allocate_wherever_the_collector_starts_and_at_exit(shell, device):

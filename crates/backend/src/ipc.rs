@@ -77,7 +77,7 @@ pub struct IncomingBlock {
 impl IncomingBlock {
     pub fn request(name: &str, share: Share) -> io::Result<Self> {
         let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)
-            .map_err(|_| io::Error::other("the process that sent it has ended. Keep that one running"))?;
+            .map_err(|_| io::Error::other("the process that sent it has ended. Keep that process running"))?;
         check_same_user(&stream)?;
         send(&stream, share.address, None)?;
         send(&stream, share.serial, None)?;
@@ -100,7 +100,7 @@ impl IncomingBlock {
 /// An abstract socket has no permissions of its own.
 fn check_same_user(stream: &UnixStream) -> io::Result<()> {
     if socket_peercred(stream)?.uid != rustix::process::geteuid() {
-        return Err(io::Error::other("the process that sent it is another user's"));
+        return Err(io::Error::other("the process that sent it belongs to another user"));
     }
     stream.set_read_timeout(Some(PATIENCE))
 }
@@ -123,7 +123,7 @@ fn receive(mut stream: &UnixStream) -> io::Result<(u64, Option<OwnedFd>)> {
     let flags = RecvFlags::CMSG_CLOEXEC;
     let read = rustix::io::retry_on_intr(|| recvmsg(stream, &mut [IoSliceMut::new(&mut word)], &mut control, flags));
     if !read.is_ok_and(|message| message.bytes == word.len()) {
-        return Err(io::Error::other("the process that sent it does not answer. Keep that one running"));
+        return Err(io::Error::other("the process that sent it does not answer. Keep that process running"));
     }
     let descriptor = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),

@@ -12,14 +12,14 @@ use crate::{
     output::{Format, print_line},
 };
 
-/// Check the driver, torch, the compiler and the shim, and make a real allocation
+/// Check the driver, torch, the compiler and elbowroom's C++ shim, and try an allocation
 #[derive(Args)]
 #[command(after_help = "Exits with 1 if a check fails. Having no GPU is not a failure.
 
 Example:
   elbowroom doctor --format json")]
 pub struct Doctor {
-    /// How to print the checks
+    /// The output format
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: Format,
 }
@@ -27,7 +27,7 @@ pub struct Doctor {
 impl Doctor {
     pub fn execute(self, python: &Path) -> Result<(), CommandError> {
         if io::stderr().is_terminal() {
-            eprintln!("elbowroom: checking. The first run builds the shim, which can take a minute");
+            eprintln!("elbowroom: checking. The first run compiles the C++ shim, which can take a minute");
         }
         let checks = elbowroom_doctor::examine(python);
         print_line(&self.format.of(&checks.answer()))?;

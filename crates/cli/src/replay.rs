@@ -29,12 +29,12 @@ pub struct Replay {
     #[arg(long, value_name = "SIZE", value_hint = ValueHint::Other, value_parser = absolute_size, allow_hyphen_values = true)]
     budget: Option<u64>,
 
-    /// Serve what does not fit from host pages; auto allows as much again as the budget [default: off]
+    /// Spill what does not fit to host memory; auto allows up to the size of the budget [default: off]
     #[arg(long, value_name = "auto|off|SIZE", allow_hyphen_values = true)]
     #[arg(value_parser = arguments::offering::<Spill>(&["auto", "off"]), hide_possible_values = true)]
     spill: Option<Spill>,
 
-    /// How to print the figures
+    /// The output format
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: Format,
 }
@@ -46,7 +46,9 @@ fn absolute_size(text: &str) -> Result<u64, String> {
 fn absolute(size: Size) -> Result<u64, String> {
     match size {
         Size::Bytes(bytes) => Ok(bytes),
-        Size::Percent(_) => Err("a replay has no device to take a share of. Write a size like 8GiB".into()),
+        Size::Percent(_) => {
+            Err("a percentage needs a real device, and a replay has none. Write a size like 8GiB".into())
+        }
     }
 }
 

@@ -39,7 +39,7 @@ impl Format {
     }
 }
 
-/// Show memory over time, what made the peak, and what to change
+/// Show memory over time, what caused the peak, and what to change
 #[derive(Args)]
 #[command(after_help = "Exits with 2 if a file cannot be read or written.
 
@@ -48,15 +48,15 @@ Examples:
   elbowroom report snapshot.pickle -o report.html
   elbowroom report after.elbow --compare before.elbow --format json")]
 pub struct Report {
-    /// Recordings, PyTorch snapshots or CSV traces; several, such as one for each rank, are set side by side
+    /// Recordings, PyTorch snapshots or CSV traces. Give several, such as one per rank, to see them side by side
     #[arg(required = true, value_name = "FILE", value_parser = arguments::path(), value_hint = ValueHint::FilePath)]
     files: Vec<PathBuf>,
 
-    /// What to write [default: by the ending of OUT (.html, .json, .perfetto.json), or else text]
+    /// The output format [default: from the extension of OUT (.html, .json, .perfetto.json), or else text]
     #[arg(long, value_enum, ignore_case = true)]
     format: Option<Format>,
 
-    /// Write to this file, and not to standard output
+    /// Write to this file instead of standard output
     #[arg(short, long, value_name = "OUT", value_parser = arguments::path(), value_hint = ValueHint::FilePath)]
     output: Option<PathBuf>,
 
@@ -107,7 +107,7 @@ impl Report {
         } else if let Some(kind) = protected_kind(output) {
             format!("it is a {kind}, and would be overwritten. Give -o a file of its own, as in -o report.html")
         } else if output.parent().is_some_and(|parent| parent != Path::new("") && !parent.is_dir()) {
-            "cannot write it, as its directory does not exist".into()
+            "cannot write it, because its directory does not exist".into()
         } else {
             return Ok(());
         };

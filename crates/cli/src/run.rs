@@ -59,7 +59,7 @@ impl Run {
         }
         let error = command.envs(self.settings.environment()).env_remove(PARENT_VARIABLE).exec();
         let name = command.get_program().display();
-        let message = format!("cannot run {name}: {error}. After -- comes a command; a Python script needs no --");
+        let message = format!("cannot run {name}: {error}. Use -- only before a command; a Python script needs no --");
         CommandError { code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }, message }
     }
 

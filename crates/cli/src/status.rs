@@ -20,17 +20,17 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 /// Show each GPU's memory, and the processes that hold it
 #[derive(Args)]
-#[command(after_help = "Your processes under elbowroom are split into live, cached, spilled and context.
+#[command(after_help = "For your elbowroom processes, memory is split into live, cached, spilled and CUDA context.
 
 Examples:
   elbowroom status --watch
   elbowroom status --format json")]
 pub struct Status {
-    /// Refresh every second until interrupted; JSON comes one line at a time
+    /// Refresh every second until interrupted; JSON is printed as one line per refresh
     #[arg(long, short)]
     watch: bool,
 
-    /// How to print the figures
+    /// The output format
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: Format,
 }

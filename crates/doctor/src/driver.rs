@@ -76,7 +76,7 @@ impl Machine {
 
 pub fn driver(machine: &Machine, cuda: &Result<Findings, String>) -> Check {
     const INSTALL: &str =
-        "Install or load the NVIDIA driver, until nvidia-smi works. Start a container with --gpus all";
+        "Install or load the NVIDIA driver, and check that nvidia-smi works. If you use Docker, add --gpus all";
     let subject = Subject("driver");
     match (&machine.nvml, cuda, &machine.hidden_by) {
         (Ok(version), Ok(_), _) => subject.ok(version),
@@ -85,7 +85,7 @@ pub fn driver(machine: &Machine, cuda: &Result<Findings, String>) -> Check {
             "Install the driver's utilities. In a container, add utility to NVIDIA_DRIVER_CAPABILITIES",
         ),
         (Err(cause @ NvmlError::Mismatch), ..) => {
-            subject.failed(cause.to_string(), "Reboot, to load the module of the driver that is now installed")
+            subject.failed(cause.to_string(), "Reboot to load the kernel module of the installed driver")
         }
         (.., Some(list)) => subject.skipped(format!("CUDA_VISIBLE_DEVICES={list:?} hides every GPU")),
         (_, Err(cause), _) if machine.expects_gpu => subject.failed(
@@ -122,8 +122,8 @@ pub fn pinnable_memory(cuda: &Result<Findings, String>) -> Check {
         Err(_) => subject.skipped(NO_GPU),
         Ok(Err(cause)) => subject.skipped(format!("cuda:0 cannot be opened: {cause}")),
         Ok(Ok(None)) => subject.warning(
-            "the driver makes no host pages, so nothing can spill",
-            "Update the driver to one for CUDA 12.2 or newer, and see that some host memory is free",
+            "the driver cannot allocate pinned host memory, so nothing can spill",
+            "Update the driver to one for CUDA 12.2 or newer, and check that some host memory is free",
         ),
         Ok(&Ok(Some(bytes))) if bytes < GIB => subject.warning(
             format!("only {} may spill from each GPU", Bytes(bytes)),

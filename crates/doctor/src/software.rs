@@ -50,11 +50,11 @@ pub fn torch(probed: &Probed, driver_has_gpu: bool, is_autoload_off: bool) -> Ch
     if version_number(&version).is_err() {
         subject.failed(format!("{found}, is too old"), INSTALL)
     } else if driver_has_gpu && !has_gpu {
-        let remedy = "Install a torch built for a CUDA that the driver runs, or update the driver";
+        let remedy = "Install torch for a CUDA version that the driver supports, or update the driver";
         subject.failed(format!("{found}, cannot use the GPU"), remedy)
     } else if is_autoload_off {
         let remedy = "Unset TORCH_DEVICE_BACKEND_AUTOLOAD, or call elbowroom.install() in the script";
-        subject.warning(format!("{found}, is told not to load elbowroom, so `elbowroom run` will refuse"), remedy)
+        subject.warning(format!("{found}, is set not to load elbowroom, so `elbowroom run` will fail"), remedy)
     } else {
         subject.ok(found)
     }
@@ -82,7 +82,7 @@ pub fn shim(probed: &Probed, torch: &Check) -> Check {
 }
 
 pub fn allocation(probed: &Probed, shim: &Check) -> Check {
-    const REMEDY: &str = "See with `elbowroom status` that memory is free, and remove any `ulimit -v`. If torch \
+    const REMEDY: &str = "Check with `elbowroom status` that memory is free, and remove any `ulimit -v`. If torch \
                           allocates without elbowroom, report this output as a bug";
     let subject = Subject("allocation");
     if !passed(shim) {

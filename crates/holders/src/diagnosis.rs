@@ -124,7 +124,7 @@ impl Moment {
                 {
                     let (verdict, path) = match self.is_building {
                         true => (Verdict::Model, "the model being built".into()),
-                        false => (Verdict::Step, "what the running operation has made".into()),
+                        false => (Verdict::Step, "results of the running operation".into()),
                     };
                     let (bytes, origin) = (holder.bytes, holder.origin());
                     rows.push(Row { verdict, bytes, origin, holder: Some(Holder { path, ..holder.clone() }) });

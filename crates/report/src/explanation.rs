@@ -38,12 +38,15 @@ impl Explanation {
             rows.extend(named.clone().map(|(pid, bytes)| (*bytes, format!("another process, pid {pid}"))));
             let pids: Vec<_> = named.map(|process| process.0.to_string()).collect();
             verdicts.push(match pids.len() {
-                0 => format!("Another process, or a library outside torch, has {} of the card.", Bytes(others.bytes)),
-                1 => format!("Another process has {} of the card.", Bytes(others.bytes)),
-                _ => format!("Other processes have {} of the card.", Bytes(others.bytes)),
+                0 => format!(
+                    "Another process, or a library outside torch, uses {} of the GPU's memory.",
+                    Bytes(others.bytes)
+                ),
+                1 => format!("Another process uses {} of the GPU's memory.", Bytes(others.bytes)),
+                _ => format!("Other processes use {} of the GPU's memory.", Bytes(others.bytes)),
             });
             let which = if pids.is_empty() { "the other process".into() } else { format!("pid {}", pids.join(", ")) };
-            remedies.push(format!("stopping {which}, or another GPU"));
+            remedies.push(format!("stopping {which}, or using another GPU"));
         }
         if let Some(diagnosis) = diagnosis {
             let is_shown = |row: &&Row| row.bytes * SMALLEST_ROW >= diagnosis.live;
@@ -58,14 +61,14 @@ impl Explanation {
             for &culprit in &culprits {
                 let bytes = Bytes(diagnosis.bytes(culprit));
                 verdicts.push(match culprit {
-                    Verdict::Growing => format!("Something has been growing, and now holds {bytes}."),
-                    Verdict::Old => format!("Something old is still held: {bytes} that this step does not use."),
+                    Verdict::Growing => format!("{bytes} is held by something that keeps growing."),
+                    Verdict::Old => format!("{bytes} is held by old objects that this step does not use."),
                     _ => format!("{bytes} is held outside this step."),
                 });
                 let holders = diagnosis.rows.iter().filter(|row| row.verdict == culprit).flat_map(|row| &row.holder);
                 let remedy = |holder: &Holder| match (culprit, holder.cause) {
                     (Verdict::Growing, Cause::Variable) => {
-                        format!("keeping what {} gathers on the CPU", holder.drop_path)
+                        format!("keeping the tensors that {} collects on the CPU", holder.drop_path)
                     }
                     _ => fix(holder),
                 };
@@ -74,7 +77,7 @@ impl Explanation {
             }
             if verdicts.is_empty() {
                 let is_the_model = diagnosis.bytes(Verdict::Model) > 2 * diagnosis.bytes(Verdict::Step);
-                verdicts.push("This step is too big: nothing old is held.".into());
+                verdicts.push("This step is too big: no large leak or unused object was found.".into());
                 remedies.push(match is_the_model {
                     true => "a smaller model, lower precision or an optimizer with less state".into(),
                     false => "a smaller batch or smaller inputs; gradient checkpointing".into(),
@@ -99,7 +102,7 @@ fn row_text(row: &Row) -> String {
     let kind = if holder.kind.is_of_a_model() { format!(", {}", holder.kind.name()) } else { String::new() };
     let note = match (row.verdict, holder.cause) {
         (Verdict::Old, Cause::Traceback) => ", in the traceback of an earlier error",
-        (Verdict::Old, Cause::Cycle) => ", garbage",
+        (Verdict::Old, Cause::Cycle) => ", garbage not yet collected",
         (Verdict::Old, _) => ", not used by this step",
         (Verdict::Growing, _) => ", growing",
         _ => "",

@@ -84,8 +84,10 @@ pub fn holders_answer(all: &[Holder]) -> Answer {
         add_table(&mut document, holders, MOST_ROWS);
     }
     if 100 * total(&outside) > total(&counted) {
-        document
-            .line(format!("Outside the allocator's count (made before it, or not by it): {}", Bytes(total(&outside))));
+        document.line(format!(
+            "Not counted as live (allocated before elbowroom started, or not by elbowroom): {}",
+            Bytes(total(&outside))
+        ));
         add_table(&mut document, &outside, if total(&outside) > total(&counted) { MOST_ROWS } else { FEW_ROWS });
     }
     // No fix is suggested for a plain variable, since `del` is obvious.

@@ -25,8 +25,10 @@ pub fn leaks_answer(series: &[u64], bytes_per_step: u64, tolerance: u64, growing
     let mut document = Document::default();
     document.line(match bytes_per_step {
         0 => format!("No leak in {steps} steps."),
-        _ if leaking => format!("Leaking {growth} a step, over {steps} steps. The tolerance is {}.", Bytes(tolerance)),
-        _ => format!("No leak in {steps} steps: {growth} a step is within the tolerance of {}.", Bytes(tolerance)),
+        _ if leaking => {
+            format!("Leaking {growth} per step, over {steps} steps. The tolerance is {}.", Bytes(tolerance))
+        }
+        _ => format!("No leak in {steps} steps: {growth} per step is within the tolerance of {}.", Bytes(tolerance)),
     });
     add_growing_holders(&mut document, growing);
     let row = |each: &GrowingHolder| {
@@ -48,7 +50,7 @@ pub fn growth_warning(device: Device, bytes_per_step: u64, live: u64, growing: &
     let (growth, live) = (Bytes(bytes_per_step), Bytes(live));
     let mut document = Document::default();
     document.line(format!(
-        "elbowroom: warning: live memory on {device} keeps growing, by {growth} each optimizer step, and is now {live}."
+        "elbowroom: warning: live memory on {device} keeps growing, by {growth} per optimizer step, and is now {live}."
     ));
     add_growing_holders(&mut document, growing);
     document.text() + "\n"

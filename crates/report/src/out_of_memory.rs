@@ -18,17 +18,19 @@ pub fn out_of_memory(
     };
     let Explanation { text, mut remedies } = Explanation::new(diagnosis, others, shortfall.is_absurd());
     if remedies.is_empty() {
-        remedies.push("a smaller batch; dropping tensors that are no longer needed".into());
+        remedies.push("a smaller batch; deleting tensors that are no longer needed".into());
     }
     let Shortfall { requested, live, reserved, spilled, available, bound, .. } = *shortfall;
     let [requested, live, reserved, spilled, available, limit] =
         [requested, live, reserved, spilled, available, bound.bytes()].map(Bytes);
+    // Live bytes include spilled ones, so they can be more than the limit.
+    let of_limit = if live.0 > limit.0 { String::new() } else { format!(" of {limit}") };
     let (source, remedy) = match bound {
         Bound::Budget(_) => (format!("the budget is {limit}."), Some("a larger budget")),
         Bound::Cap(_) => {
             (format!("set_per_process_memory_fraction sets a limit of {limit}."), Some("a larger fraction"))
         }
-        Bound::Capacity(_) if device == Device::Cpu => ("the machine has no more.".into(), None),
+        Bound::Capacity(_) if device == Device::Cpu => ("the machine has no more memory.".into(), None),
         Bound::Capacity(_) => (format!("{available} is free."), None),
     };
     let spilling = shortfall.spill_limit.map_or(String::new(), |limit| {
@@ -36,7 +38,7 @@ pub fn out_of_memory(
     });
     remedies.extend(remedy.into_iter().chain(shortfall.spill_limit.map(|_| "a larger --spill")).map(String::from));
     format!(
-        "{opening} Tried to allocate {requested} on {device}; {live} of {limit} is in live tensors. \
+        "{opening} Tried to allocate {requested} on {device}; {live}{of_limit} is in live tensors. \
          {reserved} is reserved, and {source}{spilling}\n{text}Try: {}.",
         remedies.join("; ")
     )
@@ -64,7 +66,7 @@ mod tests {
             out_of_memory(Device::Cuda(1), &FULL, None, None),
             "CUDA out of memory. Tried to allocate 1.00 GiB on cuda:1; 7.00 GiB of 8.00 GiB is in live tensors. \
              7.50 GiB is reserved, and the budget is 8.00 GiB.\n\
-             Try: a smaller batch; dropping tensors that are no longer needed; a larger budget."
+             Try: a smaller batch; deleting tensors that are no longer needed; a larger budget."
         );
         assert!(
             out_of_memory(Device::Cpu, &FULL, None, None).starts_with("DefaultCPUAllocator: can't allocate memory")
@@ -72,6 +74,8 @@ mod tests {
         let shortfall = Shortfall { bound: Bound::Capacity(8 * GIB), spill_limit: Some(2 * GIB), ..FULL };
         let message = out_of_memory(Device::Cuda(0), &shortfall, None, None);
         assert!(message.contains("256.0 MiB is free") && message.contains("spill limit is 2.00 GiB"), "{message}");
+        let message = out_of_memory(Device::Cuda(0), &Shortfall { live: 9 * GIB, ..shortfall }, None, None);
+        assert!(message.contains("; 9.00 GiB is in live tensors."), "{message}");
     }
 
     #[test]

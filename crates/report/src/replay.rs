@@ -49,7 +49,7 @@ pub fn replay_text(replay: &Replay) -> String {
         let (listed, later) = moved.split_at(moved.len().min(MOST_STEPS_LISTED));
         let listed: Vec<_> = listed.iter().map(u64::to_string).collect();
         let later = later.iter().max().map_or(String::new(), |most| format!(", and then at most {most}"));
-        text += &format!("MiB moved per step: {}{later}\n", listed.join(" "));
+        text += &format!("MiB of idle pages moved per step: {}{later}\n", listed.join(" "));
     }
     if let (Some(budget), None) = (replay.limits.budget, replay.failure) {
         let what = if replay.is_partial { "The part that was replayed" } else { "It" };

@@ -28,10 +28,10 @@ impl SpillWarning {
     pub fn text(&self, explanation: Explanation) -> String {
         let Explanation { text, mut remedies } = explanation;
         if remedies.is_empty() {
-            remedies.push("dropping what is no longer needed, such as an old model; a smaller batch".into());
+            remedies.push("deleting what is no longer needed, such as an old model; a smaller batch".into());
         }
         remedies.extend(self.remedy.clone());
-        format!("{}\n{text}Try: {}. --spill off raises an error instead.\n", self.news, remedies.join("; "))
+        format!("{}\n{text}Try: {}. To get an error instead, use --spill off.\n", self.news, remedies.join("; "))
     }
 }
 
@@ -74,11 +74,11 @@ impl SpillWarnings {
                 self.reminder *= if has_grown { 1 } else { 4 };
                 let slower = lost.saturating_sub(last.lost).min(gap);
                 format!(
-                    "is still spilling to {place}, {} {} at the peak. It made the last {:.1} s slower by up to {:.1} s",
-                    if has_grown { "now" } else { "with" },
+                    "is still spilling to {place}, and the peak {} {}. Spilling cost up to {:.1} s of the last {:.1} s",
+                    if has_grown { "has grown to" } else { "is still" },
                     Bytes(peak),
-                    gap.as_secs_f64(),
                     (10.0 * slower.as_secs_f64()).ceil() / 10.0,
+                    gap.as_secs_f64(),
                 )
             }
         };
@@ -94,7 +94,7 @@ fn slowdown(counters: &Counters) -> String {
     match counters.bus_time(2 * GIB) {
         Duration::ZERO => String::new(),
         time => format!(
-            ": by about {:.0} ms for each GiB spilled, and far more for matrix products on spilled tensors",
+            ": by about {:.0} ms for each GiB spilled, and much more if a matrix multiplication uses a spilled tensor",
             time.as_secs_f64() * 1e3
         ),
     }
@@ -119,7 +119,7 @@ mod tests {
         }
         assert_eq!(warned.iter().map(|warning| warning.0).collect::<Vec<_>>(), [0, 5, 65, 305, 1265]);
         assert!(warned[0].1.contains("has started, with 1.0 MiB") && warned[0].1.contains("--spill off"));
-        assert!(warned[2].1.contains("1.00 GiB at the peak. It made the last 60.0 s slower by up to 15.0 s"));
+        assert!(warned[2].1.contains("is still 1.00 GiB. Spilling cost up to 15.0 s of the last 60.0 s"));
     }
 
     fn first_warning(bus_bytes_per_second: u64, budget: u64) -> String {

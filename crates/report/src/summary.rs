@@ -89,7 +89,8 @@ impl Summary {
             let mut text = format!("elbowroom: {rank}{}: {peaks}{budget}\n", device.device);
             if device.peak_spilled_bytes > 0 || device.collections > 0 {
                 text += &format!(
-                    "  peak spilled {}, {} moved off and on the device, collections: {}, time lost: about {:.1} s\n",
+                    "  peak spilled {}, {} copied to and from the device, garbage collections: {}, \
+                     time lost: about {:.1} s\n",
                     Bytes(device.peak_spilled_bytes),
                     Bytes(device.spill_moved_bytes),
                     device.collections,

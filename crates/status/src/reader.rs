@@ -33,7 +33,9 @@ impl<'a> StatusReader<'a> {
         let gpus = match &self.nvml {
             Ok(nvml) => nvml.gpus(),
             Err(cause @ NvmlError::NotInstalled) => return MachineStatus::empty(cause.to_string()),
-            Err(cause) => return MachineStatus::empty(format!("{cause}. For a remedy, run `elbowroom doctor`")),
+            Err(cause) => {
+                return MachineStatus::empty(format!("{cause}. To see how to fix it, run `elbowroom doctor`"));
+            }
         };
         let listed = gpus.iter().flat_map(|gpu| &gpu.clients).map(|client| client.pid);
         let pids: BTreeSet<_> = listed.chain(python_pids()).collect();

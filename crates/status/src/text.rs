@@ -41,7 +41,7 @@ fn heading(gpu: &GpuStatus) -> String {
     let device = gpu.device.map_or("hidden from CUDA".into(), |device| device.to_string());
     let memory = match [gpu.used_bytes, gpu.total_bytes, gpu.free_bytes].map(|bytes| bytes.map(Bytes)) {
         [Some(used), Some(total), Some(free)] => format!("{used} used of {total}, {free} free"),
-        _ => "the driver gives no memory figures".into(),
+        _ => "the driver does not report its memory".into(),
     };
     format!("GPU {} ({device}), {}: {memory}", gpu.index, gpu.name)
 }
@@ -71,11 +71,12 @@ fn shortened(command: &str) -> String {
 fn idle_note(process: &ProcessStatus) -> Option<String> {
     let advice = match (process.live_bytes, process.idle_seconds) {
         (Some(1..), Some(seconds)) => format!(
-            "has been idle for {} minutes. End it, or call elbowroom.park() in it to move its tensors off the GPU",
+            "has been idle for {} minutes. Stop it, or call elbowroom.park() in it to move its tensors off the GPU",
             seconds / 60
         ),
         _ => {
-            "has an idle context. End it, or if it works on another GPU, hide this one with CUDA_VISIBLE_DEVICES".into()
+            "has an idle CUDA context here. Stop it or, if it uses another GPU, hide this one with CUDA_VISIBLE_DEVICES"
+                .into()
         }
     };
     (process.idle && !process.orphaned).then(|| format!("  {} {advice}.", process.pid))

@@ -13,8 +13,8 @@ pub enum ShapeError {
     #[error("length and batch_size must each be at least 1")]
     EmptyBatch,
     #[error(
-        "the texts have {tokens} tokens, but one batch of {rows} rows of {window} needs {needed} with its last target. \
-         Lower length or batch_size, or give more text"
+        "the texts have {tokens} tokens, but one batch of {rows} rows of {window} needs {needed}, counting the \
+         last target token. Lower length or batch_size, or give more text"
     )]
     TooFewTokens { tokens: u64, rows: u64, window: u64, needed: u128 },
 }

@@ -50,7 +50,7 @@ struct Gunzipped<R> {
 impl<R: Read> Read for Gunzipped<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.decoder.read(buffer).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => io::Error::other("the gzip data is cut short; copy the file again"),
+            io::ErrorKind::UnexpectedEof => io::Error::other("the gzip data is incomplete; copy the file again"),
             io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData => {
                 io::Error::other(format!("the gzip data is corrupt ({error}); copy the file again"))
             }

@@ -39,7 +39,9 @@ pub fn recognise(path: &Path) -> Result<Input, TraceError> {
     let bytes = ByteReader::open(path)?;
     if bytes.head().starts_with(&MAGIC) {
         if bytes.is_gzipped {
-            return Err(TraceError::Refused("it is a gzipped recording. Gunzip it; it is compressed already".into()));
+            return Err(TraceError::Refused(
+                "it is a gzipped recording. Unpack it with gunzip; recordings are already compressed".into(),
+            ));
         }
         return Ok(Input::Events(Box::new(Recording::open(path)?)));
     }

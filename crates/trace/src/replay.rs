@@ -105,7 +105,9 @@ fn replay_source(source: &mut dyn Source, limits: Limits, progress: &mut dyn FnM
         notes.push(format!("Of {} devices, only {device} was replayed.", peaks.len()));
     }
     if refused > 0 {
-        notes.push(format!("Requests that ran out of memory in the run ({refused}) were left out, so it needs more."));
+        notes.push(format!(
+            "Requests that ran out of memory in the real run ({refused}) were left out, so the job needs more."
+        ));
     }
     if has_gaps || details.is_cut_short {
         notes.push("Part of the run is missing from the file, and was not replayed.".into());

@@ -73,13 +73,13 @@ fn damage_is_named() {
     wrong_sum[packed.len() - 6] ^= 1;
     assert_refused([
         (wrong_sum, "gzip data is corrupt"),
-        (packed[..packed.len() - 1].into(), "gzip data is cut short"),
+        (packed[..packed.len() - 1].into(), "gzip data is incomplete"),
         (plain.repeat(2), "more data follows"),
         (opcodes(&[b"h\x07"]), "corrupt at byte 4"),
         (pickle(&json!({"segments": 1})), "segments is not a list"),
         (pickle(&json!({"device_traces": [[{"action": "alloc", "addr": 1, "size": -1}]]})), "no size"),
     ]);
-    assert!((1..plain.len()).all(|end| read(&plain[..end]).unwrap_err().contains("cut short")));
+    assert!((1..plain.len()).all(|end| read(&plain[..end]).unwrap_err().contains("is incomplete")));
 }
 
 #[test]

@@ -265,7 +265,7 @@ impl Backend for Cuda {
 
     fn export(&mut self, page: Page) -> Result<OwnedFd, Fault> {
         if !self.exportable[page.tier as usize] {
-            return Err(Fault::Failed("the driver cannot share such memory. Send tensor.cpu()".into()));
+            return Err(Fault::Failed("the driver cannot share this memory. Send tensor.cpu() instead".into()));
         }
         let (_entered, mut descriptor) = (self.enter(self.ordinal)?, -1);
         call!(self.api, cuMemExportToShareableHandle(&mut descriptor, page.handle, api::HANDLE_DESCRIPTOR, 0))?;

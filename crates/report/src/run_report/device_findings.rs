@@ -65,7 +65,8 @@ impl<'a> InputDevice<'a> {
         let (peak, seen) = (self.device.peak_live_bytes, moment.levels.live_bytes);
         let mut text = match peak > seen {
             true => format!(
-                "Live memory peaks at {} where the recording dropped detail. The highest in detail is {}, {}.",
+                "Live memory peaks at {}, in a part of the run whose events were dropped from the recording. \
+                 The highest point that was kept is {}, {}.",
                 Bytes(peak),
                 Bytes(seen),
                 self.when(moment)
@@ -96,10 +97,10 @@ impl<'a> InputDevice<'a> {
     fn growth(self) -> Option<Finding<'a>> {
         let growth = self.device.growth.as_ref().filter(|growth| growth.per_step_bytes > HARMLESS_GROWTH)?;
         let end = self.device.moments.last()?;
-        let mut text = format!("Live memory grows by {} a step.", Bytes(growth.per_step_bytes));
+        let mut text = format!("Live memory grows by {} per step.", Bytes(growth.per_step_bytes));
         let source = largest_named(&growth.by_line);
         if let Some((line, bytes)) = source {
-            text += &format!(" Since the warm-up, {line} has left {} behind.", Bytes(bytes));
+            text += &format!(" Since the warm-up, {line} has allocated {} that is still live.", Bytes(bytes));
         }
         let holder = source.and_then(|(line, bytes)| self.holder_of(line, bytes));
         if let Some(held) = holder {
@@ -109,11 +110,11 @@ impl<'a> InputDevice<'a> {
         if let Some(room) = budget.and_then(|budget| budget.checked_sub(self.device.peak_live_bytes)) {
             text += &match room / growth.per_step_bytes {
                 0 => " The budget has no room for another step.".into(),
-                steps => format!(" At that rate the budget lasts about {}.", counted(steps, "more step")),
+                steps => format!(" At this rate, the budget will be full after about {}.", counted(steps, "more step")),
             };
         }
         let remedy = holder.map(|held| held.fix.as_str()).filter(|fix| !fix.is_empty()).unwrap_or(
-            "storing .item(), .detach() or .cpu() of what each step keeps; elbowroom.leaks(step) names the holder",
+            "calling .item(), .detach() or .cpu() on what each step keeps; elbowroom.leaks(step) shows what holds it",
         );
         Some(Finding::new(Topic::Growth, text).size(growth.per_step_bytes).remedy(remedy).at(end.at))
     }
@@ -132,16 +133,14 @@ impl<'a> InputDevice<'a> {
     fn surge(self) -> Option<Finding<'a>> {
         let (surge, moment) = (self.device.surge?, self.device.peak()?);
         let text = format!(
-            "The peak is a one-off surge {}: {} above the {} that a usual step reaches.",
+            "The peak is a rare surge {}: {} above the {} that a usual step reaches.",
             self.when(moment),
             Bytes(surge.excess_bytes),
             Bytes(surge.usual_peak_bytes)
         );
         let remedy = match moment.step {
-            1 => {
-                "loading weights on the CPU first, and torch.backends.cudnn.benchmark = False, as it is the first step"
-            }
-            _ => "capping the largest batch or sequence, and torch.no_grad() around evaluation",
+            1 => "loading weights on the CPU first, and torch.backends.cudnn.benchmark = False, as this is step 1",
+            _ => "limiting the size of the largest batch or sequence, and torch.no_grad() around evaluation",
         };
         Some(Finding::new(Topic::Surge, text).size(surge.excess_bytes).remedy(remedy).at(moment.at))
     }
@@ -159,15 +158,17 @@ impl<'a> InputDevice<'a> {
         // Whole tensors are spilled, and ahead of need, so less than that was missing.
         let excess = self.device.peak_reserved_bytes.and_then(|most| self.device.peak_live_bytes.checked_sub(most));
         let missing = excess.filter(|&excess| excess > 0).map_or(spilled, |excess| excess.min(spilled));
-        let remedy = format!("a peak lower by at least {}, or that much more memory", Bytes(missing));
+        let remedy = format!("lowering the peak by at least {}, or adding that much memory", Bytes(missing));
         Some(Finding { remedy: (spilled > 0).then_some(remedy), ..Finding::new(Topic::Spilling, text).size(spilled) })
     }
 
     fn collections(self) -> Option<Finding<'a>> {
         let costs = self.device.costs;
         let times = if costs.collections == 1 { "once".into() } else { counted(costs.collections, "time") };
-        let text =
-            format!("Garbage was collected {times} to make room, which cost {}.", self.cost(costs.collection_nanos));
+        let text = format!(
+            "The garbage collector ran {times} to free memory, which cost {}.",
+            self.cost(costs.collection_nanos)
+        );
         let remedy = "a lower peak, and breaking any reference cycles that hold tensors";
         (costs.collections > 0).then(|| Finding::new(Topic::Collections, text).remedy(remedy))
     }
@@ -195,7 +196,7 @@ impl<'a> InputDevice<'a> {
             self.device.moments.iter().max_by_key(|moment| (moment.levels.reserved_bytes, moment.levels.live_bytes))?;
         if let Some(map) = moment.map.as_ref().filter(|map| map.holes > 0) {
             let (holes, largest) = (counted(map.holes, "hole"), Bytes(map.largest_hole_bytes));
-            text += &format!(" The live blocks then have {holes} between them, the largest of {largest}.");
+            text += &format!(" At that time the live blocks have {holes} between them. The largest is {largest}.");
         }
         let remedy = "elbowroom run with a --budget a little above peak live, which reuses idle pages";
         Some(Finding::new(Topic::Waste, text).size(waste).remedy(remedy).at(moment.at))
@@ -221,7 +222,7 @@ impl<'a> InputDevice<'a> {
             }
             Kind::Temporaries => "computing the largest operation in chunks, or a smaller batch",
             Kind::Inputs => "smaller batches, and keeping data on the CPU until it is needed",
-            Kind::Kept => "dropping what earlier steps left, or moving it to the CPU",
+            Kind::Kept => "deleting tensors left from earlier steps, or moving them to the CPU",
             Kind::ShortLived => "a smaller batch, or activation checkpointing if this is training",
         })
     }

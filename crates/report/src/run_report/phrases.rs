@@ -77,7 +77,7 @@ pub(super) fn notes(analysis: &Analysis) -> Vec<String> {
         return notes;
     };
     let lacks = [
-        (!analysis.has_clock, "clock (so time is counted in events)"),
+        (!analysis.has_clock, "timestamps (so time is counted in events)"),
         (analysis.steps == 0, "steps"),
         (!analysis.has_phases, "phases"),
         (!main.moments.iter().any(|moment| is_known(&moment.breakdown.by_line)), "source lines"),
@@ -96,7 +96,7 @@ pub(super) fn notes(analysis: &Analysis) -> Vec<String> {
     }
     if analysis.skipped_events > 0 {
         let events = counted(analysis.skipped_events, "event");
-        notes.push(format!("Detail was dropped for {events}. Their peaks still count."));
+        notes.push(format!("The recording dropped {events}. The peak figures still include that part of the run."));
     }
     notes
 }

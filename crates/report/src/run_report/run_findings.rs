@@ -53,12 +53,16 @@ impl Report {
     fn cut_short(&self) -> Option<Finding<'_>> {
         let cut: Vec<_> = self.run.0.iter().filter(|input| input.analysis.is_cut_short).collect();
         let (first, others) = cut.split_first()?;
-        let mut text = format!("{} was cut short after {}", first.name, counted(first.analysis.events, "event"));
+        let mut text =
+            format!("{} is incomplete: it ends after {}", first.name, counted(first.analysis.events, "event"));
         if !others.is_empty() {
-            text += &format!(", as were {}", counted(others.len() as u64, "more file"));
+            text += &format!(" (and the same is true of {})", counted(others.len() as u64, "more file"));
         }
         text += ". The job was killed or is still running, or its disk was full, so the true peak may be higher.";
-        Some(Finding::new(Topic::CutShort, text).remedy("if it was killed, dmesg to see whether host memory ran out"))
+        Some(
+            Finding::new(Topic::CutShort, text)
+                .remedy("running dmesg to see whether the job was killed because host memory ran out"),
+        )
     }
 
     fn uneven(&self) -> Option<Finding<'_>> {
@@ -67,13 +71,14 @@ impl Report {
         let emptiest = ranks.min_by_key(|main| main.device.peak_live_bytes)?;
         let (high, low) = (fullest.device.peak_live_bytes, emptiest.device.peak_live_bytes);
         let text = format!(
-            "The ranks are uneven: {} peaks at {}, which is {} above {}.",
+            "The ranks use different amounts of memory: {} peaks at {}, which is {} above {}.",
             fullest.label(),
             Bytes(high),
             Bytes(high - low),
             emptiest.label()
         );
-        let remedy = "evening out the batches, and moving to the CPU what one rank alone loads, gathers or evaluates";
+        let remedy = "giving each rank batches of the same size, and using the CPU for anything that only one rank \
+                      loads, gathers or evaluates";
         (high - low > (high / 10).max(MIB)).then(|| Finding::new(Topic::Ranks, text).size(high - low).remedy(remedy))
     }
 }
@@ -86,7 +91,7 @@ fn worst<'a>(same: &[Finding<'a>]) -> Finding<'a> {
         others = vec![counted(others.len() as u64, "more device")];
     }
     if !others.is_empty() {
-        finding.text += &format!(" It also shows on {}.", others.join(" and "));
+        finding.text += &format!(" The same happens on {}.", others.join(" and "));
     }
     finding
 }

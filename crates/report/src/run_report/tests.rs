@@ -66,10 +66,10 @@ fn findings_give_sizes_and_remedies() {
     for sentence in [
         "A request for 512.0 MiB failed at 850.0 ms, in the forward phase of step 12, with 972.0 MiB live.",
         "Try: del cache.",
-        "job.rec was cut short",
+        "job.rec is incomplete",
         "900.0 MiB of activations (93%)",
         "The largest source is train.py:20 in step, with 900.0 MiB.",
-        "grows by 2.0 MiB a step. Since the warm-up, train.py:30 in step has left 30.0 MiB behind.",
+        "grows by 2.0 MiB per step. Since the warm-up, train.py:30 in step has allocated 30.0 MiB that is still live.",
         "802.0 MiB above the 170.0 MiB that a usual step reaches",
         "Up to 64.0 MiB was spilled to host memory. Copying 128.0 MiB cost about 30.0 ms (2% of the run).",
         "Reserved memory peaks at 2.00 GiB, which is 1.05 GiB (53%) more",
@@ -89,7 +89,7 @@ fn the_fullest_rank_gives_the_totals_and_repeats_are_counted() {
     };
     assert!(about("ranks")[0].contains("rank 2, cuda:0 peaks at 1.24 GiB, which is 300.0 MiB above rank 0"));
     assert!(about("peak").len() == 1 && about("peak")[0].starts_with("rank 2"));
-    assert!(about("growth").len() == 1 && about("growth")[0].ends_with("It also shows on 4 more devices."));
+    assert!(about("growth").len() == 1 && about("growth")[0].ends_with("The same happens on 4 more devices."));
 }
 
 #[test]

@@ -37,13 +37,13 @@ pub fn frame(kind: Kind, content: &[u8]) -> io::Result<Vec<u8>> {
 }
 
 pub fn corrupt(what: impl std::fmt::Display) -> TraceError {
-    TraceError::Refused(format!("the recording is corrupt: {what}. Copy it again, or record anew"))
+    TraceError::Refused(format!("the recording is corrupt: {what}. Copy it again, or make a new recording"))
 }
 
 pub fn check_signature(source: &mut impl Read) -> Result<(), TraceError> {
     let mut start = [0; 12];
     if !fill(source, &mut start)? {
-        return Err(TraceError::Refused("the recording was cut short before its first event. Record anew".into()));
+        return Err(TraceError::Refused("the recording ends before its first event. Make a new recording".into()));
     }
     match u32::from_le_bytes([start[8], start[9], start[10], start[11]]) {
         _ if start[..8] != MAGIC => Err(corrupt("its signature is wrong")),
@@ -87,7 +87,7 @@ pub fn next_frame(source: &mut impl Read) -> Result<Option<(Kind, Vec<u8>, u64)>
     let mut content = zstd::bulk::decompress(&packed, size as usize).map_err(corrupt)?;
     let kinds = [Kind::Header, Kind::Sites, Kind::Events, Kind::State, Kind::Gap, Kind::End];
     let kind = kinds.into_iter().find(|&kind| content.first() == Some(&(kind as u8)));
-    let kind = kind.ok_or_else(|| corrupt("a frame is of no known kind"))?;
+    let kind = kind.ok_or_else(|| corrupt("a frame is of an unknown kind"))?;
     content.remove(0);
     Ok(Some((kind, content, 4 + length as u64)))
 }

@@ -73,7 +73,7 @@ impl Checked<'_> {
                 let is_too_much = site >= MOST_SITES || live.len() >= MOST_LIVE_BLOCKS || self.bytes > MOST_LIVE_BYTES;
                 if live.insert(id, bytes).is_some() || is_too_much {
                     return Err(corrupt(
-                        "a block is allocated twice, or is past the limits on blocks, bytes and sites",
+                        "a block is allocated twice, or is over the limits on blocks, bytes and sites",
                     ));
                 }
                 self.sites = self.sites.max(site + 1);
@@ -181,7 +181,8 @@ impl Source for Recording {
             progress(done as f64 / self.length as f64);
         }
         details.sites.resize(details.sites.len().max(events.sites as usize), Site::default());
-        let thinned = "The recording reached its size limit, so only its start, its peak and its tail are in detail.";
+        let thinned =
+            "The recording reached its size limit, so it has events only for the start, the peak and the end.";
         details.notes.extend(has_gaps.then(|| thinned.to_owned()));
         Ok(details)
     }

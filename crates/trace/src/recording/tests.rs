@@ -120,7 +120,7 @@ fn damage_a_newer_version_and_a_bomb_are_named_and_nothing_panics() {
         read(file.path())
     };
     assert!(outcome(b"ELBOWREC\x02\0\0\0").unwrap_err().contains("version 2"));
-    assert!(outcome(b"ELBOWREC").unwrap_err().contains("cut short"));
+    assert!(outcome(b"ELBOWREC").unwrap_err().contains("ends before its first event"));
     let bomb = [signature(), frame(Kind::Events, &vec![0; 30 << 20]).unwrap()].concat();
     assert!(outcome(&bomb).unwrap_err().contains("thousands of times"));
     let chunk = columns::encode(&events);

@@ -62,7 +62,7 @@ pub fn play(
     let general = [
         (histories.is_empty(), "The snapshot is empty: PyTorch's allocator held no GPU memory."),
         (phases.inferred_steps > 0, "Steps are inferred from the stacks: each backward pass counts as one."),
-        (stacks.lacks_directories, "The stacks have no directories, so PyTorch's frames were told by file name."),
+        (stacks.lacks_directories, "The stacks have no directories, so PyTorch's frames were found by file name."),
     ];
     notes.extend(general.into_iter().filter(|&(applies, _)| applies).map(|(_, note)| note.to_owned()));
     Ok(Details { sites: stacks.sites.clone(), has_clock: first_micros.is_some(), notes, ..Details::default() })
@@ -96,7 +96,9 @@ fn device_notes(History { device, start, entries, end }: &History, ledger: &Ledg
         ));
     }
     if end.is_none() {
-        notes.push(format!("The snapshot has no segments, so what {device} held throughout is missing."));
+        notes.push(format!(
+            "The snapshot has no segments, so memory that was live on {device} for the whole run is missing."
+        ));
     }
     if ledger.mismatches > 0 {
         let count = ledger.mismatches;

@@ -3,7 +3,7 @@
 use crate::TraceError;
 
 pub fn past_limit(what: &str) -> TraceError {
-    TraceError::Refused(format!("it {what}, which is past the limit for a snapshot. Check that it is one"))
+    TraceError::Refused(format!("it {what}, which is over the limit for a snapshot. Check that it is a snapshot"))
 }
 
 /// The start of a text from the file, so that one long name cannot be copied many times over.

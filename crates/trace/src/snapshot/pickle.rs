@@ -237,7 +237,7 @@ impl Machine {
             return error.into();
         }
         TraceError::Refused(format!(
-            "the pickle is cut short after {} bytes. Copy it again, or let the job finish writing it",
+            "the pickle is incomplete: it ends after {} bytes. Copy it again, or let the job finish writing it",
             self.position
         ))
     }

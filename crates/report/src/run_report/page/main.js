@@ -4,12 +4,12 @@
 const TOPICS = {
   comparison: "Change",
   failure: "Failure",
-  cut_short: "Cut short",
+  cut_short: "Incomplete",
   peak: "Peak",
   growth: "Growth",
   surge: "Surge",
   spilling: "Spilling",
-  collections: "Collections",
+  collections: "Garbage",
   waste: "Waste",
   ranks: "Ranks",
 };

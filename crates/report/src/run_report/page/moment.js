@@ -65,9 +65,9 @@ function showMap(map) {
   context.fillStyle = colour("text");
   for (const cell of map.breaks) context.fillRect(left(cell), top(cell), 2, rowHeight - 3);
   const holes = map.holes
-    ? `${size(map.hole_bytes)} of them is in ${counted(map.holes, "hole")} of up to ${size(map.largest_hole_bytes)}.`
+    ? `${size(map.hole_bytes)} of it is free, in ${counted(map.holes, "hole")} of up to ${size(map.largest_hole_bytes)}.`
     : "There are no holes between the blocks.";
-  const caption = `The map spans ${size(map.cell_bytes * map.cells.length)} of addresses. ${holes}`;
+  const caption = `The map covers ${size(map.cell_bytes * map.cells.length)} of address space. ${holes}`;
   $("#map canvas").setAttribute("aria-label", caption);
   const key = [swatch("live", "live"), swatch("hole", "free"), map.breaks.length && swatch("text", "gap left out")];
   $("#map p").replaceChildren(...key.filter(Boolean), caption);
