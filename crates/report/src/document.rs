@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use html_escape::encode_double_quoted_attribute as escape;
 use serde_json::Value;
 
 /// A column wider than this is not padded, so one long path does not push every other row off the screen.
@@ -102,10 +103,6 @@ fn is_numeric(rows: &[Vec<String>], column: usize) -> bool {
 /// Names come from the user's data, and must not steer the terminal.
 pub(crate) fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
-}
-
-pub fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
 #[cfg(test)]

@@ -17,10 +17,11 @@ mod spill_warning;
 mod summary;
 
 pub use atomic_write::replace;
-pub use document::{Answer, Document, escape};
+pub use document::{Answer, Document};
 pub use explanation::{Explanation, OtherProcesses};
 pub use fixes::fix;
 pub use holders::{holders_answer, peak_holders, why_answer};
+pub use html_escape::encode_double_quoted_attribute as escape;
 pub use leaks::{growth_warning, leaks_answer};
 pub use notebook_plot::{Cell, cells_svg, cells_text};
 pub use out_of_memory::out_of_memory;

@@ -3,8 +3,7 @@
 use std::fmt::Write;
 
 use elbowroom_core::Bytes;
-
-use crate::document::escape;
+use html_escape::encode_double_quoted_attribute as escape;
 
 const MOST_LINES: usize = 12;
 const MOST_BARS: usize = 60;
