@@ -26,7 +26,8 @@ pub struct Replay {
     trace: PathBuf,
 
     /// The most memory to reserve: 8GiB, 7.5G, 6000MB
-    #[arg(long, value_name = "SIZE", value_hint = ValueHint::Other, value_parser = absolute_size, allow_hyphen_values = true)]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    #[arg(value_parser = absolute_size, value_hint = ValueHint::Other)]
     budget: Option<u64>,
 
     /// Spill what does not fit to host memory; auto allows up to the size of the budget [default: off]

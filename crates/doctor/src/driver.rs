@@ -12,9 +12,9 @@ use crate::check::{Check, Subject};
 
 const NO_GPU: &str = "there is no GPU to use";
 
-/// What CUDA said in the child.
+/// What CUDA supports, as a child process found.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Findings {
+pub struct CudaSupport {
     /// By ordinal.
     virtual_memory: Vec<bool>,
     /// The default limit on spilling, once a host page has been made. An error means that no context could be had.
@@ -26,7 +26,7 @@ pub fn probe_driver() -> String {
     let found = start_cuda().map_err(|fault| fault.to_string()).and_then(|()| {
         let devices = cuda_devices().filter(|devices| !devices.is_empty()).ok_or("CUDA finds no device")?;
         let virtual_memory = devices.iter().map(|device| device.has_virtual_memory).collect();
-        Ok(Findings { virtual_memory, pinnable: pin_a_page().map_err(|fault| fault.to_string()) })
+        Ok(CudaSupport { virtual_memory, pinnable: pin_a_page().map_err(|fault| fault.to_string()) })
     });
     serde_json::to_string(&found).unwrap_or_default()
 }
@@ -38,7 +38,7 @@ fn pin_a_page() -> Result<Option<u64>, Fault> {
     Ok(Some(cuda.auto_spill_limit()))
 }
 
-pub fn findings(probed: &Probed) -> Result<Findings, String> {
+pub fn findings(probed: &Probed) -> Result<CudaSupport, String> {
     let found = probed.finding("driver").and_then(|text| serde_json::from_str(text).ok());
     found.unwrap_or_else(|| Err(format!("the process that started CUDA {}", probed.ending)))
 }
@@ -74,7 +74,7 @@ impl Machine {
     }
 }
 
-pub fn driver(machine: &Machine, cuda: &Result<Findings, String>) -> Check {
+pub fn driver(machine: &Machine, cuda: &Result<CudaSupport, String>) -> Check {
     const INSTALL: &str =
         "Install or load the NVIDIA driver, and check that nvidia-smi works. If you use Docker, add --gpus all";
     let subject = Subject("driver");
@@ -100,9 +100,9 @@ pub fn driver(machine: &Machine, cuda: &Result<Findings, String>) -> Check {
     }
 }
 
-pub fn virtual_memory(cuda: &Result<Findings, String>) -> Check {
+pub fn virtual_memory(cuda: &Result<CudaSupport, String>) -> Check {
     let subject = Subject("virtual memory");
-    let Ok(Findings { virtual_memory, .. }) = cuda else { return subject.skipped(NO_GPU) };
+    let Ok(CudaSupport { virtual_memory, .. }) = cuda else { return subject.skipped(NO_GPU) };
     let those = |wanted: bool| {
         let ordinals = (0..virtual_memory.len()).filter(|&ordinal| virtual_memory[ordinal] == wanted);
         ordinals.map(|ordinal| format!("cuda:{ordinal}")).collect::<Vec<_>>().join(", ")
@@ -116,9 +116,9 @@ pub fn virtual_memory(cuda: &Result<Findings, String>) -> Check {
     )
 }
 
-pub fn pinnable_memory(cuda: &Result<Findings, String>) -> Check {
+pub fn pinnable_memory(cuda: &Result<CudaSupport, String>) -> Check {
     let subject = Subject("pinnable memory");
-    match cuda.as_ref().map(|findings| &findings.pinnable) {
+    match cuda.as_ref().map(|support| &support.pinnable) {
         Err(_) => subject.skipped(NO_GPU),
         Ok(Err(cause)) => subject.skipped(format!("cuda:0 cannot be opened: {cause}")),
         Ok(Ok(None)) => subject.warning(
@@ -138,8 +138,8 @@ mod tests {
     use super::*;
     use crate::check::Status;
 
-    fn working(pinnable: Option<u64>) -> Result<Findings, String> {
-        Ok(Findings { virtual_memory: vec![true], pinnable: Ok(pinnable) })
+    fn working(pinnable: Option<u64>) -> Result<CudaSupport, String> {
+        Ok(CudaSupport { virtual_memory: vec![true], pinnable: Ok(pinnable) })
     }
 
     #[test]

@@ -196,8 +196,8 @@ impl Moment {
             self.step_ends(block.device).iter().filter(|&&end| end >= block.serial).count() <= MANY_STEPS
         };
         let is_named = holder.cause != Cause::Unexplained && !holder.is_inner && holder.kind == Kind::Other;
-        is_named
-            && matches!(&holder.blocks[..], [block] if is_recent(block) && (block.bytes + 1..block.bytes + block.bytes / 4).contains(&requested))
+        let is_slightly_smaller = |block: &Block| (block.bytes + 1..block.bytes + block.bytes / 4).contains(&requested);
+        is_named && matches!(&holder.blocks[..], [block] if is_recent(block) && is_slightly_smaller(block))
     }
 
     fn is_growing(&self, holder: &Holder) -> bool {

@@ -118,7 +118,7 @@ pub struct Scan {
     pub is_building: bool,
     /// The tensors passed to the outermost running model.
     pub arguments: Vec<Node>,
-    /// Tensors that need no gradient and that an operation saved from its inputs: its sequence number, it, and the tensor.
+    /// The inputs that operations saved and that need no gradient: the sequence number, the operation and the tensor.
     pub saved_inputs: Vec<(u64, Node, Node)>,
     /// The operations that add two values.
     pub additions: Vec<Node>,

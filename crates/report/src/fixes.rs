@@ -40,7 +40,8 @@ pub fn fix(holder: &Holder) -> String {
             let cycle = holder.cycle.as_ref().map_or(String::new(), |cycle| format!(" {cycle}"));
             match holder.is_in_graph_cycle {
                 true => format!(
-                    "breaking the reference cycle{cycle}: use ctx.save_for_backward for outputs, and detach() in a pack hook"
+                    "breaking the reference cycle{cycle}: use ctx.save_for_backward for outputs, \
+                     and detach() in a pack hook"
                 ),
                 false => format!("gc.collect(), and breaking the reference cycle{cycle}"),
             }

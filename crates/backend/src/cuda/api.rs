@@ -127,7 +127,10 @@ impl Api {
             let library = unsafe { Library::new("libcuda.so.1") }
                 .map_err(|_| "the NVIDIA driver (libcuda.so.1) cannot be loaded. Install it, or use --device cpu")?;
             Api::bind(library).map_err(|name| {
-                format!("the NVIDIA driver lacks {name}, so it does not support virtual memory. Update the driver, or run without elbowroom")
+                format!(
+                    "the NVIDIA driver lacks {name}, so it does not support virtual memory. Update the driver, or run \
+                     without elbowroom"
+                )
             })
         });
         API.as_ref().map_err(|message| Fault::Failed(message.clone()))

@@ -66,7 +66,7 @@ impl Kind {
     /// `until` is the stage of its free, or else of the input's end.
     pub(super) fn of(made: Stage, until: Stage, was_freed: bool, has_phases: bool) -> Self {
         let steps_lived = until.steps - made.steps;
-        // A result that is only replaced during the next step has been through one step's end, so that is not long-lived.
+        // One step's end is not enough: a result that the next step replaces lives through one.
         let lasts = steps_lived >= 2;
         let is_early = made.steps == 0;
         if !has_phases {
