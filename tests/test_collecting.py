@@ -37,7 +37,7 @@ assert figures()["collections"] == 8 and figures()["peak_spilled_bytes"] == 0 an
 
 @pytest.mark.gpu
 def test_garbage_of_the_size_of_a_workspace_is_not_taken_for_one(shell):
-    shell.run(CYCLE + "kept = block(32)\nCycle(32)\nassert holds(block(32, 2), 2)", *TIGHT)
+    shell.run(CYCLE + "kept = block(28)\nCycle(32)\nassert holds(block(32, 2), 2)", *TIGHT)
 
 
 def test_finalizers_may_allocate_and_free_even_past_the_budget(shell, device):

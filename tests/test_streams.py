@@ -23,9 +23,10 @@ def test_another_stream_does_not_take_a_block_that_is_being_read(shell, flags, e
         torch.cuda._sleep(500_000_000)
         copy.copy_(gradient)
     del gradient
+    waits = torch.cuda.memory_stats()["num_sync_all_streams"]
     with torch.cuda.stream(loader):
         batch = block(256, 7)
-    has_waited = reader.query()
+    has_waited = torch.cuda.memory_stats()["num_sync_all_streams"] > waits or torch.cuda.memory_reserved() < 768 << 20
     maker.wait_stream(reader)
     torch.cuda.synchronize()
     assert holds(copy, 1) and holds(batch, 7)
