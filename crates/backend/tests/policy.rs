@@ -19,7 +19,8 @@ fn gpu(budget: Option<u64>) -> (Simulated, Manager) {
 
 fn spilling_gpu(budget: Option<u64>) -> (Simulated, Manager) {
     let (backend, mut allocator) = gpu(budget);
-    allocator.set_limits(Limits { spill: GIB, ..allocator.limits() }).unwrap();
+    let limits = Limits { spill: GIB, ..allocator.limits() };
+    allocator.set_limits(limits).unwrap();
     (backend, allocator)
 }
 

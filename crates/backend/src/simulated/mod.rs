@@ -19,6 +19,7 @@ const BUS_BYTES_PER_SECOND: u64 = 52_000_000_000;
 #[derive(Clone)]
 pub struct Simulated {
     geometry: Geometry,
+    start: Address,
     device: Arc<Mutex<SimulatedDevice>>,
 }
 
@@ -28,7 +29,12 @@ impl Simulated {
         let geometry = Geometry { alignment: 512, granule: 2 * MIB, largest_page: 32 * MIB, capacity, aliases: true };
         let mut device = SimulatedDevice::default();
         device.available = [capacity, u64::MAX / 2];
-        Self { geometry, device: Arc::new(Mutex::new(device)) }
+        Self { geometry, start: 1 << 40, device: Arc::new(Mutex::new(device)) }
+    }
+
+    /// For several devices in one process, whose addresses must differ.
+    pub fn starting_at(self, start: Address) -> Self {
+        Self { start, ..self }
     }
 
     pub fn device(&self) -> MutexGuard<'_, SimulatedDevice> {
@@ -66,9 +72,8 @@ impl Backend for Simulated {
     }
 
     fn reserve(&mut self, bytes: u64) -> Result<Address, Fault> {
-        const START: Address = 1 << 40;
-        self.call()?.reservation = START..START + bytes;
-        Ok(START)
+        self.call()?.reservation = self.start..self.start + bytes;
+        Ok(self.start)
     }
 
     fn create(&mut self, tier: Tier, bytes: u64) -> Result<Page, Fault> {
