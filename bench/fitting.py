@@ -181,7 +181,7 @@ def startup(_: list[str]) -> None:
         return float(statistics.median(ours() - theirs() for _ in range(repeats)) * 1e3)
 
     python = [sys.executable, "-c"]
-    imports = "import elbowroom._autoload, elbowroom._reporter"
+    imports = "import elbowroom._autoload, elbowroom._process.exit_report"
     shared = "import pathlib, typing, threading, multiprocessing.util, contextlib"
     parts = [
         added(lambda: seconds(sys.executable, "-m", "elbowroom", "run", "--", "true"), lambda: seconds("true"), 9),

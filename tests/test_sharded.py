@@ -69,7 +69,7 @@ def test_ranks_neither_overwrite_nor_load_each_others_shards(shell):
     import warnings
     from pathlib import Path
     from torch.distributed import barrier, fsdp, init_device_mesh, init_process_group
-    from elbowroom._checkpoints import ranks
+    from elbowroom._checkpoints import rank_exchange as ranks
     warnings.simplefilter("ignore")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     child = os.fork()

@@ -131,7 +131,7 @@ def test_pickling_refers_to_mapped_tokens_and_copies_only_what_has_no_file(run):
 def test_a_worker_refuses_a_file_that_was_replaced(run):
     run("""
         from unittest import mock
-        from elbowroom._tokens_mapped import portable
+        from elbowroom._tokens.mapped_texts import portable
         for name in ("tokens", "newer"):
             np.arange(100, dtype=np.uint16).tofile(name)
         texts = [np.memmap("tokens", np.uint16, "r")]

@@ -3,23 +3,23 @@
 Importing it changes nothing: call `install`, use `elbowroom run` or `%load_ext elbowroom`, or set `ELBOWROOM=1`.
 """
 
-from elbowroom._devices import devices, freest_device
-from elbowroom._fitting import fit_batch, no_spill
-from elbowroom._holders import holders, why
+from elbowroom._api.devices import devices, freest_device
+from elbowroom._api.fit_batch import fit_batch, no_spill
+from elbowroom._api.holders import holders, why
+from elbowroom._api.leaks import leaks
+from elbowroom._api.measure import measure
+from elbowroom._api.park import park, resume
+from elbowroom._api.recover import recover
+from elbowroom._api.stats import stats
 from elbowroom._install import install
-from elbowroom._leaks import leaks
-from elbowroom._measuring import measure
-from elbowroom._parking import park, resume
-from elbowroom._recovering import recover
-from elbowroom._stats import stats
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from elbowroom._checkpoints import export, load, save
-    from elbowroom._destroying import destroy
-    from elbowroom._purging import purge
-    from elbowroom._reclaiming import reclaim
-    from elbowroom._recording import mark, record, report
+    from elbowroom._api.checkpoints import export, load, save
+    from elbowroom._api.record import mark, record, report
+    from elbowroom._freeing.destroy import destroy
+    from elbowroom._freeing.purge import purge
+    from elbowroom._freeing.reclaim import reclaim
     from elbowroom._summary import summary
     from elbowroom._tokens import TokenStream
 
@@ -53,16 +53,16 @@ __all__ = [
 # Importing these would slow every start, or import torch.
 _ON_FIRST_USE = {
     "TokenStream": "_tokens",
-    "export": "_checkpoints",
-    "load": "_checkpoints",
-    "mark": "_recording",
-    "record": "_recording",
-    "report": "_recording",
-    "save": "_checkpoints",
+    "export": "_api.checkpoints",
+    "load": "_api.checkpoints",
+    "mark": "_api.record",
+    "record": "_api.record",
+    "report": "_api.record",
+    "save": "_api.checkpoints",
     "summary": "_summary",
-    "destroy": "_destroying",
-    "purge": "_purging",
-    "reclaim": "_reclaiming",
+    "destroy": "_freeing.destroy",
+    "purge": "_freeing.purge",
+    "reclaim": "_freeing.reclaim",
     "load_ipython_extension": "_notebook",
     "unload_ipython_extension": "_notebook",
 }

@@ -11,8 +11,8 @@ def on_torch_import() -> None:
             return
         install_with(settings, settings.origins or None)
 
-        from elbowroom._reporter import Reporter
-        from elbowroom._steps import warn_of_growth
+        from elbowroom._process.exit_report import Reporter
+        from elbowroom._torch.optimizer_steps import warn_of_growth
 
         Reporter(settings).start()
         warn_of_growth()

@@ -8,8 +8,8 @@ import os
 import sys
 
 from elbowroom import _native
-from elbowroom._following import follow_torch, narrow_mem_get_info
-from elbowroom._mapped import follow_mapped_files
+from elbowroom._patches.cpu_storages import follow_mapped_files
+from elbowroom._patches.runtime import follow_torch, narrow_mem_get_info
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

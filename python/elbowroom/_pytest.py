@@ -11,9 +11,9 @@ from typing import Any
 import pytest
 
 from elbowroom import _native
+from elbowroom._api.leaks import STEPS, TOLERANCE, Search
+from elbowroom._api.measure import start_meter, stop_meter
 from elbowroom._install import install_to_watch, noting_origins
-from elbowroom._leaks import STEPS, TOLERANCE, Search
-from elbowroom._measuring import start_meter, stop_meter
 
 _FIGURES = pytest.StashKey[tuple[int, int]]()
 _USAGE = 'memory(limit="200MiB", check_leaks=True, steps=40, tolerance="1KiB")'

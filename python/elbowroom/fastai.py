@@ -1,10 +1,10 @@
 """The callback for fastai."""
 
-from elbowroom._batches import drop_fastai_batch
-from elbowroom._epochs import COLUMN, Epochs, Guard
+from elbowroom._api.recover import needs_no_debugging
+from elbowroom._frameworks.epoch_monitor import COLUMN, Epochs, Guard
+from elbowroom._frameworks.fastai.learner import drop_fastai_batch
 from elbowroom._native import is_running
 from elbowroom._optional import needing
-from elbowroom._recovering import needs_no_debugging
 
 with needing("fastai", "elbowroom.fastai"):
     from fastai.callback.core import Callback, CancelEpochException, CancelFitException

@@ -5,7 +5,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from elbowroom._epochs import COLUMN, Epochs
+from elbowroom._frameworks.epoch_monitor import COLUMN, Epochs
 from elbowroom._optional import needing
 
 __all__ = ["MemoryCallback"]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from elbowroom import _native
-from elbowroom._epochs import COLUMN, Epochs, Guard
+from elbowroom._frameworks.epoch_monitor import COLUMN, Epochs, Guard
 from elbowroom._optional import needing
 
 with needing("transformers", "elbowroom.transformers"):

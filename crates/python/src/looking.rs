@@ -49,7 +49,7 @@ fn mentions(py: Python<'_>) -> PyResult<FxHashMap<usize, Vec<String>>> {
         return Ok(FxHashMap::default());
     }
     sources::learn_directories(py)?;
-    let names_in_use = py.import("elbowroom._mentions")?.getattr("names_in_use")?;
+    let names_in_use = py.import("elbowroom._callbacks")?.getattr("names_in_use")?;
     // No frame is kept meanwhile. Its thread might leave it, and its variables would then be finalized here.
     let mut places = Vec::new();
     for frame in frames::all_frames(py)? {

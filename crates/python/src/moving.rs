@@ -30,7 +30,7 @@ struct Peers {
 impl Peers {
     /// This runs Python code, so it comes before other threads are stopped.
     fn of_each_device(py: Python<'_>) -> PyResult<Vec<(&'static Managed, Self)>> {
-        let backends = py.import("elbowroom._process_groups")?.getattr("backends")?;
+        let backends = py.import("elbowroom._callbacks")?.getattr("backends")?;
         let files = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
         let mut targets = files.flat_map(|file| fs::read_link(file.path()));
         let has_network_card =

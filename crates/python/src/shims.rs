@@ -37,7 +37,7 @@ impl TorchBuild {
             };
             if !std::mem::replace(&mut has_said, true) {
                 let line = format!("elbowroom: {doing} for torch {}, once. It can take a minute\n", torch.version);
-                py.import("elbowroom._saying")?.call_method1("say_if_watched", (line,))?;
+                py.import("elbowroom._callbacks")?.call_method1("say_if_watched", (line,))?;
             }
             py.detach(|| thread::sleep(POLL));
             py.check_signals()?;

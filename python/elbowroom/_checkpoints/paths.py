@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from elbowroom._parts import Framework
+from elbowroom._frameworks.detection import Framework
 
 FILE_SUFFIXES = {".bin", ".ckpt", ".json", ".pickle", ".pkl", ".pt", ".pth", ".safetensors", ".tar"}
 

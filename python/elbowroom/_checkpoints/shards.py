@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from elbowroom._checkpoints.outcomes import CheckpointError
-from elbowroom._checkpoints.ranks import exchange, this_rank
-from elbowroom._optimizers import parameters_of
-from elbowroom._parts import Parts, loaded_class
+from elbowroom._checkpoints.rank_exchange import exchange, this_rank
+from elbowroom._checkpoints.results import CheckpointError
+from elbowroom._frameworks.detection import Parts, loaded_class
+from elbowroom._frameworks.optimizers import parameters_of
 
 _REMEDY = "Use torch.distributed.checkpoint, or the framework's own saving."
 _OWN_PATH = "Put the rank in the file's name, or use torch.distributed.checkpoint for one whole checkpoint."

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from elbowroom._checkpoints.stand_ins import Items, Unread
+from elbowroom._checkpoints.reading.placeholders import Items, Unread
 
 Route = tuple[Any, ...]
 

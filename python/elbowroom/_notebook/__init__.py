@@ -7,8 +7,8 @@ from typing import Any
 from elbowroom import _native
 from elbowroom._install import adopt_cpu_tensors, install, noting_origins
 from elbowroom._notebook.cells import Cells
+from elbowroom._notebook.failed_cell import after_cell, rescue
 from elbowroom._notebook.magic import Magic
-from elbowroom._notebook.rescue import after_cell, rescue
 
 _loaded: dict[int, contextlib.ExitStack] = {}
 

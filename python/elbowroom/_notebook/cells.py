@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from elbowroom import _native
-from elbowroom._measuring import stop_meter
+from elbowroom._api.measure import stop_meter
+from elbowroom._api.stats import follow_stock_allocator
 from elbowroom._native import size_text
-from elbowroom._stats import follow_stock_allocator
 
 _NOTABLE = 2**17
 

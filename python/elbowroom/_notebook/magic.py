@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from elbowroom import _native
-from elbowroom._holders import holders
+from elbowroom._api.holders import holders
 from elbowroom._install import install
 from elbowroom._notebook.cells import Cells
 from elbowroom._results import Result

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from elbowroom._summary.lending import tensors_of
 from elbowroom._summary.optimizer import Given, optimizer_bytes
-from elbowroom._summary.rehearsal import Rehearsal
 from elbowroom._summary.result import Summary, report
 from elbowroom._summary.scaling import MORE, batch_size, extrapolate
 from elbowroom._summary.step import Pass, Step, rehearse
+from elbowroom._summary.substitutes import tensors_of
+from elbowroom._summary.tracing import Rehearsal
 
 
 def summary(

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from elbowroom._snapshot.search import Search
-from elbowroom._summary.lending import with_tensors
-from elbowroom._summary.rehearsal import Rehearsal
+from elbowroom._rollback.search import Search
 from elbowroom._summary.step import Step
-from elbowroom._tensors import tensors_in
+from elbowroom._summary.substitutes import with_tensors
+from elbowroom._summary.tracing import Rehearsal
+from elbowroom._torch.tensors import tensors_in
 
 Given = Optimizer | Callable[[list[Any]], Any]
 

@@ -6,9 +6,9 @@ import dataclasses
 
 import torch
 
-from elbowroom._summary.ledger import Moment
-from elbowroom._summary.lending import tensors_of, with_tensors
 from elbowroom._summary.step import Pass, Step, rehearse
+from elbowroom._summary.storage_tracker import Moment
+from elbowroom._summary.substitutes import tensors_of, with_tensors
 
 # Batch normalisation refuses a single sample.
 FEW, MORE = 2, 4

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from elbowroom._snapshot.search import Search
-from elbowroom._summary.ledger import Ledger, Moment
-from elbowroom._summary.lending import lend, tensors_of, with_tensors
-from elbowroom._summary.rehearsal import Rehearsal
+from elbowroom._rollback.search import Search
+from elbowroom._summary.storage_tracker import Ledger, Moment
+from elbowroom._summary.substitutes import lend, tensors_of, with_tensors
+from elbowroom._summary.tracing import Rehearsal
 
 # No layer has this name, since the dots in a layer's name stand between its parts.
 LOSS = ".loss"

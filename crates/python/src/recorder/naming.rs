@@ -66,6 +66,6 @@ type Names = FxHashMap<usize, (String, String)>;
 
 fn search(py: Python<'_>) -> Option<(Names, Duration)> {
     let start = Instant::now();
-    let names = py.import("elbowroom._recording").and_then(|module| module.call_method0("module_names")?.extract());
+    let names = py.import("elbowroom._callbacks").and_then(|module| module.call_method0("module_names")?.extract());
     Some((names.ok()?, start.elapsed()))
 }

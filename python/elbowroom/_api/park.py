@@ -1,0 +1,68 @@
+"""`park` and `resume`."""
+
+from __future__ import annotations
+
+from collections import namedtuple
+
+from elbowroom import _native
+from elbowroom._api.stats import follow_stock_allocator
+
+
+class Moved(namedtuple("Moved", "moved_bytes left_bytes reasons")):
+    """What `park` or `resume` did: the bytes moved, the bytes that could not be, and why not."""
+
+    __slots__ = ()
+    moved_bytes: int
+    left_bytes: int
+    reasons: tuple[str, ...]
+
+    def __str__(self) -> str:
+        left = f"; {self.left_bytes / 2**20:.1f} MiB stayed: {'; '.join(self.reasons)}" if self.left_bytes else ""
+        return f"moved {self.moved_bytes / 2**20:.1f} MiB{left}"
+
+
+def park(*objects: object) -> Moved:
+    """Move modules, optimizers or tensors (with none given, everything) off the device, and free their memory there.
+
+    Addresses do not change, so references, optimizers and captured graphs stay valid. A parked tensor still works,
+    slowly. No other thread may use the device during the call.
+    """
+    blocks, foreign = _blocks(objects)
+    moved, left = _native.park(blocks)
+    reasons = {
+        "it shares pages with tensors that were not named, were sent to another process or are registered with a "
+        "network card, or the spill limit is reached": left,
+        "elbowroom did not allocate it: it is older than install(), mapped from a file, or in a pool": foreign,
+    }
+    return Moved(moved, left + foreign, tuple(reason for reason, size in reasons.items() if size))
+
+
+def resume(*objects: object) -> Moved:
+    """Bring back what `park` moved, as far as there is room. The rest follows by itself when room returns.
+
+    No other thread may use the device during the call.
+    """
+    moved, left = _native.resume(_blocks(objects)[0])
+    reason = "the device has no room for it, or it was sent to another process or is registered with a network card"
+    return Moved(moved, left, (reason,) if left else ())
+
+
+def _blocks(objects: tuple[object, ...]) -> tuple[list[int] | None, int]:
+    """elbowroom's blocks under the objects, and the bytes of theirs that it cannot move."""
+    from elbowroom._torch.tensors import HOLDERS, storages_in
+
+    if not _native.is_installed():
+        raise RuntimeError("elbowroom holds no tensors. Call elbowroom.install() before making them.")
+    for value in objects:
+        if not isinstance(value, HOLDERS):
+            raise TypeError(
+                f"cannot move a {type(value).__name__}. Pass modules, optimizers, tensors or lists of them."
+            )
+    if not objects:
+        follow_stock_allocator()
+        return None, _native.foreign_bytes()
+    storages = storages_in(objects)
+    foreign = [
+        size for at, (size, device) in storages.items() if _native.manages(device.type) and not _native.is_managed(at)
+    ]
+    return list(storages), sum(foreign)

@@ -1,0 +1,132 @@
+"""Replaces an optimizer's state without holding two, and so that any failure leaves the old state or the new."""
+
+import contextlib
+import traceback
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from elbowroom._checkpoints.loading.optimizer_check import OptimizerState, groups_of
+from elbowroom._checkpoints.trees import mapped, owned, tensors
+from elbowroom._frameworks.detection import loaded_class
+from elbowroom._torch.tensors import storages_in
+
+
+class OptimizerFiller:
+    """`wrapper` is what the user holds, which for fastai's Lookahead has state too."""
+
+    def __init__(self, checked: OptimizerState, wrapper: Any, drop_gradients: Callable[[], None]) -> None:
+        self._optimizer, self._saved = checked.optimizer, checked.saved
+        self._in_file = storages_in(self._saved["state"]).keys()
+        self._is_torch = isinstance(self._optimizer, torch.optim.Optimizer)
+        self._lookahead: Any = wrapper if isinstance(wrapper, loaded_class("fastai.optimizer", "Lookahead")) else None
+        self._groups = groups_of(self._optimizer)
+        self._parameters = [parameter for group in self._groups for parameter in group]
+        self._drop_gradients = drop_gradients
+        self._has_lost_state = False
+
+    def present(self) -> list[torch.Tensor]:
+        """The tensors of the state that the optimizer has now."""
+        slow = self._lookahead.slow_weights if self._lookahead is not None else None
+        return [*tensors(list(self._optimizer.state.values())), *(it for group in slow or () for it in group)]
+
+    def fill(self) -> None:
+        """The old state is dropped as late as possible. After that, a failure finishes the load before it is raised."""
+        try:
+            self._fill_torch() if self._is_torch else self._fill_fastai()
+            self._leave_file()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the part of the new state that was copied.
+            if self._has_lost_state and not self._optimizer.state:
+                self._refill()
+            with contextlib.suppress(Exception):  # Without memory for a copy, the file's tensors are still right.
+                self._leave_file()
+            raise
+
+    def _drop(self) -> None:
+        self._drop_gradients()
+        self._has_lost_state |= bool(self._optimizer.state)
+        self._optimizer.state.clear()
+
+    def _fill_torch(self) -> None:
+        optimizer, saved = self._optimizer, mapped(self._saved, lambda tensor: tensor)
+        for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            for name, value in group.items():
+                if isinstance(value, torch.Tensor) and isinstance(own.get(name), torch.Tensor):
+                    group[name] = value.to(own[name].device, copy=True)
+
+        def last_hook(_: object, state: Mapping[str, Any]) -> None:
+            self._saved = {**self._saved, **state}  # As the program's own hooks have left it.
+            self._drop()
+
+        # The optimizer knows each entry's device and type. It keeps the file's tensor where they are right already.
+        hooks = getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", {})
+        try:
+            hooks[id(self)] = last_hook
+            optimizer.load_state_dict(saved)
+        finally:
+            hooks.pop(id(self), None)
+        self._drop_gradients()
+        self._fill_lookahead()
+
+    def _fill_fastai(self) -> None:
+        self._drop()
+        self._set_fastai(_placed)
+        self._fill_lookahead()
+
+    def _set_fastai(self, place: Callable[[Any, torch.Tensor], Any]) -> None:
+        states = [place(*pair) for pair in zip(self._saved["state"], self._parameters, strict=True)]
+        hypers = type(self._optimizer.param_lists)(owned(self._saved["hypers"]))
+        self._optimizer.load_state_dict({"state": states, "hypers": hypers})
+
+    def _fill_lookahead(self) -> None:
+        """The file's tensors go in first, so that a failure to copy one leaves the right values."""
+        if self._lookahead is None:
+            return
+        slow = [list(group) for group in self._saved.get("slow_weights") or ()]
+        self._lookahead.count, self._lookahead.slow_weights = (self._saved["count"], slow) if slow else (0, None)
+        for weights, group in zip(slow, self._groups, strict=False):
+            weights[:] = map(_placed, weights, group)
+
+    def _refill(self) -> None:
+        """Tries once more, without the program's hooks. If that fails too, the new state stays in host memory."""
+        try:
+            self._set_torch_without_hooks() if self._is_torch else self._set_fastai(_placed)
+        except BaseException:  # The first error is the one to raise.
+            self._set_torch_as_saved() if self._is_torch else self._set_fastai(lambda state, _: state)
+        self._fill_lookahead()
+
+    def _set_torch_without_hooks(self) -> None:
+        fields = vars(self._optimizer)
+        hooks = {name: fields[name] for name in (f"_optimizer_load_state_dict_{it}_hooks" for it in ("pre", "post"))}
+        try:
+            fields.update({name: OrderedDict() for name in hooks})
+            torch.optim.Optimizer.load_state_dict(self._optimizer, dict(self._saved))
+        finally:
+            fields.update(hooks)
+
+    def _set_torch_as_saved(self) -> None:
+        saved, own = self._saved["param_groups"], self._optimizer.param_groups
+        parameters = dict(zip((key for group in saved for key in group["params"]), self._parameters, strict=True))
+        state = defaultdict(dict, {parameters.get(key, key): value for key, value in self._saved["state"].items()})
+        groups = [{**new, "params": old["params"]} for new, old in zip(saved, own, strict=True)]
+        self._optimizer.__setstate__({"state": state, "param_groups": groups})
+
+    def _leave_file(self) -> None:
+        """Copies the tensors that are still views of the mapped file, which may be overwritten at any time."""
+
+        def own_copy(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.clone() if tensor.is_cpu and not self._in_file.isdisjoint(storages_in(tensor)) else tensor
+
+        for key, state in self._optimizer.state.items():
+            self._optimizer.state[key] = mapped(state, own_copy)
+
+
+def _placed(state: Any, parameter: torch.Tensor) -> Any:
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        converts = tensor.is_floating_point() and parameter.is_floating_point()
+        return tensor.detach().to(parameter.device, parameter.dtype if converts else tensor.dtype, copy=True)
+
+    return mapped(state, place)

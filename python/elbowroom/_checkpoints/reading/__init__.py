@@ -1,0 +1,1 @@
+"""Opens and checks checkpoint files. It never runs code from a file."""

@@ -1,0 +1,88 @@
+"""What the three frameworks' callbacks share."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from elbowroom import _native
+from elbowroom._api.measure import start_meter, stop_meter
+from elbowroom._api.recover import needs_no_debugging, release
+from elbowroom._install import install_to_watch
+from elbowroom._torch.optimizer_steps import leave_warning_to_a_callback
+
+COLUMN = "peak_memory_mib"
+
+
+class Epochs:
+    """Follows one fit. It has nothing to save, so it pickles as a new one."""
+
+    def __init__(self) -> None:
+        self._meter: _native.Meter | None = None
+        self._start: dict[str, int] = {}
+        self._watch: _native.GrowthWatch | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Epochs, ()
+
+    def begin_fit(self) -> None:
+        install_to_watch()
+        leave_warning_to_a_callback()
+        self._watch = _native.GrowthWatch()
+
+    def begin_epoch(self) -> None:
+        self._meter = start_meter()
+        self._start = {name: room.live_bytes for name, room in _native.rooms().items()}
+
+    def end_step(self) -> None:
+        if self._watch is not None:
+            self._warn(self._watch.note_step())
+
+    def peak_mib(self) -> float:
+        """The most that was live in this epoch, on the fullest GPU, or on the CPU if no GPU was used."""
+        readings = self._meter.read() if self._meter else {}
+        peaks = {name: self._start.get(name, 0) + peak for name, (_, peak) in readings.items() if name}
+        return round(
+            (max((peaks[name] for name in peaks if name != "cpu"), default=0) or peaks.get("cpu", 0)) / 2**20, 1
+        )
+
+    def end_fit(self) -> None:
+        if self._meter is not None:
+            stop_meter(self._meter)
+        if self._watch is not None:
+            self._warn(self._watch.finish())
+        self._watch = None
+
+    def fail(self, error: BaseException) -> None:
+        self._meter = self._watch = None
+        if needs_no_debugging(error):
+            release(error)
+
+    def _warn(self, warning: str | None) -> None:
+        if warning:
+            self._watch = None
+            warnings.warn(warning.replace("warning: ", "", 1).rstrip(), RuntimeWarning, stacklevel=2)
+
+
+class Guard:
+    """Stands in for a trainer's method during a fit, in a framework that tells callbacks of no errors."""
+
+    def __init__(self, trainer: Any, name: str, on_error: Callable[[BaseException], None]) -> None:
+        Guard.remove(trainer, name)
+        self._earlier, self._on_error = vars(trainer).get(name), on_error
+        self.__wrapped__ = getattr(trainer, name)
+        vars(trainer)[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        except BaseException as error:
+            del args, kwargs
+            self._on_error(error)
+            raise
+
+    @staticmethod
+    def remove(trainer: Any, name: str) -> None:
+        if isinstance(guard := vars(trainer).get(name), Guard):
+            del vars(trainer)[name]
+            if guard._earlier is not None:
+                vars(trainer)[name] = guard._earlier

@@ -1,0 +1,1 @@
+"""The adapter for fastai. Its callback is the public module `elbowroom.fastai`."""

@@ -1,0 +1,92 @@
+"""Torch's and fastai's optimizers, behind one set of functions."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from elbowroom import _native
+from elbowroom._frameworks.detection import optimizer_classes
+
+# The key that each of torch's optimizers adds last to a parameter's state. Adafactor adds one of two.
+_LAST_STATE: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "SparseAdam"), ("exp_avg_sq",)),
+    "ASGD": ("ax",),
+    "Adadelta": ("acc_delta",),
+    "Adafactor": ("col_var", "variance"),
+    "Adamax": ("exp_inf",),
+    "RMSprop": ("square_avg",),
+    "Rprop": ("step_size",),
+}
+# The keys that follow such a key, by the option that asks for each.
+_OPTIONAL_STATE = {
+    "exp_avg_sq": {"amsgrad": "max_exp_avg_sq"},
+    "square_avg": {"momentum": "momentum_buffer", "centered": "grad_avg"},
+}
+
+
+def all_optimizers() -> list[Any]:
+    """Without the wrappers, which forward to one that is found too."""
+    found: list[Any] = []
+    for kind in optimizer_classes():
+        found += _native.instances(kind)
+    return [optimizer for optimizer in found if "state" in vars(optimizer) and parameter_lists(optimizer)]
+
+
+def parameter_lists(optimizer: Any) -> list[list[torch.Tensor]]:
+    """The lists themselves, so that they can be changed."""
+    state = vars(optimizer)
+    groups = state.get("param_lists") or [group["params"] for group in state.get("param_groups", ())]
+    return [getattr(group, "items", group) for group in groups]
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in parameter_lists(optimizer) for parameter in group]
+
+
+def clear_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
+    """Afterwards it steps these parameters as a new optimizer would. The others keep their state."""
+    chosen = set(map(id, parameters))
+    if isinstance(optimizer, torch.optim.LBFGS) and not chosen.issuperset(map(id, parameters_of(optimizer))):
+        return  # It has one state for all its parameters.
+    for parameter, entry in [item for item in optimizer.state.items() if id(item[0]) in chosen]:
+        if isinstance(optimizer, torch.optim.Adagrad):
+            # It makes its state when it is made, and not at its first step.
+            entry["step"].zero_()
+            start = optimizer.defaults["initial_accumulator_value"]
+            entry["sum"].fill_(complex(start, start) if parameter.is_complex() else start)
+        elif isinstance(optimizer, torch.optim.Optimizer):
+            del optimizer.state[parameter]
+        else:
+            optimizer.state[parameter] = {key: entry[key] for key in optimizer._keep_on_clear if key in entry}
+    if isinstance(optimizer, torch.optim.Optimizer) and chosen.issuperset(map(id, parameters_of(optimizer))):
+        # Some keep a state of their own under other keys.
+        for key in [key for key in optimizer.state if id(key) not in chosen]:
+            del optimizer.state[key]
+
+
+def drop_half_made_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
+    """A first step that failed may have made half of a parameter's state, and torch would take it for the whole."""
+    names = [kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim")]
+    if (last := next((_LAST_STATE[name] for name in names if name in _LAST_STATE), None)) is None:
+        return
+    chosen = set(map(id, parameters))
+    for group in optimizer.param_groups:
+        optional = [key for option, key in _OPTIONAL_STATE.get(last[0], {}).items() if group.get(option)]
+        for entry in (optimizer.state.get(parameter) for parameter in group["params"] if id(parameter) in chosen):
+            is_whole = not entry or (any(key in entry for key in last) and all(key in entry for key in optional))
+            if not is_whole and "step" in entry and not entry["step"]:
+                entry.clear()
+
+
+def forget(optimizer: Any, parameters: set[int]) -> None:
+    """Takes the parameters with these ids out, with their state."""
+    for named in vars(optimizer).get("param_groups", ()):
+        if "param_names" in named:
+            pairs = zip(named["param_names"], named["params"], strict=False)
+            named["param_names"] = [name for name, parameter in pairs if id(parameter) not in parameters]
+    for group in parameter_lists(optimizer):
+        for parameter in group:
+            if id(parameter) in parameters:
+                optimizer.state.pop(parameter, None)
+        group[:] = [parameter for parameter in group if id(parameter) not in parameters]

@@ -1,0 +1,1 @@
+"""The adapter for Transformers. Its callback is the public module `elbowroom.transformers`."""

@@ -1,0 +1,94 @@
+"""Writes the directory of a Transformers Trainer, a Transformers model or a PEFT model."""
+
+import copy
+import functools
+import importlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from elbowroom._checkpoints import rank_exchange as ranks
+from elbowroom._checkpoints.writing.atomic_directory import write_directory
+from elbowroom._checkpoints.writing.atomic_file import write_through
+from elbowroom._frameworks.transformers import layout
+
+
+def write_pretrained(obj: Any, path: Path, *, is_export: bool) -> int:
+    """Returns the bytes written."""
+    is_trainer = not isinstance(obj, nn.Module)
+    is_resumable = is_trainer and not is_export
+
+    def refuse_training_state() -> None:
+        if not is_resumable:
+            layout.refuse_training_state(path, is_export=is_export, step=obj.state.global_step if is_trainer else None)
+
+    def write(draft: Path) -> None:
+        refuse_training_state()
+        _write_weights(obj, draft)
+        if (path / "README.md").exists():  # PEFT writes an empty model card.
+            (draft / "README.md").unlink(missing_ok=True)
+        if is_resumable:
+            _write_training_state(obj, draft)
+        else:
+            (draft / "training_args.bin").unlink(missing_ok=True)
+
+    def find_stale(draft: Path) -> list[Path]:
+        refuse_training_state()  # Again, because another process may have saved here meanwhile.
+        layout.refuse_other_weights(path, draft)
+        return layout.stale_files(path, draft)
+
+    return write_directory(path, write, find_stale)
+
+
+def post_random_state(trainer: Any) -> None:
+    """Each rank resumes from a random state of its own, but one rank writes the checkpoint."""
+    rank, count = ranks.this_rank()
+    if count > 1 and trainer.args.world_size > 1:
+        with tempfile.TemporaryDirectory() as directory:
+            trainer._save_rng_state(directory)
+            ranks.post(trainer.state.global_step, Path(directory, f"rng_state_{rank}.pth").read_bytes())
+
+
+def training_state(trainer: Any) -> dict[str, Any]:
+    holders = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+    return {name: holder.state_dict() for name, holder in holders.items() if holder is not None}
+
+
+def _write_weights(obj: Any, directory: Path) -> None:
+    logging = importlib.import_module("transformers.utils.logging")
+    shows_progress = logging.is_progress_bar_enabled()
+    try:
+        logging.disable_progress_bar()
+        if isinstance(obj, nn.Module):
+            model: Any = obj
+            model.save_pretrained(str(directory))
+        else:
+            obj.save_model(str(directory), _internal_call=True)  # Or it would also push to the Hub.
+    finally:
+        if shows_progress:
+            logging.enable_progress_bar()
+
+
+def _write_training_state(trainer: Any, directory: Path) -> None:
+    for name, state in training_state(trainer).items():
+        with (directory / f"{name}.pt").open("wb") as file:
+            write_through(file, functools.partial(torch.save, state))
+    trainer._save_scaler(str(directory))
+    trainer._save_rng_state(str(directory))
+    if ranks.this_rank()[1] > 1 and trainer.args.world_size > 1:
+        for rank, contents in ranks.collect(trainer.state.global_step).items():
+            (directory / f"rng_state_{rank}.pth").write_bytes(contents)
+    # The trainer's state has its callbacks, such as early stopping, as they were at its own last checkpoint.
+    progress = copy.copy(trainer.state)
+    progress.stateful_callbacks = {**progress.stateful_callbacks, **_callback_states(trainer)}
+    progress.save_to_json(str(directory / "trainer_state.json"))
+
+
+def _callback_states(trainer: Any) -> dict[str, Any]:
+    stateful = importlib.import_module("transformers.trainer_callback").ExportableState
+    callbacks = [it for it in (*trainer.callback_handler.callbacks, trainer.control) if isinstance(it, stateful)]
+    states: dict[str, Any] = type(trainer.state)(stateful_callbacks=callbacks).stateful_callbacks
+    return states

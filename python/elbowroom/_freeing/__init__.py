@@ -1,0 +1,1 @@
+"""`purge`, `destroy` and `reclaim`: the functions that free memory on request."""

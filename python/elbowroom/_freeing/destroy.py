@@ -1,0 +1,131 @@
+"""`destroy`.
+
+It empties the object itself and lets reference counts decide the rest, so whatever is shared survives by itself. Only
+parameters that nothing but optimizers and spent graphs refer to are emptied by force.
+"""
+
+import gc
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from elbowroom import _native
+from elbowroom._api.holders import Holders
+from elbowroom._frameworks.detection import parts_of
+from elbowroom._frameworks.optimizers import all_optimizers, forget, parameter_lists
+from elbowroom._freeing.destroyed import hollow_out, is_destroyed
+from elbowroom._freeing.freed import Freed, live_bytes, report
+from elbowroom._install import TorchBuild
+from elbowroom._torch.tensors import each_storage
+
+# By address. Torch keeps a storage's Python object for as long as the storage.
+_Storages = dict[int, weakref.ref[torch.UntypedStorage]]
+
+
+def destroy(obj: object) -> Freed:
+    """Free the memory of a model, an optimizer, a learner or a trainer now. Using it afterwards raises an error.
+
+    What a view, an array, a graph, another model or a variable still uses stays intact, and is listed in `held`. An
+    optimizer's parameters are left alone, and so is a trainer's model if anything else refers to it.
+    """
+    if is_destroyed(obj):
+        return Freed(report(0, None, ["It was destroyed already."]))
+    _native.load_inspector(TorchBuild())
+    before = live_bytes()
+    storages, model, parameters, notes = _take_apart(obj)
+    gc.collect()
+    if (spared := model()) is not None and not is_destroyed(spared):
+        notes = notes or ["Its model is in use elsewhere, and was left intact."]
+        if vars(spared).get("_trainer") is obj:
+            vars(spared)["_trainer"] = None
+    del spared
+    _empty_orphans([found for found in map(weakref.ref.__call__, parameters) if found is not None])
+    # Walking takes a while on a large heap, and most often nothing is left to explain.
+    left = [address for address, reference in storages.items() if reference() is not None]
+    return Freed(report(before - live_bytes(), Holders(_native.holders_of(left)) if left else None, notes))
+
+
+def _take_apart(obj: object) -> tuple[_Storages, Any, list[weakref.ref[nn.Parameter]], list[str]]:
+    """Returns its storages, its model and its parameters as weak references, and any reason for sparing it."""
+    parts = parts_of(obj, "destroy")
+    modules = list(nn.Module.modules(parts.model)) if parts.model is not None else []
+    owned = each_storage([modules[:1], [optimizer.state for optimizer in parts.optimizers]])
+    storages = {storage.data_ptr(): weakref.ref(storage) for storage in owned}
+    _native.release_tracebacks([obj, *modules, *parts.optimizers])
+    if parts.framework == "module" and (parent := _parent_of(obj)):
+        return (
+            storages,
+            weakref.ref(obj),
+            [],
+            [f"It is part of a live {parent}, and was left intact. Destroy that instead."],
+        )
+    parameters = [weakref.ref(found) for module in modules[:1] for found in nn.Module.parameters(module)]
+    if parts.framework == "module":
+        _empty_tables(modules[0])
+    for shell in {id(found): found for found in (obj, *(parts.optimizers if parts.model is None else ()))}.values():
+        hollow_out(shell)
+    return storages, weakref.ref(modules[0]) if modules else lambda: None, parameters, []
+
+
+def _empty_tables(module: nn.Module) -> None:
+    """A wrapper such as `torch.compile` copies these dicts' references. A shallow copy of the model needs them."""
+    others = [vars(other) for other in _native.instances(nn.Module) if other is not module]
+    for name in ("_parameters", "_buffers", "_modules"):
+        if isinstance(table := vars(module).get(name), dict) and all(other.get(name) is not table for other in others):
+            table.clear()
+
+
+def _parent_of(module: object) -> str | None:
+    """The class of a live model that has `module` as a part, even through wrappers, and is no wrapper itself."""
+
+    def search() -> str | None:
+        modules, parts = _native.instances(nn.Module), [module]
+        for part in parts:
+            for other in modules:
+                if any(child is part for child in vars(other).get("_modules", {}).values()):
+                    if not _only_wraps(other):
+                        return type(other).__name__
+                    parts.append(other)
+        return None
+
+    if search() is None:
+        return None
+    gc.collect()
+    return search()
+
+
+def _only_wraps(module: nn.Module) -> bool:
+    """`module` is too common a name for a child to tell by: an `AveragedModel` keeps its own weights under it."""
+    children = list(vars(module)["_modules"].keys())
+    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return children == ["module" if is_parallel else "_orig_mod"]
+
+
+def _empty_orphans(parameters: list[nn.Parameter]) -> None:
+    if not parameters:
+        return
+    optimizers = all_optimizers()
+    containers = [parameters, *(part for found in optimizers for part in (found.state, *parameter_lists(found)))]
+    is_unheld = _native.unheld(parameters, containers)
+    with torch._C.DisableTorchFunction():
+        orphans = [found for found, unheld in zip(parameters, is_unheld, strict=True) if unheld and _is_plain(found)]
+        for optimizer in optimizers:
+            forget(optimizer, set(map(id, orphans)))
+        for orphan in orphans:
+            # A graph may still lead here. Its backward pass skips a tensor that needs no gradient.
+            orphan.grad, orphan.requires_grad = None, False
+            orphan.data = orphan.new_empty(0)
+
+
+def _is_plain(parameter: Any) -> bool:
+    """Whether no native code holds it, but for its Python object and the node that stores its gradient."""
+    if parameter.layout != torch.strided or type(parameter).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    if not parameter.requires_grad:
+        return bool(parameter._use_count() == 1)
+    # This makes the node if there is none, so that there is exactly one.
+    with torch.inference_mode(False):
+        edge = torch.autograd.graph.get_gradient_edge(parameter)
+    return edge is not None and bool(parameter._use_count() == 2)

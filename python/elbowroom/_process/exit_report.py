@@ -1,0 +1,102 @@
+"""Keeps the summary file fresh, starts any recording, and prints the figures at exit."""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import sys
+import threading
+from typing import Any
+
+from elbowroom import _native
+from elbowroom._api.stats import follow_stock_allocator
+from elbowroom._process.ranks import Role
+from elbowroom._process.stderr import say
+
+_REFRESH_SECONDS = 0.5
+
+
+class Reporter:
+    def __init__(self, settings: _native.Settings) -> None:
+        self._settings = settings
+        self._summary = settings.summary
+        self._quiet = settings.quiet
+        self._reset(Role())
+
+    def start(self) -> None:
+        atexit.register(self._finish)
+        os.register_at_fork(after_in_child=lambda: self._reset(Role(forked=True)))
+        # A forked rank leaves through os._exit, which skips atexit.
+        multiprocessing.util.register_after_fork(self, Reporter._finish_with_process)
+        self._watch_process_group()
+        self._start_refreshing()
+
+    def _reset(self, role: Role) -> None:
+        self._role = role
+        self._writer = _native.SummaryWriter(self._summary) if self._summary else None
+        self._finished = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._has_warned = False
+        self._recorder: _native.Recorder | None = None
+        self._recording = contextlib.ExitStack()
+
+    def _finish_with_process(self) -> None:
+        multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
+
+    def _watch_process_group(self) -> None:
+        """A rank started by `mp.spawn` is known only while its group exists, which may be for moments."""
+        c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+        set_group = getattr(c10d, "_update_default_pg", None)
+        if set_group is None:
+            return
+
+        @functools.wraps(set_group)
+        def set_group_and_look(*args: Any, **kwargs: Any) -> None:
+            set_group(*args, **kwargs)
+            self._start_refreshing()
+
+        c10d._update_default_pg = set_group_and_look
+
+    def _start_recording(self) -> None:
+        path, rank = self._settings.record, self._role.rank()
+        if self._recorder is not None and rank is not None:
+            self._recorder.set_rank(rank)
+        elif self._recorder is None and path is not None and self._role.reports():
+            from elbowroom._api.record import recording
+
+            started = recording(path, self._settings.record_limit, rank, is_lazy=True)
+            self._recorder = self._recording.enter_context(started)
+
+    def _start_refreshing(self) -> None:
+        self._start_recording()
+        if self._role.reports() and self._writer is not None and self._thread is None:
+            self._thread = threading.Thread(target=self._refresh, name="elbowroom summary", daemon=True)
+            self._thread.start()
+
+    def _refresh(self) -> None:
+        while not self._finished.wait(_REFRESH_SECONDS):
+            self._write()
+
+    def _write(self) -> None:
+        if self._writer is None:
+            return
+        try:
+            self._writer.write(self._role.rank())
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                say(f"elbowroom: cannot write the summary {self._summary}: {error}. The job goes on.\n")
+
+    def _finish(self) -> None:
+        if self._finished.is_set() or not self._role.reports():
+            return
+        self._finished.set()
+        if self._thread is not None:
+            self._thread.join()
+        with contextlib.suppress(RuntimeError):  # After a CUDA error, the peaks are still worth giving.
+            follow_stock_allocator()
+        self._recording.close()
+        self._write()
+        if not self._quiet:
+            say(_native.summary_text(self._role.rank()))

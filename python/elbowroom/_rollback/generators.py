@@ -1,0 +1,70 @@
+"""Random generators. Saving one gives a function that puts its state back."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from elbowroom._frameworks.detection import loaded_class
+
+Undo = Callable[[], object]
+
+
+def generator_classes() -> tuple[type, ...]:
+    """A `TokenStream`'s count of epochs is one too, since it decides the next shuffle."""
+    numpys = (loaded_class("numpy.random", name) for name in ("RandomState", "Generator", "BitGenerator"))
+    return sum(numpys, (torch.Generator, random.Random, *loaded_class("elbowroom._tokens.epoch_counter", "Epochs")))
+
+
+def save_generator(generator: Any) -> Undo:
+    if isinstance(generator, torch.Generator):
+        # As bytes, since a tensor would count against a budget.
+        state = bytearray(generator.get_state().tolist())
+        return lambda: generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
+    if isinstance(generator, random.SystemRandom):
+        return lambda: None
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    if isinstance(generator, loaded_class("elbowroom._tokens.epoch_counter", "Epochs")):
+        return functools.partial(generator.set, generator.upcoming())  # type: ignore[attr-defined]
+    if isinstance(generator, loaded_class("numpy.random", "RandomState")):
+        return functools.partial(generator.set_state, generator.get_state(legacy=False))  # type: ignore[attr-defined]
+    bits = getattr(generator, "bit_generator", generator)
+    return functools.partial(setattr, bits, "state", bits.state)
+
+
+def save_default_generators() -> list[Undo]:
+    undo: list[Undo] = [functools.partial(random.setstate, random.getstate()), save_generator(torch.default_generator)]
+    if numpy := sys.modules.get("numpy"):
+        undo.append(functools.partial(numpy.random.set_state, numpy.random.get_state(legacy=False)))
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return undo + [save_generator(generator) for generator in torch.cuda.default_generators]
+    return [*undo, _save_queued_seeds()]
+
+
+def _save_queued_seeds() -> Undo:
+    """Until CUDA starts, torch only queues the calls that seed it. A generator that none has seeded is random."""
+    cuda: Any = torch.cuda
+    queued, tracked = list(cuda._queued_calls), dict(vars(cuda._lazy_seed_tracker))
+    calls = [entry[0] for entry in (*queued, *cuda._lazy_seed_tracker.get_calls()) if entry]
+
+    def undo() -> None:
+        if cuda.is_initialized():
+            for call in filter(_sets_a_generator, calls):
+                call()
+        else:
+            cuda._queued_calls[len(queued) :] = [
+                entry for entry in cuda._queued_calls[len(queued) :] if not _sets_a_generator(entry[0])
+            ]
+            vars(cuda._lazy_seed_tracker).update(tracked)
+
+    return undo
+
+
+def _sets_a_generator(call: object) -> bool:
+    return getattr(call, "__module__", None) == torch.cuda.random.__name__

@@ -1,0 +1,115 @@
+"""Follows the life of every storage in a rehearsed step."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+
+from elbowroom._torch.tensors import tensors_in
+
+# A phase or a layer's name, an operator, and how often the two have met before.
+Moment = tuple[str | None, object, int]
+
+
+@dataclasses.dataclass
+class Block:
+    size: int
+    # Whether the step allocated it, as against finding it there.
+    is_new: bool
+    # The layer that made it, until one saves it.
+    layer: str | None = None
+    is_saved: bool = False
+    is_weight: bool = False
+    # Whether its real bytes are the ones that the step would see.
+    is_known: bool = True
+    # The operator's result that it is, if it is new.
+    birth: Moment | None = None
+    watch: object = None
+
+
+class Ledger:
+    def __init__(self, stated_sizes: Mapping[Moment, int]) -> None:
+        """The results in `stated_sizes` count as that many bytes, whatever they have."""
+        self.blocks: dict[int, Block] = {}
+        self.new_bytes = 0
+        self.found_bytes = 0
+        # The layer that is running.
+        self.layer: str | None = None
+        # `new_bytes` at the height of each operator.
+        self.heights: dict[Moment, int] = {}
+        # The shape and the bytes of each new result. A workspace is one, with no dimensions.
+        self.results: dict[Moment, tuple[torch.Size, int]] = {}
+        self._stated_sizes = stated_sizes
+        self._meetings: collections.Counter[tuple[str | None, object]] = collections.Counter()
+        self._births: collections.Counter[tuple[str | None, object]] = collections.Counter()
+
+    def find(self, tensors: Iterable[torch.Tensor], is_weight: bool = False) -> int:
+        """Enters tensors that were there before the step. A slice of a data set counts as the slice. Returns bytes."""
+        views: dict[torch.UntypedStorage, dict[object, int]] = {}
+        for storage, tensor in _parts(tensors):
+            if id(storage) not in self.blocks:
+                views.setdefault(storage, {})[tensor.storage_offset(), tensor.shape, tensor.stride()] = tensor.nbytes
+        before = self.found_bytes
+        for storage, sizes in views.items():
+            size = max(*sizes.values(), min(sum(sizes.values()), storage.nbytes()))
+            self._enter(storage, Block(size, is_new=False, is_weight=is_weight))
+            self.found_bytes += size
+        return self.found_bytes - before
+
+    def make(self, operator: object, tensors: Iterable[torch.Tensor]) -> None:
+        """Enters an operator's results, which may be views of its arguments, or those grown in place."""
+        for storage, tensor in _parts(tensors):
+            if (block := self.blocks.get(id(storage))) is None:
+                self._births[self.layer, operator] += 1
+                birth = self.layer, operator, self._births[self.layer, operator]
+                self.results[birth] = tensor.shape, storage.nbytes()
+                block = self._enter(storage, Block(0, is_new=True, layer=self.layer, birth=birth))
+            if block.birth:
+                size = self._stated_sizes.get(block.birth, storage.nbytes())
+                self.new_bytes += size - block.size
+                block.size = size
+
+    def note_height(self, operator: object, workspace: int) -> None:
+        self._meetings[self.layer, operator] += 1
+        meeting = self._meetings[self.layer, operator]
+        if workspace:
+            birth = self.layer, (operator, "workspace"), meeting
+            self.results[birth] = torch.Size(), workspace
+            workspace = self._stated_sizes.get(birth, workspace)
+        self.heights[self.layer, operator, meeting] = self.new_bytes + workspace
+
+    def blocks_of(self, tensors: Iterable[torch.Tensor]) -> list[Block]:
+        storages = {id(storage) for storage, _ in _parts(tensors)}
+        return [self.blocks[storage] for storage in storages if storage in self.blocks]
+
+    def _enter(self, storage: torch.UntypedStorage, block: Block) -> Block:
+        # Torch keeps a storage's Python object for as long as the storage lives.
+        key, ledger = id(storage), weakref.ref(self)
+
+        def release(_: object) -> None:
+            if (this := ledger()) and (freed := this.blocks.pop(key)).is_new:
+                this.new_bytes -= freed.size
+
+        block.watch = weakref.ref(storage, release)
+        self.blocks[key] = block
+        return block
+
+
+def is_wrapper(kind: type[torch.Tensor]) -> bool:
+    """Whether such a tensor turns operators into others, on tensors that it holds."""
+    plain = (torch.Tensor.__torch_dispatch__, torch._subclasses.FakeTensor.__torch_dispatch__)
+    return kind.__torch_dispatch__ not in plain
+
+
+def _parts(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[torch.UntypedStorage, torch.Tensor]]:
+    for tensor in tensors:
+        if hasattr(tensor, "__tensor_flatten__"):
+            yield from _parts(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        elif tensor.is_sparse:
+            yield from _parts(tensors_in(tensor))
+        elif tensor.layout is torch.strided and not tensor.is_nested:
+            yield tensor.untyped_storage(), tensor

@@ -1,0 +1,168 @@
+"""Runs torch code so that its allocations are seen and its effects are not."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from elbowroom._rollback import Snapshot
+from elbowroom._rollback.search import Search
+from elbowroom._summary.raw_pointers import SavingExports
+from elbowroom._summary.storage_tracker import Ledger, Moment, is_wrapper
+from elbowroom._summary.workspaces import UNSIZED, widen, workspace
+from elbowroom._torch.tensors import tensors_in
+
+# Masks, positions and counters steer a model's control flow, and cost little to compute.
+_MOST_COMPUTED_BYTES = 2**20
+
+
+class Rehearsal(TorchDispatchMode):
+    """Enters each operator's results in a ledger.
+
+    When `is_dry`, an operator on weights or on anything large gives fake tensors, which have shapes and no memory.
+    Run it inside `snapshot.undoing`, which puts back all that `reachable` has found and all that operators overwrite.
+    """
+
+    def __init__(self, reachable: Search, is_dry: bool, stated_sizes: Mapping[Moment, int] | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.ledger = Ledger(stated_sizes or {})
+        self.snapshot = Snapshot(reachable, most_bytes=_MOST_COMPUTED_BYTES)
+        self.is_dry = is_dry
+        self.in_backward = False
+        self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        # A custom kernel must raise, not be launched on a null pointer.
+        self._fakes._allow_unsafe_data_ptr_access = False
+        self._own_leaves: set[int] = set()
+        self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+
+    def stand_in(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """A leaf on the same memory, with its own gradient and no hooks. A meta tensor's is a fake one on `device`."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if tensor.is_meta:
+                double = self._fake(tensor, device)
+            else:
+                double = tensor.clone() if tensor.is_inference() else tensor.data
+            if isinstance(tensor, torch.nn.Parameter):
+                double = torch.nn.Parameter(double, tensor.requires_grad)
+                vars(double).update(vars(tensor))
+            self._own_leaves.add(id(double))
+            return double.requires_grad_(tensor.requires_grad)
+
+    def forget_values(self, tensors: list[torch.Tensor]) -> None:
+        for block in self.ledger.blocks_of(tensors):
+            block.is_known = False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Afterwards, every leaf has its gradient back."""
+        log = logging.getLogger(fake_tensor.__name__)
+        was_disabled, log.disabled = log.disabled, True
+        try:
+            with torch.compiler.set_stance("force_eager"), SavingExports(self.snapshot), self:
+                yield
+        finally:
+            log.disabled = was_disabled
+            while self._gradients:
+                leaf, gradient = self._gradients.popitem()[1]
+                leaf.grad = gradient
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        if any(map(is_wrapper, types)):
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            tensors = list(tensors_in([args, kwargs]))
+            if func is torch.ops.aten.lift_fresh.default:
+                self.ledger.make(func, tensors)
+            self.ledger.find(tensors)
+            self._set_gradients_aside(tensors)
+            result = (self._run_dry if self.is_dry else self._run)(func, args, kwargs, tensors)
+            self.ledger.make(func, tensors_in(result))
+            # Autograd sums and scatters gradients in place, except under a dispatch mode.
+            if self.in_backward and func is torch.ops.aten.index_put.default:
+                self.ledger.note_height(func, max(workspace(func, args, result) - result.nbytes, 0))
+            elif not (self.in_backward and func is torch.ops.aten.add.Tensor):
+                self.ledger.note_height(func, workspace(func, args, result))
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any, _: list[torch.Tensor]) -> Any:
+        for tensor in _written(func, args, kwargs):
+            if not all(block.is_new for block in self.ledger.blocks_of([tensor])):
+                self.snapshot.save_values(tensor)
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, torch.Generator):
+                self.snapshot.save_generator(argument)
+        return func(*args, **kwargs)
+
+    def _run_dry(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+        if func.name() in UNSIZED:
+            raise NotImplementedError(f"only a real run shows what {func.name()} keeps")
+        real = [tensor for tensor in tensors if not isinstance(tensor, FakeTensor)]
+        all_real = len(real) == len(tensors)
+        if all_real and _only_reshapes(func):
+            return func(*args, **kwargs)
+        is_computable = all_real and _are_small(real) and all(block.is_known for block in self.ledger.blocks_of(real))
+        if is_computable and _needs_values(func, tensors):
+            return self._run(func, args, kwargs, tensors)
+        twins = {id(tensor): self._fake(tensor, tensor.device) for tensor in real}
+        fake_args, fake_kwargs = tree_map_only(torch.Tensor, lambda one: twins.get(id(one), one), (args, kwargs))
+        with self._fakes:
+            result = func(*fake_args, **fake_kwargs)
+        if is_computable and _are_small(list(tensors_in(result))):
+            return self._run(func, args, kwargs, tensors)
+        widen(func, args, result)
+        self.forget_values(_written(func, args, kwargs))
+        originals = {id(twins[id(tensor)]): tensor for tensor in real}
+        return tree_map_only(torch.Tensor, lambda one: originals.get(id(one), one), result)
+
+    def _fake(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        if tensor.layout is not torch.strided:
+            return self._fakes.from_tensor(tensor)
+        shape = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return FakeTensor(self._fakes, shape, device)
+
+    def _set_gradients_aside(self, tensors: list[torch.Tensor]) -> None:
+        """Backward also reaches leaves that have no stand-in, such as the parameters of a loss."""
+        for tensor in tensors:
+            if not (tensor.requires_grad and tensor.is_leaf) or isinstance(tensor, FakeTensor):
+                continue
+            is_new = id(tensor) in self._own_leaves or any(block.is_new for block in self.ledger.blocks_of([tensor]))
+            if not is_new and id(tensor) not in self._gradients:
+                self._gradients[id(tensor)] = tensor, tensor.grad
+                tensor.grad = None
+
+
+def _only_reshapes(func: Any) -> bool:
+    return bool(func.is_view or torch.Tag.inplace_view in func.tags or func is torch.ops.aten._unsafe_view.default)
+
+
+def _needs_values(func: Any, tensors: list[torch.Tensor]) -> bool:
+    if func is torch.ops.aten.index.Tensor:
+        return any(index.dtype is torch.bool for index in tensors[1:])
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+def _are_small(tensors: list[torch.Tensor]) -> bool:
+    return all(tensor.numel() * tensor.element_size() <= _MOST_COMPUTED_BYTES for tensor in tensors)
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    if _only_reshapes(func):
+        return []
+    # Batch normalisation updates its statistics without declaring it.
+    written = [
+        args[at] if at < len(args) else kwargs.get(argument.name)
+        for at, argument in enumerate(func._schema.arguments)
+        if argument.is_write or argument.name in ("running_mean", "running_var")
+    ]
+    return list(tensors_in(written))

@@ -1,0 +1,51 @@
+"""Tells elbowroom of each optimizer step, and in a plain run warns once if memory keeps growing."""
+
+import contextlib
+import functools
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from elbowroom import _native
+from elbowroom._process.stderr import say
+
+_watch: _native.GrowthWatch | None = None
+
+
+@functools.cache
+def follow_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def warn_of_growth() -> None:
+    global _watch
+    _watch = _native.GrowthWatch()
+
+
+def leave_warning_to_a_callback() -> None:
+    global _watch
+    _watch = None
+
+
+def _is_a_step() -> bool:
+    """An optimizer inside the backward pass steps once for each parameter."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1
+
+
+def _before_step(optimizer: object, *_: object) -> None:
+    if _is_a_step():
+        _native.note_optimizer(id(optimizer), True)
+
+
+def _after_step(optimizer: object, *_: object) -> None:
+    global _watch
+    if not _is_a_step():
+        return
+    _native.mark_step()
+    _native.note_optimizer(id(optimizer), False)
+    if _watch is not None:
+        with contextlib.suppress(Exception):  # A warning is never worth the job.
+            if warning := _watch.note_step():
+                _watch = None
+                say(warning)
