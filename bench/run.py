@@ -7,37 +7,37 @@ import sys
 # Lets libraries ask whether there is a GPU without starting CUDA, which would rule out fork.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
-import fitting
+import allocating
+import diagnostics
 import harness
 import loading
-import looking
 import notebook
-import predicting
-import reading
-import results
+import reports
+import same_results
 import spilling
 import streams
+import summary_and_tokens
 import torch
 
 SECTIONS = {
-    "traces": fitting.traces,
-    "workloads": fitting.workloads,
-    "allocate": fitting.allocate,
+    "traces": allocating.traces,
+    "workloads": allocating.workloads,
+    "allocate": allocating.allocate,
     "prefetcher": streams.prefetcher,
-    "startup": fitting.startup,
+    "startup": allocating.startup,
     "budgets": spilling.budgets,
     "peers": spilling.peers,
     "scenarios": spilling.scenarios,
-    "holders": looking.holders,
-    "origins": looking.origins,
-    "recording": looking.recording,
+    "holders": diagnostics.holders,
+    "origins": diagnostics.origins,
+    "recording": diagnostics.recording,
     "notebook": notebook.notebook,
     "loading": loading.loading,
-    "summary": predicting.summary,
-    "tokens": predicting.tokens,
-    "report": reading.report,
-    "snapshot": reading.snapshot,
-    "results": results.results,
+    "summary": summary_and_tokens.summary,
+    "tokens": summary_and_tokens.tokens,
+    "report": reports.report,
+    "snapshot": reports.snapshot,
+    "results": same_results.results,
 }
 WITHOUT_A_GPU = ("holders", "notebook", "loading", "tokens", "report", "snapshot")
 

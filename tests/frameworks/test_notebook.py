@@ -1,4 +1,4 @@
-"""`%load_ext elbowroom`, in IPython itself. tests/test_kernel.py uses a real kernel."""
+"""`%load_ext elbowroom`, in IPython itself. test_jupyter_kernel.py uses a real kernel."""
 
 from conftest import needs
 

@@ -18,7 +18,7 @@ CASES = [
 @pytest.mark.parametrize(("device", "first", "count"), CASES)
 def test_generated_programs_give_stocks_bits(shell, device, first, count):
     source = f"""
-    sys.path.append({str(ROOT / "tests")!r})
+    sys.path.append({str(ROOT / "tests/same_results")!r})
     import generated_programs
     gc.freeze()
     generated_programs.main(range({first}, {first + count}))

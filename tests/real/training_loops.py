@@ -1,11 +1,11 @@
-"""Small training programs. `python programs.py NAME...` prints a digest of each one's results."""
+"""Small training programs. `python training_loops.py NAME...` prints a digest of each one's results."""
 
 import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from real.common import DEVICE, ROWS, WIDTH, batch, mlp, show, train
+from common import DEVICE, ROWS, WIDTH, batch, mlp, show, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

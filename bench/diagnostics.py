@@ -11,7 +11,7 @@ from typing import Any
 
 import elbowroom
 import torch
-from fitting import in_turns
+from allocating import in_turns
 from harness import RECORDING, card, once, peak_live, table, verdict
 
 # The most that origins may add to a step, and the steps to time.

@@ -1,12 +1,11 @@
 """`leaks`, `measure`, and the warning of a plain run."""
 
 import json
-from pathlib import Path
 
 import pytest
-from conftest import needs
+from conftest import ROOT, needs
 
-CASES = Path(__file__).parent / "leaks"
+CASES = ROOT / "tests/leaks"
 EXPECTED = json.loads((CASES / "expected.json").read_text())
 
 
