@@ -11,11 +11,11 @@ def on_torch_import() -> None:
             return
         install_with(settings, settings.origins or None)
 
-        from elbowroom._process.exit_report import Reporter
-        from elbowroom._torch.optimizer_steps import warn_of_growth
+        from elbowroom._process.exit_report import ExitReport
+        from elbowroom._torch.optimizer_steps import start_growth_warning
 
-        Reporter(settings).start()
-        warn_of_growth()
+        ExitReport(settings).start()
+        start_growth_warning()
     except (ValueError, RuntimeError) as error:
         # Torch would bury any other exception under two tracebacks and the wrong remedy.
         raise SystemExit(f"elbowroom: {error}") from None

@@ -86,7 +86,7 @@ def adopt_cpu_tensors() -> None:
 
 
 @contextlib.contextmanager
-def noting_origins() -> Iterator[None]:
+def recording_origins() -> Iterator[None]:
     _native.set_origins(True)
     try:
         yield

@@ -11,9 +11,9 @@ from typing import Any
 import pytest
 
 from elbowroom import _native
-from elbowroom._api.leaks import STEPS, TOLERANCE, Search
+from elbowroom._api.leaks import STEPS, TOLERANCE, LeakCheck
 from elbowroom._api.measure import start_meter, stop_meter
-from elbowroom._install import install_to_watch, noting_origins
+from elbowroom._install import install_to_watch, recording_origins
 
 _FIGURES = pytest.StashKey[tuple[int, int]]()
 _USAGE = 'memory(limit="200MiB", check_leaks=True, steps=40, tolerance="1KiB")'
@@ -44,7 +44,7 @@ class _Check:
         self._undo_lengths: dict[int, int] = {}
         self._limit = None if limit is None else _native.parse_size("limit", str(limit))
         steps, tolerance = settings.get("steps", STEPS), settings.get("tolerance", TOLERANCE)
-        self._search = Search(steps, tolerance) if settings.get("check_leaks") else None
+        self._search = LeakCheck(steps, tolerance) if settings.get("check_leaks") else None
         self.is_empty = self._limit is None and self._search is None
 
     def wrap(self, body: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,7 +78,7 @@ class _Check:
             _native.suspend_relief(True)
             stack.callback(_native.suspend_relief, False)
             if self._limit is not None:
-                stack.enter_context(noting_origins())
+                stack.enter_context(recording_origins())
             yield stack.enter_context(self._search.watching()) if self._search else range(1)
         if self._search and self._search.result.leaking:
             self._problems.append(str(self._search.result))

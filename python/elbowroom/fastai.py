@@ -1,7 +1,7 @@
 """The callback for fastai."""
 
-from elbowroom._api.recover import needs_no_debugging
-from elbowroom._frameworks.epoch_monitor import COLUMN, Epochs, Guard
+from elbowroom._api.recover import is_out_of_memory_or_interrupt
+from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor, Guard
 from elbowroom._frameworks.fastai.learner import drop_fastai_batch
 from elbowroom._native import is_running
 from elbowroom._optional import needing
@@ -21,7 +21,7 @@ class MemoryCallback(Callback):  # type: ignore[misc]
     remove_on_fetch = True
 
     def __init__(self) -> None:
-        self._epochs = Epochs()
+        self._epochs = EpochMonitor()
 
     def before_fit(self) -> None:
         self._epochs.begin_fit()
@@ -50,5 +50,5 @@ class MemoryCallback(Callback):  # type: ignore[misc]
         if not isinstance(error, CancelEpochException | CancelFitException):
             Guard.remove(self.learn, "_do_epoch")
             self._epochs.fail(error)
-            if needs_no_debugging(error):
+            if is_out_of_memory_or_interrupt(error):
                 drop_fastai_batch(self.learn)

@@ -5,7 +5,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from elbowroom._frameworks.epoch_monitor import COLUMN, Epochs
+from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor
 from elbowroom._optional import needing
 
 __all__ = ["MemoryCallback"]
@@ -23,7 +23,7 @@ class MemoryCallback(_base()):  # type: ignore[misc]
     """Logs each epoch's peak, frees a failed or interrupted step, and warns of a leak."""
 
     def __init__(self) -> None:
-        self._epochs = Epochs()
+        self._epochs = EpochMonitor()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._epochs.begin_fit()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from elbowroom import _native
-from elbowroom._frameworks.epoch_monitor import COLUMN, Epochs, Guard
+from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor, Guard
 from elbowroom._optional import needing
 
 with needing("transformers", "elbowroom.transformers"):
@@ -18,7 +18,7 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
     """Logs each epoch's peak, frees a failed or interrupted step, and warns of a leak."""
 
     def __init__(self) -> None:
-        self._epochs = Epochs()
+        self._epochs = EpochMonitor()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epochs.begin_fit()

@@ -23,9 +23,11 @@ CASES = [
 
 @pytest.mark.parametrize(("device", "group"), CASES)
 def test_results_equal_stocks(shell, device, group):
-    source = (
-        f"sys.path.append({str(ROOT / 'tests/real')!r})\nimport training_loops as loops\nloops.main({group.split()})"
-    )
+    source = f"""
+    sys.path.append({str(ROOT / "tests/real")!r})
+    import training_loops
+    training_loops.main({group.split()})
+    """
     stock = shell.python(source).stdout
     for budget in [None, 72, 36] if device == "cpu" else [None, 300, 200]:
         flags = [f"--budget={budget}MiB"] if budget else []

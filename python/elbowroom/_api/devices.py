@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from elbowroom import _native
-from elbowroom._api.stats import follow_stock_allocator
+from elbowroom._api.stats import sync_stock_allocator
 from elbowroom._results import Record, Result
 
 TYPE_CHECKING = False
@@ -70,7 +70,7 @@ def devices() -> Devices:
 
     It is empty if there is no GPU or driver. It does not import torch or start CUDA.
     """
-    follow_stock_allocator()
+    sync_stock_allocator()
     return Devices(_native.survey_devices(sys.executable or ""))
 
 

@@ -41,6 +41,6 @@ def fit_batch(step: Callable[[int], object], *, largest: int = 2**24) -> int:
     if not isinstance(largest, int) or not 1 <= largest < 2**63:
         raise ValueError(f"largest is {largest!r}. Give a whole number from 1 up.")
     install()
-    from elbowroom._api.fit_batch_trials import Trials
+    from elbowroom._api.fit_batch_trials import BatchTrials
 
-    return Trials(step).search(largest)
+    return BatchTrials(step).search(largest)

@@ -10,26 +10,26 @@ from torch.amp.grad_scaler import GradScaler
 from elbowroom import _native
 from elbowroom._api.fit_batch import no_spill
 from elbowroom._api.recover import is_out_of_memory
-from elbowroom._frameworks.fastai.learner import forget_half_a_step
+from elbowroom._frameworks.fastai.learner import reset_grad_scaler
 from elbowroom._frameworks.optimizers import all_optimizers
-from elbowroom._rollback import Snapshot
-from elbowroom._rollback.search import Search
+from elbowroom._rollback import SavedState
+from elbowroom._rollback.search import StateSearch
 
 
-class Trials:
+class BatchTrials:
     """Optimizer state and lazy layers last from one trial to the next, since they take memory in every later step."""
 
     def __init__(self, step: Callable[[int], object]) -> None:
         gc.collect()
-        found = Search().add([step]).add_program()
-        self._step, self._snapshot = step, Snapshot(found)
+        found = StateSearch().add([step]).add_program()
+        self._step, self._saved_state = step, SavedState(found)
         self._optimizers = [optimizer for optimizer in all_optimizers() if found.has(optimizer)]
         self._scalers = [scaler for scaler in _native.instances(GradScaler) if found.has(scaler)]
         schedulers = filter(found.has, _native.instances(torch.optim.lr_scheduler.LRScheduler))
         self._schedules = [(vars(scheduler), dict(vars(scheduler))) for scheduler in schedulers]
 
     def search(self, largest: int) -> int:
-        best = self._snapshot.undoing(lambda: self._run(_native.BatchSearch(largest)))
+        best = self._saved_state.run_and_restore(lambda: self._run(_native.BatchSearch(largest)))
         _native.release_idle_pages()
         return best
 
@@ -59,9 +59,9 @@ class Trials:
                 del optimizer.state[key]
 
     def _prepare_next(self) -> None:
-        self._snapshot.drop_new_gradients()
+        self._saved_state.drop_new_gradients()
         for scaler in self._scalers:
-            forget_half_a_step(scaler)
+            reset_grad_scaler(scaler)
         # A schedule near its end would refuse further steps.
         for attributes, saved in self._schedules:
             attributes.update(saved)

@@ -6,8 +6,8 @@ import contextlib
 
 from elbowroom import _native
 from elbowroom._api.holders import Holder
-from elbowroom._api.stats import follow_stock_allocator
-from elbowroom._install import install_to_watch, noting_origins
+from elbowroom._api.stats import sync_stock_allocator
+from elbowroom._install import install_to_watch, recording_origins
 from elbowroom._results import Result
 
 TYPE_CHECKING = False
@@ -19,7 +19,7 @@ TOLERANCE = "1KiB"
 _FEWEST_STEPS = 4
 
 
-class Grower(Holder):
+class GrowingHolder(Holder):
     bytes_per_step: int
 
 
@@ -30,11 +30,11 @@ class Leaks(Result):
     live_bytes: list[int]
 
     @property
-    def holders(self) -> list[Grower]:
-        return [Grower(fields) for fields in self._fields["holders"]]
+    def holders(self) -> list[GrowingHolder]:
+        return [GrowingHolder(fields) for fields in self._fields["holders"]]
 
 
-class Search:
+class LeakCheck:
     """The loop of `leaks`, left to the caller so that a step may also be awaited."""
 
     def __init__(self, steps: int, tolerance: float | str) -> None:
@@ -47,12 +47,12 @@ class Search:
     def watching(self) -> Iterator[range]:
         install_to_watch()
         # Whether garbage piles up must not depend on when the collector happens to run.
-        with noting_origins(), _native.NoCollection():
+        with recording_origins(), _native.NoCollection():
             yield range(self._steps)
             self.result = Leaks(self._native.finish())
 
     def note_step(self) -> None:
-        follow_stock_allocator()
+        sync_stock_allocator()
         self._native.note_step()
 
 
@@ -70,7 +70,7 @@ def leaks(step: Callable[[], object], steps: int = STEPS, tolerance: float | str
         raise TypeError(
             f"step is {step!r}. Pass a plain function that runs one step, as in leaks(lambda: train(batch))."
         )
-    search = Search(steps, tolerance)
+    search = LeakCheck(steps, tolerance)
     with search.watching() as turns:
         for _ in turns:
             if inspect.iscoroutine(value := step()):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from elbowroom import _native
-from elbowroom._api.stats import follow_stock_allocator
+from elbowroom._api.stats import sync_stock_allocator
 from elbowroom._install import install_to_watch
 from elbowroom._results import Record, shown
 
@@ -72,7 +72,7 @@ class Measurement(Record):
     def _fields(self) -> dict[str, Any]:  # type: ignore[override]
         meter = self._open[-1] if self._open else self._last
         if self._open:
-            follow_stock_allocator()
+            sync_stock_allocator()
         readings = meter.read() if meter else {}
         figures = {name: {"net_bytes": net, "peak_bytes": peak} for name, (net, peak) in readings.items()}
         return figures.pop("", {"net_bytes": 0, "peak_bytes": 0}) | {"devices": figures}
@@ -94,13 +94,13 @@ class Measurement(Record):
 def start_meter(limit: int | None = None, code: object = None) -> _native.Meter:
     """Past `limit` it notes the holders, and keeps the frame that is running `code` so that they can be named."""
     install_to_watch()
-    follow_stock_allocator()
+    sync_stock_allocator()
     return _native.Meter(limit, code)
 
 
 def stop_meter(meter: _native.Meter) -> _native.Meter:
     try:
-        follow_stock_allocator()
+        sync_stock_allocator()
     finally:
         meter.stop()
     return meter

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import namedtuple
 
 from elbowroom import _native
-from elbowroom._api.stats import follow_stock_allocator
+from elbowroom._api.stats import sync_stock_allocator
 
 
 class Moved(namedtuple("Moved", "moved_bytes left_bytes reasons")):
@@ -49,17 +49,17 @@ def resume(*objects: object) -> Moved:
 
 def _blocks(objects: tuple[object, ...]) -> tuple[list[int] | None, int]:
     """elbowroom's blocks under the objects, and the bytes of theirs that it cannot move."""
-    from elbowroom._torch.tensors import HOLDERS, storages_in
+    from elbowroom._torch.tensors import SUPPORTED_TYPES, storages_in
 
     if not _native.is_installed():
         raise RuntimeError("elbowroom holds no tensors. Call elbowroom.install() before making them.")
     for value in objects:
-        if not isinstance(value, HOLDERS):
+        if not isinstance(value, SUPPORTED_TYPES):
             raise TypeError(
                 f"cannot move a {type(value).__name__}. Pass modules, optimizers, tensors or lists of them."
             )
     if not objects:
-        follow_stock_allocator()
+        sync_stock_allocator()
         return None, _native.foreign_bytes()
     storages = storages_in(objects)
     foreign = [

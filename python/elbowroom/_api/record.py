@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elbowroom import _native
-from elbowroom._api.stats import follow_stock_allocator
-from elbowroom._install import install, noting_origins
+from elbowroom._api.stats import sync_stock_allocator
+from elbowroom._install import install, recording_origins
 from elbowroom._process.ranks import current_rank, world_size
 from elbowroom._results import Result
 
@@ -22,8 +22,8 @@ def _expanded(path: _Path) -> Path:
 
 @contextlib.contextmanager
 def recording(path: Path, limit: object, rank: int | None, is_lazy: bool) -> Iterator[_native.Recorder]:
-    with noting_origins():
-        follow_stock_allocator()
+    with recording_origins():
+        sync_stock_allocator()
         command = shlex.join([os.path.basename(sys.executable), *sys.orig_argv[1:]]).encode(errors="replace").decode()
         size = None if rank is None else world_size()
         recorder = _native.Recorder(path, None if limit is None else str(limit), rank, size, command, is_lazy)

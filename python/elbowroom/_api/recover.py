@@ -25,7 +25,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(text, str) and any(words in text for words in _OUT_OF_MEMORY)
 
 
-def needs_no_debugging(error: BaseException) -> bool:
+def is_out_of_memory_or_interrupt(error: BaseException) -> bool:
     """Whether running out of memory, or an interrupt, is any part of the error."""
     related = _native.related_errors(error)
     return any(isinstance(part, KeyboardInterrupt | MemoryError) or is_out_of_memory(part) for part in related)

@@ -19,12 +19,12 @@ def stats() -> dict[str, Any]:
     import json
 
     _native.finish_collecting()
-    follow_stock_allocator()
+    sync_stock_allocator()
     figures: dict[str, Any] = json.loads(_native.summary_json())
     return figures
 
 
-def follow_stock_allocator() -> None:
+def sync_stock_allocator() -> None:
     """Counts the latest frees of tensors from before the install, which elbowroom hears of only when torch asks."""
     torch = sys.modules.get("torch")
     if torch is not None and _native.serves("cuda") and torch.cuda.is_initialized():

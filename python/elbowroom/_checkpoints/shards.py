@@ -63,7 +63,7 @@ def shard_of(tensor: Any) -> str | None:
     return " and ".join(parts) or None
 
 
-def shard_faults(name: str, own: torch.Tensor, saved: torch.Tensor) -> Iterator[str]:
+def shard_problems(name: str, own: torch.Tensor, saved: torch.Tensor) -> Iterator[str]:
     """`copy_` compares only the whole tensors' shapes."""
     if (theirs := shard_of(saved)) != (ours := shard_of(own)):
         yield f"{name} is {theirs or 'whole'} in the file and {ours or 'whole'} on this rank"

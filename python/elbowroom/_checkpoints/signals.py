@@ -85,7 +85,7 @@ class Signals:
 
 
 @contextlib.contextmanager
-def held_signals(*, fatal: bool = False) -> Iterator[Signals]:
+def delayed_signals(*, fatal: bool = False) -> Iterator[Signals]:
     """Handlers run when the block ends. With `fatal`, so does a signal without a handler that ends the process.
 
     Blocking the signals would not do: another thread would receive them, and Python would still run the handlers.

@@ -48,18 +48,18 @@ def tensors(value: object) -> Iterator[torch.Tensor]:
 
 
 def unreadable(value: object) -> list[str]:
-    """The faults of a part of the file that is needed, and so may hold no stand-in and no tensor without data."""
-    faults = set()
+    """The problems of a part of the file that is needed, and so may hold no stand-in and no tensor without data."""
+    problems = set()
     for leaf in leaves(value):
         kind = leaf if isinstance(leaf, type) else type(leaf)
         if issubclass(kind, Unread):
-            faults.add(
+            problems.add(
                 f"needs {kind.name}, which is not plain data; if you trust the file, allow it with "
                 "torch.serialization.add_safe_globals"
             )
         elif isinstance(leaf, torch.Tensor) and leaf.is_meta:
-            faults.add("was saved from the meta device, without data")
-    return sorted(faults)
+            problems.add("was saved from the meta device, without data")
+    return sorted(problems)
 
 
 def mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

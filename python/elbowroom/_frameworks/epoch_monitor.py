@@ -6,14 +6,14 @@ from typing import Any
 
 from elbowroom import _native
 from elbowroom._api.measure import start_meter, stop_meter
-from elbowroom._api.recover import needs_no_debugging, release
+from elbowroom._api.recover import is_out_of_memory_or_interrupt, release
 from elbowroom._install import install_to_watch
-from elbowroom._torch.optimizer_steps import leave_warning_to_a_callback
+from elbowroom._torch.optimizer_steps import stop_growth_warning
 
 COLUMN = "peak_memory_mib"
 
 
-class Epochs:
+class EpochMonitor:
     """Follows one fit. It has nothing to save, so it pickles as a new one."""
 
     def __init__(self) -> None:
@@ -22,11 +22,11 @@ class Epochs:
         self._watch: _native.GrowthWatch | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Epochs, ()
+        return EpochMonitor, ()
 
     def begin_fit(self) -> None:
         install_to_watch()
-        leave_warning_to_a_callback()
+        stop_growth_warning()
         self._watch = _native.GrowthWatch()
 
     def begin_epoch(self) -> None:
@@ -54,7 +54,7 @@ class Epochs:
 
     def fail(self, error: BaseException) -> None:
         self._meter = self._watch = None
-        if needs_no_debugging(error):
+        if is_out_of_memory_or_interrupt(error):
             release(error)
 
     def _warn(self, warning: str | None) -> None:

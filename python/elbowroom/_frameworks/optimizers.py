@@ -65,7 +65,7 @@ def clear_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
             del optimizer.state[key]
 
 
-def drop_half_made_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
+def drop_partial_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
     """A first step that failed may have made half of a parameter's state, and torch would take it for the whole."""
     names = [kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim")]
     if (last := next((_LAST_STATE[name] for name in names if name in _LAST_STATE), None)) is None:

@@ -15,8 +15,8 @@ from elbowroom import _native
 from elbowroom._api.holders import Holders
 from elbowroom._frameworks.detection import parts_of
 from elbowroom._frameworks.optimizers import all_optimizers, forget, parameter_lists
-from elbowroom._freeing.destroyed import hollow_out, is_destroyed
-from elbowroom._freeing.freed import Freed, live_bytes, report
+from elbowroom._freeing.destroyed import is_destroyed, mark_destroyed
+from elbowroom._freeing.freed import Freed, describe_freed, live_bytes
 from elbowroom._install import TorchBuild
 from elbowroom._torch.tensors import each_storage
 
@@ -31,7 +31,7 @@ def destroy(obj: object) -> Freed:
     optimizer's parameters are left alone, and so is a trainer's model if anything else refers to it.
     """
     if is_destroyed(obj):
-        return Freed(report(0, None, ["It was destroyed already."]))
+        return Freed(describe_freed(0, None, ["It was destroyed already."]))
     _native.load_inspector(TorchBuild())
     before = live_bytes()
     storages, model, parameters, notes = _take_apart(obj)
@@ -44,7 +44,7 @@ def destroy(obj: object) -> Freed:
     _empty_orphans([found for found in map(weakref.ref.__call__, parameters) if found is not None])
     # Walking takes a while on a large heap, and most often nothing is left to explain.
     left = [address for address, reference in storages.items() if reference() is not None]
-    return Freed(report(before - live_bytes(), Holders(_native.holders_of(left)) if left else None, notes))
+    return Freed(describe_freed(before - live_bytes(), Holders(_native.holders_of(left)) if left else None, notes))
 
 
 def _take_apart(obj: object) -> tuple[_Storages, Any, list[weakref.ref[nn.Parameter]], list[str]]:
@@ -64,8 +64,8 @@ def _take_apart(obj: object) -> tuple[_Storages, Any, list[weakref.ref[nn.Parame
     parameters = [weakref.ref(found) for module in modules[:1] for found in nn.Module.parameters(module)]
     if parts.framework == "module":
         _empty_tables(modules[0])
-    for shell in {id(found): found for found in (obj, *(parts.optimizers if parts.model is None else ()))}.values():
-        hollow_out(shell)
+    for part in {id(found): found for found in (obj, *(parts.optimizers if parts.model is None else ()))}.values():
+        mark_destroyed(part)
     return storages, weakref.ref(modules[0]) if modules else lambda: None, parameters, []
 
 

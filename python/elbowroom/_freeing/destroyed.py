@@ -26,7 +26,7 @@ class Destroyed:
         return f"<destroyed {self._destroyed}>"
 
 
-def hollow_out(obj: Any) -> None:
+def mark_destroyed(obj: Any) -> None:
     kind, attributes = type(obj), vars(obj)
     try:
         object.__setattr__(obj, "__class__", Destroyed)

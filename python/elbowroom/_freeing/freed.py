@@ -60,7 +60,7 @@ def reserved_bytes() -> int:
     return sum(map(torch.cuda.memory_reserved, gpus_in_use())) + (cpu.reserved_bytes if cpu else 0)
 
 
-def report(
+def describe_freed(
     freed: int, held: Holders | None, notes: list[str], *parts: str | list[list[str]], **fields: Any
 ) -> _native.Shown:
     rows = [] if held is None else sorted(held.holders + held.outside, key=lambda row: -row.live_bytes)

@@ -8,8 +8,8 @@ from torch import nn
 from elbowroom import _native
 from elbowroom._frameworks.detection import parts_of
 from elbowroom._frameworks.fastai.learner import drop_batch
-from elbowroom._frameworks.optimizers import all_optimizers, clear_state, drop_half_made_state, parameters_of
-from elbowroom._freeing.freed import Freed, has_cuda_graphs, live_bytes, report
+from elbowroom._frameworks.optimizers import all_optimizers, clear_state, drop_partial_state, parameters_of
+from elbowroom._freeing.freed import Freed, describe_freed, has_cuda_graphs, live_bytes
 from elbowroom._freeing.gradients import drop_gradients
 from elbowroom._freeing.graphs import GraphRelease
 
@@ -49,7 +49,7 @@ def purge(obj: object, keep_optimizer: bool = True) -> Freed:
     drop_batch(obj, parts.framework)
     drop_gradients(parameters, [found for optimizer in optimizers for found in parameters_of(optimizer)], is_captured)
     for optimizer in optimizers:
-        (drop_half_made_state if keep_optimizer else clear_state)(optimizer, parameters)
+        (drop_partial_state if keep_optimizer else clear_state)(optimizer, parameters)
     if has_failed:
         gc.collect()
     callbacks = list(vars(obj).get("cbs", ())) if parts.framework == "fastai" else []
@@ -61,4 +61,4 @@ def purge(obj: object, keep_optimizer: bool = True) -> Freed:
     notes = ["Gradients were zeroed and kept, since a CUDA graph may use them."] if is_captured else []
     if graphs.failure is not None:
         notes.append(f"Part of a graph stays in memory: {graphs.failure.strerror}.")
-    return Freed(report(before - live_bytes(), None, notes))
+    return Freed(describe_freed(before - live_bytes(), None, notes))

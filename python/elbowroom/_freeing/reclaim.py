@@ -8,11 +8,11 @@ from elbowroom import _native
 from elbowroom._api.holders import holders
 from elbowroom._freeing.freed import (
     Freed,
+    describe_freed,
     gpus_in_use,
     has_cuda_graphs,
     is_capturing,
     live_bytes,
-    report,
     reserved_bytes,
 )
 
@@ -50,7 +50,7 @@ def reclaim() -> Reclaimed:
         *([_native.size_text(size), name] for size, name in zip([*freed, returned], names, strict=True)),
     ]
     figures = dict(zip(["tracebacks_bytes", "garbage_bytes", "caches_bytes"], freed, strict=True))
-    return Reclaimed(report(sum(freed), holders(), notes, table, returned_bytes=returned, **figures))
+    return Reclaimed(describe_freed(sum(freed), holders(), notes, table, returned_bytes=returned, **figures))
 
 
 def _empty_library_caches() -> list[str]:

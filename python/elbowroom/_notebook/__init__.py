@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 from elbowroom import _native
-from elbowroom._install import adopt_cpu_tensors, install, noting_origins
+from elbowroom._install import adopt_cpu_tensors, install, recording_origins
 from elbowroom._notebook.cells import Cells
-from elbowroom._notebook.failed_cell import after_cell, rescue
+from elbowroom._notebook.failed_cell import after_cell, free_traceback
 from elbowroom._notebook.magic import Magic
 
 _loaded: dict[int, contextlib.ExitStack] = {}
@@ -20,8 +20,8 @@ def load_ipython_extension(shell: Any) -> None:
         adopt_cpu_tensors()
     cells = Cells(shell, is_quiet=settings is not None and settings.quiet)
     with contextlib.ExitStack() as undo:
-        undo.enter_context(noting_origins())
-        # The rescue comes first, so that a cell's line shows what is left after it.
+        undo.enter_context(recording_origins())
+        # The free_traceback comes first, so that a cell's line shows what is left after it.
         for event, callback in [
             ("pre_run_cell", cells.before),
             ("post_run_cell", after_cell),
@@ -35,7 +35,7 @@ def load_ipython_extension(shell: Any) -> None:
         undo.callback(cells.close)
         undo.callback(_native.release_when_needed, None)
         # Most people load the extension only after the error.
-        rescue(getattr(sys, "last_value", None))
+        free_traceback(getattr(sys, "last_value", None))
         _loaded[id(shell)] = undo.pop_all()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from elbowroom import _native
 from elbowroom._api.measure import stop_meter
-from elbowroom._api.stats import follow_stock_allocator
+from elbowroom._api.stats import sync_stock_allocator
 from elbowroom._native import size_text
 
 _NOTABLE = 2**17
@@ -40,7 +40,7 @@ class Cells:
         number = self._shell.displayhook.prompt_count
         code = getattr(info, "transformed_cell", None) or self._shell.transform_cell(info.raw_cell)
         _native.name_file(self._shell.compile.get_code_name(info.raw_cell, code, number), f"In[{number}]")
-        follow_stock_allocator()
+        sync_stock_allocator()
         live = {name: room.live_bytes for name, room in _native.rooms().items()}
         self._starts.append(_Start(number, live, _native.Meter(), _resident_bytes(), time.perf_counter()))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from elbowroom import _native
 from elbowroom._api.holders import Holder, Holders
-from elbowroom._api.recover import needs_no_debugging, release
+from elbowroom._api.recover import is_out_of_memory_or_interrupt, release
 from elbowroom._freeing.freed import live_bytes
 
 # Less than this is not worth a word.
@@ -14,13 +14,13 @@ _NOTABLE = 2**16
 
 
 def after_cell(result: Any) -> None:
-    rescue(getattr(result, "error_in_exec", None))
+    free_traceback(getattr(result, "error_in_exec", None))
 
 
-def rescue(error: BaseException | None) -> None:
+def free_traceback(error: BaseException | None) -> None:
     if error is None:
         return
-    if not needs_no_debugging(error):
+    if not is_out_of_memory_or_interrupt(error):
         _native.release_when_needed(_release_last_error)
         return
     before = live_bytes()

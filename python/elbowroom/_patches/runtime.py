@@ -18,7 +18,7 @@ def follow_torch() -> None:
     import torch
 
     from elbowroom._patches.raw_pointers import follow_exports
-    from elbowroom._torch.optimizer_steps import follow_optimizers
+    from elbowroom._torch.optimizer_steps import register_step_hooks
     from elbowroom._torch.review import review
     from elbowroom._torch.sharing import follow_sent_tensors
 
@@ -26,7 +26,7 @@ def follow_torch() -> None:
     run, current_task = autograd._engine_run_backward, torch._C._current_graph_task_id
     autograd._engine_run_backward = _native.ReviewedBackward(run, review, current_task)
     follow_exports()
-    follow_optimizers()
+    register_step_hooks()
     follow_sent_tensors()
     torch.OutOfMemoryError.__str__ = _with_whole_diagnosis  # type: ignore[method-assign, assignment]
     atexit.register(_native.prepare_for_exit)

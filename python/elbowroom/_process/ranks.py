@@ -39,7 +39,7 @@ def world_size() -> int | None:
     return int(size) if size.isdecimal() else None
 
 
-class Role:
+class ProcessRank:
     """Ranks may announce themselves late, so this is asked again at each report."""
 
     def __init__(self, *, forked: bool = False) -> None:
@@ -59,7 +59,7 @@ class Role:
             self._rank = rank
         return self._rank
 
-    def reports(self) -> bool:
+    def should_report(self) -> bool:
         return self.rank() is not None or not self._has_parent
 
 

@@ -15,7 +15,7 @@ from elbowroom._freeing.gradients import save_undecided
 from elbowroom._rollback.containers import Container, Contents
 from elbowroom._rollback.generators import save_default_generators, save_generator
 from elbowroom._rollback.interrupts import call_then
-from elbowroom._rollback.search import Search, gradient_of, holds_state
+from elbowroom._rollback.search import StateSearch, gradient_of, holds_state
 from elbowroom._rollback.tensors import SavedStorages, SavedTensor, storages_of
 
 _Result = TypeVar("_Result")
@@ -28,13 +28,13 @@ class _SavedContainer(NamedTuple):
     is_state: bool
 
 
-class Snapshot:
+class SavedState:
     """All that a search has found, and the default random generators. It takes no tensor memory.
 
     The values in a storage of more than `most_bytes` are saved only when `save_values` is called for it.
     """
 
-    def __init__(self, found: Search, most_bytes: float = float("inf")) -> None:
+    def __init__(self, found: StateSearch, most_bytes: float = float("inf")) -> None:
         self._storages, self._restore_undecided = SavedStorages(), save_undecided()
         with torch._C.DisableTorchFunction():
             self._generators = [*save_default_generators(), *map(save_generator, found.generators.values())]
@@ -61,7 +61,7 @@ class Snapshot:
     def save_generator(self, generator: torch.Generator) -> None:
         self._generators.append(save_generator(generator))
 
-    def undoing(self, work: Callable[[], _Result]) -> _Result:
+    def run_and_restore(self, work: Callable[[], _Result]) -> _Result:
         """Calls `work`, and restores the snapshot however that ends. The snapshot is then used up."""
         return call_then(work, self._restore)
 

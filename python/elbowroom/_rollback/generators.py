@@ -18,7 +18,9 @@ Undo = Callable[[], object]
 def generator_classes() -> tuple[type, ...]:
     """A `TokenStream`'s count of epochs is one too, since it decides the next shuffle."""
     numpys = (loaded_class("numpy.random", name) for name in ("RandomState", "Generator", "BitGenerator"))
-    return sum(numpys, (torch.Generator, random.Random, *loaded_class("elbowroom._tokens.epoch_counter", "Epochs")))
+    return sum(
+        numpys, (torch.Generator, random.Random, *loaded_class("elbowroom._tokens.epoch_counter", "EpochCounter"))
+    )
 
 
 def save_generator(generator: Any) -> Undo:
@@ -30,7 +32,7 @@ def save_generator(generator: Any) -> Undo:
         return lambda: None
     if isinstance(generator, random.Random):
         return functools.partial(generator.setstate, generator.getstate())
-    if isinstance(generator, loaded_class("elbowroom._tokens.epoch_counter", "Epochs")):
+    if isinstance(generator, loaded_class("elbowroom._tokens.epoch_counter", "EpochCounter")):
         return functools.partial(generator.set, generator.upcoming())  # type: ignore[attr-defined]
     if isinstance(generator, loaded_class("numpy.random", "RandomState")):
         return functools.partial(generator.set_state, generator.get_state(legacy=False))  # type: ignore[attr-defined]

@@ -68,7 +68,7 @@ def owner_classes() -> tuple[type, ...]:
     return nn.Module, *optimizer_classes(), torch.optim.lr_scheduler.LRScheduler, GradScaler
 
 
-class Search:
+class StateSearch:
     """Each finding comes with whether it is owned. Objects are judged by their types, which runs none of their code."""
 
     def __init__(self, *, only_owned: bool = False, skips_shared: bool = True) -> None:
@@ -83,7 +83,7 @@ class Search:
         self._waiting: list[tuple[Any, bool]] = []
         self._owners, self._generator_classes, self._trainers = owner_classes(), generator_classes(), trainer_classes()
 
-    def add(self, roots: Iterable[object], *, are_owned: bool = False) -> Search:
+    def add(self, roots: Iterable[object], *, are_owned: bool = False) -> StateSearch:
         self._push(roots, are_owned)
         with torch._C.DisableTorchFunction():
             while self._waiting:
@@ -93,12 +93,12 @@ class Search:
                     self._visit(value, is_owned)
         return self
 
-    def add_program(self) -> Search:
+    def add_program(self) -> StateSearch:
         """Adds every owner and generator in the process, except those that only other threads are seen to reach.
 
         A step may find its model in ways that no search can follow. But another thread's work must not be undone.
         """
-        others = Search(skips_shared=False).add(_variables_of_other_threads())
+        others = StateSearch(skips_shared=False).add(_variables_of_other_threads())
         everything = _instances((*self._owners, nn.Parameter, *self._generator_classes))
         return self.add(found for found in everything if not others.has(found))
 

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from elbowroom._summary.optimizer import Given, optimizer_bytes
-from elbowroom._summary.result import Summary, report
+from elbowroom._summary.result import Summary, make_summary
 from elbowroom._summary.scaling import MORE, batch_size, extrapolate
-from elbowroom._summary.step import Pass, Step, rehearse
+from elbowroom._summary.step import Step, StepMemory, trace_step
 from elbowroom._summary.substitutes import tensors_of
-from elbowroom._summary.tracing import Rehearsal
+from elbowroom._summary.tracing import TracingMode
 
 
 def summary(
@@ -44,29 +44,29 @@ def summary(
     default = step.device if torch.get_default_device().type == "meta" else contextlib.nullcontext()
     with default, torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        method, rehearsed = _predict(step)
+        method, traced = _predict(step)
         state = temporary = 0
-        if optimizer is not None and rehearsed.trained:
+        if optimizer is not None and traced.trained:
             try:
-                state, temporary = optimizer_bytes(step, optimizer, rehearsed.trained)
+                state, temporary = optimizer_bytes(step, optimizer, traced.trained)
             except Exception as error:
                 raise ValueError(
-                    f"summary could not step the optimizer on fake tensors: {_first_line(error)}. Pass one with "
+                    f"summary could not step the optimizer on fake tensors: {_first_line(error)}. StepMemory one with "
                     "similar state, such as optimizer=torch.optim.SGD, or optimizer=None to leave it out."
                 ) from error
-    return report(model, rehearsed, method, state, temporary)
+    return make_summary(model, traced, method, state, temporary)
 
 
-def _predict(step: Step) -> tuple[str, Pass]:
+def _predict(step: Step) -> tuple[str, StepMemory]:
     """By the cheapest method that the model allows. A fault in the model or the inputs is raised as it is."""
     try:
-        return "simulated", rehearse(step, is_dry=True)
+        return "simulated", trace_step(step, is_fake=True)
     except Exception as error:
         obstacle, first_failure = _first_line(error), _failure(error)
     if any(tensor.is_meta for tensor in (*step.model.parameters(), *tensors_of(step.batch))):
         raise ValueError(
             f"summary could not run the model on fake tensors ({obstacle}), and meta tensors have no values to run it "
-            "on. Pass a real model and real inputs."
+            "on. StepMemory a real model and real inputs."
         )
     if batch_size(step) > MORE:
         try:
@@ -77,8 +77,8 @@ def _predict(step: Step) -> tuple[str, Pass]:
             is_fault = _failure(error) == first_failure
         if is_fault:
             # Raises it with the true shapes. The whole batch might exhaust memory before it got that far.
-            return "simulated", rehearse(step, is_dry=True)
-    return "measured", rehearse(step, is_dry=False)
+            return "simulated", trace_step(step, is_fake=True)
+    return "measured", trace_step(step, is_fake=False)
 
 
 def _check(model: object, loss: object, target: object, optimizer: object) -> None:
@@ -89,7 +89,7 @@ def _check(model: object, loss: object, target: object, optimizer: object) -> No
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the model's output, not a {type(loss).__name__}.")
     if loss is None and target is not None:
-        raise TypeError("target is for the loss. Pass loss= too, such as torch.nn.functional.cross_entropy.")
+        raise TypeError("target is for the loss. StepMemory loss= too, such as torch.nn.functional.cross_entropy.")
     if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer) or callable(optimizer)):
         raise TypeError(
             f"optimizer must be a torch optimizer, a function from parameters to an optimizer, or None, not a "
@@ -98,13 +98,15 @@ def _check(model: object, loss: object, target: object, optimizer: object) -> No
     if isinstance(optimizer, torch.optim.Optimizer):
         stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if stepped.isdisjoint(map(id, model.parameters())):
-            raise ValueError("the optimizer's parameters are not the model's. Pass its own optimizer, or a class.")
+            raise ValueError(
+                "the optimizer's parameters are not the model's. StepMemory its own optimizer, or a class."
+            )
 
 
 def _failure(error: Exception) -> tuple[object, ...]:
     """Its type and the lines that led to the operator, which are the same on fake tensors and on real ones."""
     lines = [(frame.f_globals.get("__name__", ""), line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    callers = itertools.takewhile(lambda place: place[0] != Rehearsal.__module__, lines)
+    callers = itertools.takewhile(lambda place: place[0] != TracingMode.__module__, lines)
     return type(error), *(place for place in callers if not place[0].startswith("elbowroom."))
 
 

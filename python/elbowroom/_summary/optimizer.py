@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from elbowroom._rollback.search import Search
+from elbowroom._rollback.search import StateSearch
 from elbowroom._summary.step import Step
 from elbowroom._summary.substitutes import with_tensors
-from elbowroom._summary.tracing import Rehearsal
+from elbowroom._summary.tracing import TracingMode
 from elbowroom._torch.tensors import tensors_in
 
 Given = Optimizer | Callable[[list[Any]], Any]
@@ -21,35 +21,35 @@ Given = Optimizer | Callable[[list[Any]], Any]
 def optimizer_bytes(step: Step, given: Given, trained: dict[int, bool]) -> tuple[int, int]:
     """Its state, and the most that a later step takes on top of that."""
     # A wrapper such as Lookahead steps an optimizer that it holds, of which no copy is made.
-    rehearsal = Rehearsal(Search().add([given]), is_dry=True)
-    return rehearsal.snapshot.undoing(lambda: _run(step, rehearsal, given, trained))
+    tracing = TracingMode(StateSearch().add([given]), is_fake=True)
+    return tracing.saved_state.run_and_restore(lambda: _run(step, tracing, given, trained))
 
 
-def _run(step: Step, rehearsal: Rehearsal, given: Given, trained: dict[int, bool]) -> tuple[int, int]:
-    ledger = rehearsal.ledger
+def _run(step: Step, tracing: TracingMode, given: Given, trained: dict[int, bool]) -> tuple[int, int]:
+    tracker = tracing.tracker
     while isinstance(inner := getattr(given, "optimizer", None), Optimizer):
         given = inner
     parameters = [parameter for parameter in step.model.parameters() if parameter.requires_grad]
     if isinstance(given, Optimizer):
         parameters = [parameter for group in given.param_groups for parameter in group["params"]]
-    doubles = {id(parameter): rehearsal.stand_in(parameter, step.device) for parameter in parameters}
+    substitutes = {id(parameter): tracing.substitute(parameter, step.device) for parameter in parameters}
     # Step counters keep their values, which optimizers read.
-    unknown = [*doubles.values(), *(tensor for tensor in tensors_in(given) if tensor.dim())]
-    ledger.find(unknown)
-    rehearsal.forget_values(unknown)
-    with rehearsal.running(), torch.autocast(step.device.type, enabled=False):
-        for key in trained.keys() & doubles.keys():
-            doubles[key].grad = _gradient(doubles[key], is_sparse=trained[key])
-        gradient_bytes = ledger.new_bytes
-        optimizer = _copy(given, doubles) if isinstance(given, Optimizer) else given(list(doubles.values()))
+    unknown = [*substitutes.values(), *(tensor for tensor in tensors_in(given) if tensor.dim())]
+    tracker.find(unknown)
+    tracing.forget_values(unknown)
+    with tracing.running(), torch.autocast(step.device.type, enabled=False):
+        for key in trained.keys() & substitutes.keys():
+            substitutes[key].grad = _gradient(substitutes[key], is_sparse=trained[key])
+        gradient_bytes = tracker.new_bytes
+        optimizer = _copy(given, substitutes) if isinstance(given, Optimizer) else given(list(substitutes.values()))
         # Past the global step hooks, which would count these as steps of the program.
         method: Any = type(optimizer).step
         update = method.__wrapped__ if getattr(method, "hooked", False) else method
         update(optimizer)
-        kept = ledger.new_bytes
-        ledger.heights.clear()
+        kept = tracker.new_bytes
+        tracker.peaks.clear()
         update(optimizer)
-    return kept - gradient_bytes, max([kept, *ledger.heights.values()]) - kept
+    return kept - gradient_bytes, max([kept, *tracker.peaks.values()]) - kept
 
 
 def _gradient(parameter: torch.Tensor, is_sparse: bool) -> torch.Tensor:
@@ -60,11 +60,13 @@ def _gradient(parameter: torch.Tensor, is_sparse: bool) -> torch.Tensor:
     return torch.sparse_coo_tensor(no_rows, values, parameter.shape, check_invariants=False)
 
 
-def _copy(optimizer: Optimizer, doubles: dict[int, torch.Tensor]) -> Optimizer:
+def _copy(optimizer: Optimizer, substitutes: dict[int, torch.Tensor]) -> Optimizer:
     """With its settings and state, but not its hooks, nor the `step` that a scheduler puts on it."""
 
     def copied(value: Any) -> Any:
-        return with_tensors(value, lambda tensor: doubles[id(tensor)] if id(tensor) in doubles else tensor.clone())
+        return with_tensors(
+            value, lambda tensor: substitutes[id(tensor)] if id(tensor) in substitutes else tensor.clone()
+        )
 
     own = {name: value for name, value in vars(optimizer).items() if name != "step" and not name.endswith("_hooks")}
     state = {copied(parameter): copied(values) for parameter, values in own.pop("state").items()}

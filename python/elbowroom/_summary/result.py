@@ -9,7 +9,7 @@ from torch import nn
 from elbowroom._native import size_text
 from elbowroom._results import Record, Result, shown
 from elbowroom._summary.scaling import FEW, MORE
-from elbowroom._summary.step import LOSS, Pass
+from elbowroom._summary.step import LOSS, StepMemory
 
 _MOST_SHAPES_SHOWN = 3
 _REMARKS = {
@@ -49,18 +49,18 @@ class Summary(Result):
         return [Layer(fields) for fields in self._fields["layers"]]
 
 
-def report(model: nn.Module, rehearsed: Pass, method: str, state_bytes: int, update_bytes: int) -> Summary:
-    layers = _layers(model, rehearsed)
-    step_bytes = max([rehearsed.left_bytes + update_bytes, *rehearsed.heights.values()])
+def make_summary(model: nn.Module, traced: StepMemory, method: str, state_bytes: int, update_bytes: int) -> Summary:
+    layers = _layers(model, traced)
+    step_bytes = max([traced.left_bytes + update_bytes, *traced.peaks.values()])
     fields: dict[str, Any] = {
         "method": method,
-        "peak_bytes": rehearsed.weight_bytes + state_bytes + rehearsed.input_bytes + step_bytes,
+        "peak_bytes": traced.weight_bytes + state_bytes + traced.input_bytes + step_bytes,
         "step_bytes": step_bytes,
-        "weight_bytes": rehearsed.weight_bytes,
+        "weight_bytes": traced.weight_bytes,
         "optimizer_bytes": state_bytes,
-        "input_bytes": rehearsed.input_bytes,
-        "gradient_bytes": rehearsed.gradient_bytes,
-        "loss_bytes": rehearsed.saved.get(LOSS, 0),
+        "input_bytes": traced.input_bytes,
+        "gradient_bytes": traced.gradient_bytes,
+        "loss_bytes": traced.saved.get(LOSS, 0),
         **{key: sum(layer[key] for layer in layers) for key in ("saved_bytes", "parameters", "trainable_parameters")},
         "layers": layers,
     }
@@ -78,16 +78,16 @@ def report(model: nn.Module, rehearsed: Pass, method: str, state_bytes: int, upd
     )
 
 
-def _layers(model: nn.Module, rehearsed: Pass) -> list[dict[str, Any]]:
+def _layers(model: nn.Module, traced: StepMemory) -> list[dict[str, Any]]:
     """In the order of first calls. A module with children is listed only if it has parameters or memory of its own."""
     modules = dict(model.named_modules())
     layers, counted = [], set[int]()
-    for name in rehearsed.calls | modules:
-        module, calls, saved = modules[name], rehearsed.calls.get(name, 0), rehearsed.saved.get(name, 0)
+    for name in traced.calls | modules:
+        module, calls, saved = modules[name], traced.calls.get(name, 0), traced.saved.get(name, 0)
         own = [parameter for parameter in module.parameters(recurse=False) if id(parameter) not in counted]
         counted.update(map(id, own))
         if own or saved or (calls and next(module.children(), None) is None):
-            shapes = rehearsed.shapes.get(name, [])
+            shapes = traced.shapes.get(name, [])
             layers.append(
                 {
                     "name": name,

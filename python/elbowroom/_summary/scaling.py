@@ -6,8 +6,8 @@ import dataclasses
 
 import torch
 
-from elbowroom._summary.step import Pass, Step, rehearse
-from elbowroom._summary.storage_tracker import Moment
+from elbowroom._summary.step import Step, StepMemory, trace_step
+from elbowroom._summary.storage_tracker import OperatorCall
 from elbowroom._summary.substitutes import tensors_of, with_tensors
 
 # Batch normalisation refuses a single sample.
@@ -18,13 +18,13 @@ def batch_size(step: Step) -> int:
     return next((len(tensor) for tensor in tensors_of(step.batch) if tensor.dim()), 0)
 
 
-def extrapolate(step: Step) -> Pass:
-    """Each moment is scaled by itself, since the peak of a small batch lies elsewhere than that of a large one."""
+def extrapolate(step: Step) -> StepMemory:
+    """Each call is scaled by itself, since the peak of a small batch lies elsewhere than that of a large one."""
     size = batch_size(step)
-    few, more = (rehearse(_first_samples(step, count), is_dry=False) for count in (FEW, MORE))
+    few, more = (trace_step(_first_samples(step, count), is_fake=False) for count in (FEW, MORE))
     if full_sizes := _pairwise_sizes(few, more, size):
         # Counted whole in both passes, they come through the scaling as they are.
-        few, more = (rehearse(_first_samples(step, count), False, full_sizes) for count in (FEW, MORE))
+        few, more = (trace_step(_first_samples(step, count), False, full_sizes) for count in (FEW, MORE))
 
     def scaled(at_few: int, at_more: int) -> int:
         return at_more + max(at_more - at_few, 0) * (size - MORE) // (MORE - FEW)
@@ -35,15 +35,15 @@ def extrapolate(step: Step) -> Pass:
             return shapes
         return [list(map(scaled, *pair)) for pair in zip(smaller, shapes, strict=True)]
 
-    heights = {moment: scaled(few.heights.get(moment, height), height) for moment, height in more.heights.items()}
+    peaks = {call: scaled(few.peaks.get(call, peak), peak) for call, peak in more.peaks.items()}
     # A loop over the samples has moments that only the larger pass reaches.
-    heights[None, "peak", 0] = scaled(max(few.heights.values(), default=0), max(more.heights.values(), default=0))
+    peaks[None, "peak", 0] = scaled(max(few.peaks.values(), default=0), max(more.peaks.values(), default=0))
     return dataclasses.replace(
         more,
         input_bytes=scaled(few.input_bytes, more.input_bytes),
         left_bytes=scaled(few.left_bytes - few.gradient_bytes, more.left_bytes - more.gradient_bytes)
         + more.gradient_bytes,
-        heights=heights,
+        peaks=peaks,
         calls={name: scaled(few.calls.get(name, calls), calls) for name, calls in more.calls.items()},
         shapes={name: scaled_shapes(name, shapes) for name, shapes in more.shapes.items()},
         saved={name: scaled(few.saved.get(name, 0), saved) for name, saved in more.saved.items()},
@@ -51,21 +51,21 @@ def extrapolate(step: Step) -> Pass:
     )
 
 
-def _pairwise_sizes(few: Pass, more: Pass, size: int) -> dict[Moment, int]:
+def _pairwise_sizes(few: StepMemory, more: StepMemory, size: int) -> dict[OperatorCall, int]:
     """The bytes, at `size` samples, of results that set samples against each other, as a contrastive loss does."""
     # An operator that runs once for each sample has results that cannot be matched between the passes.
-    looping = {birth[:2] for birth in few.results.keys() ^ more.results.keys()}
-    pairs = {birth: (at, more.results[birth]) for birth, at in few.results.items() if birth[:2] not in looping}
-    powers = {birth: _batch_dimensions(small, large) for birth, ((small, _), (large, _)) in pairs.items()}
-    most_pairs = max((more.results[birth][0].numel() for birth, power in powers.items() if power > 1), default=0)
+    looping = {source[:2] for source in few.results.keys() ^ more.results.keys()}
+    pairs = {source: (at, more.results[source]) for source, at in few.results.items() if source[:2] not in looping}
+    powers = {source: _batch_dimensions(small, large) for source, ((small, _), (large, _)) in pairs.items()}
+    most_pairs = max((more.results[source][0].numel() for source, power in powers.items() if power > 1), default=0)
     sizes = {}
-    for birth, ((_, at_few), (shape, at_more)) in pairs.items():
+    for source, ((_, at_few), (shape, at_more)) in pairs.items():
         # What is flattened or picked from such a result shows only by its growth.
         if shape.numel() <= most_pairs and at_more >= 3 * at_few > 0:
             # A sample's share is a constant, plus a multiple of the number of its pairs, triples or more.
-            low, high, full = (count ** max(powers[birth] - 1, 1) for count in (FEW, MORE, size))
+            low, high, full = (count ** max(powers[source] - 1, 1) for count in (FEW, MORE, size))
             share = at_more / MORE + (at_more / MORE - at_few / FEW) * (full - high) / (high - low)
-            sizes[birth] = round(share * size)
+            sizes[source] = round(share * size)
     return sizes
 
 

@@ -1,4 +1,4 @@
-"""One forward and backward pass, rehearsed."""
+"""One forward and backward pass, traced."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from elbowroom._rollback.search import Search
-from elbowroom._summary.storage_tracker import Ledger, Moment
-from elbowroom._summary.substitutes import lend, tensors_of, with_tensors
-from elbowroom._summary.tracing import Rehearsal
+from elbowroom._rollback.search import StateSearch
+from elbowroom._summary.storage_tracker import OperatorCall, StorageTracker
+from elbowroom._summary.substitutes import substitute_tensors, tensors_of, with_tensors
+from elbowroom._summary.tracing import TracingMode
 
 # No layer has this name, since the dots in a layer's name stand between its parts.
 LOSS = ".loss"
@@ -31,14 +31,14 @@ class Step:
 
 
 @dataclasses.dataclass
-class Pass:
+class StepMemory:
     weight_bytes: int = 0
     input_bytes: int = 0
     gradient_bytes: int = 0
     # What the pass allocated and still holds when the optimizer steps.
     left_bytes: int = 0
-    heights: dict[Moment, int] = dataclasses.field(default_factory=dict)
-    results: dict[Moment, tuple[torch.Size, int]] = dataclasses.field(default_factory=dict)
+    peaks: dict[OperatorCall, int] = dataclasses.field(default_factory=dict)
+    results: dict[OperatorCall, tuple[torch.Size, int]] = dataclasses.field(default_factory=dict)
     # These three are by layer, and `calls` is in the order of first calls.
     calls: dict[str, int] = dataclasses.field(default_factory=dict)
     shapes: dict[str, list[list[int]]] = dataclasses.field(default_factory=dict)
@@ -47,62 +47,62 @@ class Pass:
     trained: dict[int, bool] = dataclasses.field(default_factory=dict)
 
 
-def rehearse(step: Step, is_dry: bool, stated_sizes: Mapping[Moment, int] | None = None) -> Pass:
+def trace_step(step: Step, is_fake: bool, stated_sizes: Mapping[OperatorCall, int] | None = None) -> StepMemory:
     global_hooks = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
-    reachable = Search().add([step.model, step.batch], are_owned=True).add([step.loss, *global_hooks])
-    rehearsal = Rehearsal(reachable, is_dry, stated_sizes)
-    return rehearsal.snapshot.undoing(lambda: _run(step, rehearsal, reachable))
+    reachable = StateSearch().add([step.model, step.batch], are_owned=True).add([step.loss, *global_hooks])
+    tracing = TracingMode(reachable, is_fake, stated_sizes)
+    return tracing.saved_state.run_and_restore(lambda: _run(step, tracing, reachable))
 
 
-def _run(step: Step, rehearsal: Rehearsal, reachable: Search) -> Pass:
-    result, model = Pass(), step.model
-    ledger = rehearsal.ledger
-    doubles: dict[int, torch.Tensor] = {}
+def _run(step: Step, tracing: TracingMode, reachable: StateSearch) -> StepMemory:
+    result, model = StepMemory(), step.model
+    tracker = tracing.tracker
+    substitutes: dict[int, torch.Tensor] = {}
 
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in doubles:
-            doubles[id(tensor)] = rehearsal.stand_in(tensor, step.device)
-        return doubles[id(tensor)]
+    def substitute(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in substitutes:
+            substitutes[id(tensor)] = tracing.substitute(tensor, step.device)
+        return substitutes[id(tensor)]
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
-        for block in ledger.blocks_of([kept := tensor.detach()]):
+        for block in tracker.blocks_of([kept := tensor.detach()]):
             if not block.is_saved:
-                block.is_saved, block.layer = True, ledger.layer
+                block.is_saved, block.layer = True, tracker.layer
         return kept
 
-    parameters = {id(parameter): stand_in(parameter) for parameter in model.parameters()}
-    result.weight_bytes = ledger.find([*parameters.values(), *map(stand_in, model.buffers())], is_weight=True)
-    rehearsal.forget_values(list(parameters.values()))
-    batch = inputs, keywords, targets = with_tensors(step.batch, stand_in)
-    ledger.find(tensors_of(batch))
+    parameters = {id(parameter): substitute(parameter) for parameter in model.parameters()}
+    result.weight_bytes = tracker.find([*parameters.values(), *map(substitute, model.buffers())], is_weight=True)
+    tracing.forget_values(list(parameters.values()))
+    batch = inputs, keywords, targets = with_tensors(step.batch, substitute)
+    tracker.find(tensors_of(batch))
     try:
         saving = torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
-        lend([model, step.loss if isinstance(step.loss, nn.Module) else None], reachable, stand_in)
-        with rehearsal.running(), saving:
+        substitute_tensors([model, step.loss if isinstance(step.loss, nn.Module) else None], reachable, substitute)
+        with tracing.running(), saving:
             # A model that is training already may have layers in evaluation mode on purpose.
             if not getattr(model, "training", True):
                 model.train()
-            with _following_layers(model, ledger, result):
+            with _tracking_layers(model, tracker, result):
                 output = model(*inputs, **keywords)
-            ledger.layer = LOSS
+            tracker.layer = LOSS
             loss = _checked((step.loss or _default_loss)(output, *targets))
             del output
             with _after_autocast(step.device):
-                for block in list(ledger.blocks.values()):
+                for block in list(tracker.blocks.values()):
                     if (block.is_saved or block.is_new) and not block.is_weight:
                         result.saved[block.layer] = result.saved.get(block.layer, 0) + block.size
-                ledger.layer, rehearsal.in_backward = None, True
+                tracker.layer, tracing.in_backward = None, True
                 if loss.requires_grad:
                     loss.backward()  # type: ignore[no-untyped-call]
             gradients = {key: one.grad for key, one in parameters.items() if one.grad is not None}
-            result.gradient_bytes = sum(block.size for block in ledger.blocks_of(gradients.values()))
-            result.left_bytes = ledger.new_bytes
+            result.gradient_bytes = sum(block.size for block in tracker.blocks_of(gradients.values()))
+            result.left_bytes = tracker.new_bytes
     finally:
         torch.clear_autocast_cache()
-        doubles.clear()
+        substitutes.clear()
     result.trained = {key: gradient.is_sparse for key, gradient in gradients.items()}
-    result.input_bytes = ledger.found_bytes - result.weight_bytes
-    result.heights, result.results = ledger.heights, ledger.results
+    result.input_bytes = tracker.found_bytes - result.weight_bytes
+    result.peaks, result.results = tracker.peaks, tracker.results
     return result
 
 
@@ -111,19 +111,19 @@ def _unpack(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _following_layers(model: nn.Module, ledger: Ledger, result: Pass) -> Iterator[None]:
+def _tracking_layers(model: nn.Module, tracker: StorageTracker, result: StepMemory) -> Iterator[None]:
     callers: list[str | None] = []
 
     def enter(name: str, *_: object) -> None:
-        callers.append(ledger.layer)
-        ledger.layer = name
+        callers.append(tracker.layer)
+        tracker.layer = name
         result.calls[name] = result.calls.get(name, 0) + 1
 
     def leave(name: str, _module: nn.Module, _inputs: object, output: object) -> None:
-        ledger.layer = callers.pop()
+        tracker.layer = callers.pop()
         result.shapes.setdefault(name, [list(tensor.shape) for tensor in tensors_of(output) if not tensor.is_nested])
 
-    ledger.layer = ""
+    tracker.layer = ""
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -147,7 +147,7 @@ def _default_loss(output: Any) -> torch.Tensor:
         return own if own.numel() == 1 else own.mean()
     outputs = [tensor for tensor in tensors_of(output) if tensor.requires_grad]
     if not tensors_of(output):
-        raise TypeError(f"the model returns a {type(output).__name__} with no tensor to train on. Pass loss=.")
+        raise TypeError(f"the model returns a {type(output).__name__} with no tensor to train on. StepMemory loss=.")
     losses = [tensor for tensor in outputs if tensor.dim() == 0] or map(_cross_entropy, outputs)
     return sum(losses, torch.zeros(()))
 

@@ -1,4 +1,4 @@
-"""Follows the life of every storage in a rehearsed step."""
+"""Follows the life of every storage in a traced step."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from elbowroom._torch.tensors import tensors_in
 
 # A phase or a layer's name, an operator, and how often the two have met before.
-Moment = tuple[str | None, object, int]
+OperatorCall = tuple[str | None, object, int]
 
 
 @dataclasses.dataclass
@@ -27,25 +27,25 @@ class Block:
     # Whether its real bytes are the ones that the step would see.
     is_known: bool = True
     # The operator's result that it is, if it is new.
-    birth: Moment | None = None
+    source: OperatorCall | None = None
     watch: object = None
 
 
-class Ledger:
-    def __init__(self, stated_sizes: Mapping[Moment, int]) -> None:
+class StorageTracker:
+    def __init__(self, stated_sizes: Mapping[OperatorCall, int]) -> None:
         """The results in `stated_sizes` count as that many bytes, whatever they have."""
         self.blocks: dict[int, Block] = {}
         self.new_bytes = 0
         self.found_bytes = 0
         # The layer that is running.
         self.layer: str | None = None
-        # `new_bytes` at the height of each operator.
-        self.heights: dict[Moment, int] = {}
+        # `new_bytes` at the peak of each operator.
+        self.peaks: dict[OperatorCall, int] = {}
         # The shape and the bytes of each new result. A workspace is one, with no dimensions.
-        self.results: dict[Moment, tuple[torch.Size, int]] = {}
+        self.results: dict[OperatorCall, tuple[torch.Size, int]] = {}
         self._stated_sizes = stated_sizes
-        self._meetings: collections.Counter[tuple[str | None, object]] = collections.Counter()
-        self._births: collections.Counter[tuple[str | None, object]] = collections.Counter()
+        self._call_counts: collections.Counter[tuple[str | None, object]] = collections.Counter()
+        self._result_counts: collections.Counter[tuple[str | None, object]] = collections.Counter()
 
     def find(self, tensors: Iterable[torch.Tensor], is_weight: bool = False) -> int:
         """Enters tensors that were there before the step. A slice of a data set counts as the slice. Returns bytes."""
@@ -64,23 +64,23 @@ class Ledger:
         """Enters an operator's results, which may be views of its arguments, or those grown in place."""
         for storage, tensor in _parts(tensors):
             if (block := self.blocks.get(id(storage))) is None:
-                self._births[self.layer, operator] += 1
-                birth = self.layer, operator, self._births[self.layer, operator]
-                self.results[birth] = tensor.shape, storage.nbytes()
-                block = self._enter(storage, Block(0, is_new=True, layer=self.layer, birth=birth))
-            if block.birth:
-                size = self._stated_sizes.get(block.birth, storage.nbytes())
+                self._result_counts[self.layer, operator] += 1
+                source = self.layer, operator, self._result_counts[self.layer, operator]
+                self.results[source] = tensor.shape, storage.nbytes()
+                block = self._enter(storage, Block(0, is_new=True, layer=self.layer, source=source))
+            if block.source:
+                size = self._stated_sizes.get(block.source, storage.nbytes())
                 self.new_bytes += size - block.size
                 block.size = size
 
-    def note_height(self, operator: object, workspace: int) -> None:
-        self._meetings[self.layer, operator] += 1
-        meeting = self._meetings[self.layer, operator]
+    def note_peak(self, operator: object, workspace: int) -> None:
+        self._call_counts[self.layer, operator] += 1
+        count = self._call_counts[self.layer, operator]
         if workspace:
-            birth = self.layer, (operator, "workspace"), meeting
-            self.results[birth] = torch.Size(), workspace
-            workspace = self._stated_sizes.get(birth, workspace)
-        self.heights[self.layer, operator, meeting] = self.new_bytes + workspace
+            source = self.layer, (operator, "workspace"), count
+            self.results[source] = torch.Size(), workspace
+            workspace = self._stated_sizes.get(source, workspace)
+        self.peaks[self.layer, operator, count] = self.new_bytes + workspace
 
     def blocks_of(self, tensors: Iterable[torch.Tensor]) -> list[Block]:
         storages = {id(storage) for storage, _ in _parts(tensors)}
@@ -88,10 +88,10 @@ class Ledger:
 
     def _enter(self, storage: torch.UntypedStorage, block: Block) -> Block:
         # Torch keeps a storage's Python object for as long as the storage lives.
-        key, ledger = id(storage), weakref.ref(self)
+        key, tracker = id(storage), weakref.ref(self)
 
         def release(_: object) -> None:
-            if (this := ledger()) and (freed := this.blocks.pop(key)).is_new:
+            if (this := tracker()) and (freed := this.blocks.pop(key)).is_new:
                 this.new_bytes -= freed.size
 
         block.watch = weakref.ref(storage, release)

@@ -13,23 +13,23 @@ import torch
 from torch import nn
 
 from elbowroom._rollback.containers import Container, Contents
-from elbowroom._rollback.search import Search, has_no_graph
+from elbowroom._rollback.search import StateSearch, has_no_graph
 
 Replace = Callable[[torch.Tensor], torch.Tensor]
 
 
-def lend(roots: list[object], reachable: Search, stand_in: Replace) -> None:
-    """Swaps in a stand-in for each tensor that the roots own. A snapshot of `reachable` undoes it.
+def substitute_tensors(roots: list[object], reachable: StateSearch, substitute: Replace) -> None:
+    """Swaps in a stand-in for each tensor that the roots own. A saved_state of `reachable` undoes it.
 
-    Any other tensor gets one only if it has a graph, which the rehearsal's backward pass would otherwise use up.
+    Any other tensor gets one only if it has a graph, which the tracing's backward pass would otherwise use up.
     """
-    owned = Search(only_owned=True).add(roots, are_owned=True).containers
+    owned = StateSearch(only_owned=True).add(roots, are_owned=True).containers
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if nn.parameter.is_lazy(tensor) else stand_in(tensor)
+        return tensor if nn.parameter.is_lazy(tensor) else substitute(tensor)
 
     def cut(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if has_no_graph(tensor) else stand_in(tensor)
+        return tensor if has_no_graph(tensor) else substitute(tensor)
 
     # A subclass such as DTensor keeps its parts in its attributes, and gets its stand-in as a whole.
     shared = {id(vars(tensor)) for tensor, _ in reachable.tensors.values()}

@@ -13,10 +13,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from elbowroom._rollback import Snapshot
-from elbowroom._rollback.search import Search
-from elbowroom._summary.raw_pointers import SavingExports
-from elbowroom._summary.storage_tracker import Ledger, Moment, is_wrapper
+from elbowroom._rollback import SavedState
+from elbowroom._rollback.search import StateSearch
+from elbowroom._summary.raw_pointers import SaveBeforeExport
+from elbowroom._summary.storage_tracker import OperatorCall, StorageTracker, is_wrapper
 from elbowroom._summary.workspaces import UNSIZED, widen, workspace
 from elbowroom._torch.tensors import tensors_in
 
@@ -24,18 +24,20 @@ from elbowroom._torch.tensors import tensors_in
 _MOST_COMPUTED_BYTES = 2**20
 
 
-class Rehearsal(TorchDispatchMode):
-    """Enters each operator's results in a ledger.
+class TracingMode(TorchDispatchMode):
+    """Enters each operator's results in a tracker.
 
-    When `is_dry`, an operator on weights or on anything large gives fake tensors, which have shapes and no memory.
-    Run it inside `snapshot.undoing`, which puts back all that `reachable` has found and all that operators overwrite.
+    When `is_fake`, an operator on weights or on anything large gives fake tensors, which have shapes and no memory.
+    Run it inside `saved_state.run_and_restore`, which restores what `reachable` found and what operators overwrite.
     """
 
-    def __init__(self, reachable: Search, is_dry: bool, stated_sizes: Mapping[Moment, int] | None = None) -> None:
+    def __init__(
+        self, reachable: StateSearch, is_fake: bool, stated_sizes: Mapping[OperatorCall, int] | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ledger = Ledger(stated_sizes or {})
-        self.snapshot = Snapshot(reachable, most_bytes=_MOST_COMPUTED_BYTES)
-        self.is_dry = is_dry
+        self.tracker = StorageTracker(stated_sizes or {})
+        self.saved_state = SavedState(reachable, most_bytes=_MOST_COMPUTED_BYTES)
+        self.is_fake = is_fake
         self.in_backward = False
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         # A custom kernel must raise, not be launched on a null pointer.
@@ -43,21 +45,21 @@ class Rehearsal(TorchDispatchMode):
         self._own_leaves: set[int] = set()
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
 
-    def stand_in(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    def substitute(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """A leaf on the same memory, with its own gradient and no hooks. A meta tensor's is a fake one on `device`."""
         with torch._C.DisableTorchFunctionSubclass():
             if tensor.is_meta:
-                double = self._fake(tensor, device)
+                result = self._fake(tensor, device)
             else:
-                double = tensor.clone() if tensor.is_inference() else tensor.data
+                result = tensor.clone() if tensor.is_inference() else tensor.data
             if isinstance(tensor, torch.nn.Parameter):
-                double = torch.nn.Parameter(double, tensor.requires_grad)
-                vars(double).update(vars(tensor))
-            self._own_leaves.add(id(double))
-            return double.requires_grad_(tensor.requires_grad)
+                result = torch.nn.Parameter(result, tensor.requires_grad)
+                vars(result).update(vars(tensor))
+            self._own_leaves.add(id(result))
+            return result.requires_grad_(tensor.requires_grad)
 
     def forget_values(self, tensors: list[torch.Tensor]) -> None:
-        for block in self.ledger.blocks_of(tensors):
+        for block in self.tracker.blocks_of(tensors):
             block.is_known = False
 
     @contextlib.contextmanager
@@ -66,7 +68,7 @@ class Rehearsal(TorchDispatchMode):
         log = logging.getLogger(fake_tensor.__name__)
         was_disabled, log.disabled = log.disabled, True
         try:
-            with torch.compiler.set_stance("force_eager"), SavingExports(self.snapshot), self:
+            with torch.compiler.set_stance("force_eager"), SaveBeforeExport(self.saved_state), self:
                 yield
         finally:
             log.disabled = was_disabled
@@ -83,35 +85,35 @@ class Rehearsal(TorchDispatchMode):
         with torch._C.DisableTorchFunctionSubclass():
             tensors = list(tensors_in([args, kwargs]))
             if func is torch.ops.aten.lift_fresh.default:
-                self.ledger.make(func, tensors)
-            self.ledger.find(tensors)
+                self.tracker.make(func, tensors)
+            self.tracker.find(tensors)
             self._set_gradients_aside(tensors)
-            result = (self._run_dry if self.is_dry else self._run)(func, args, kwargs, tensors)
-            self.ledger.make(func, tensors_in(result))
+            result = (self._run_fake if self.is_fake else self._run)(func, args, kwargs, tensors)
+            self.tracker.make(func, tensors_in(result))
             # Autograd sums and scatters gradients in place, except under a dispatch mode.
             if self.in_backward and func is torch.ops.aten.index_put.default:
-                self.ledger.note_height(func, max(workspace(func, args, result) - result.nbytes, 0))
+                self.tracker.note_peak(func, max(workspace(func, args, result) - result.nbytes, 0))
             elif not (self.in_backward and func is torch.ops.aten.add.Tensor):
-                self.ledger.note_height(func, workspace(func, args, result))
+                self.tracker.note_peak(func, workspace(func, args, result))
         return result
 
     def _run(self, func: Any, args: Any, kwargs: Any, _: list[torch.Tensor]) -> Any:
         for tensor in _written(func, args, kwargs):
-            if not all(block.is_new for block in self.ledger.blocks_of([tensor])):
-                self.snapshot.save_values(tensor)
+            if not all(block.is_new for block in self.tracker.blocks_of([tensor])):
+                self.saved_state.save_values(tensor)
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, torch.Generator):
-                self.snapshot.save_generator(argument)
+                self.saved_state.save_generator(argument)
         return func(*args, **kwargs)
 
-    def _run_dry(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+    def _run_fake(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
         if func.name() in UNSIZED:
             raise NotImplementedError(f"only a real run shows what {func.name()} keeps")
         real = [tensor for tensor in tensors if not isinstance(tensor, FakeTensor)]
         all_real = len(real) == len(tensors)
         if all_real and _only_reshapes(func):
             return func(*args, **kwargs)
-        is_computable = all_real and _are_small(real) and all(block.is_known for block in self.ledger.blocks_of(real))
+        is_computable = all_real and _are_small(real) and all(block.is_known for block in self.tracker.blocks_of(real))
         if is_computable and _needs_values(func, tensors):
             return self._run(func, args, kwargs, tensors)
         twins = {id(tensor): self._fake(tensor, tensor.device) for tensor in real}
@@ -136,7 +138,7 @@ class Rehearsal(TorchDispatchMode):
         for tensor in tensors:
             if not (tensor.requires_grad and tensor.is_leaf) or isinstance(tensor, FakeTensor):
                 continue
-            is_new = id(tensor) in self._own_leaves or any(block.is_new for block in self.ledger.blocks_of([tensor]))
+            is_new = id(tensor) in self._own_leaves or any(block.is_new for block in self.tracker.blocks_of([tensor]))
             if not is_new and id(tensor) not in self._gradients:
                 self._gradients[id(tensor)] = tensor, tensor.grad
                 tensor.grad = None

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from elbowroom import _native
 from elbowroom._optional import needing
-from elbowroom._tokens.epoch_counter import Epochs
+from elbowroom._tokens.epoch_counter import EpochCounter
 
 with needing("numpy", "TokenStream"):
     import numpy as np
@@ -38,7 +38,7 @@ class TokenStream(IterableDataset[Batch]):
         self._length, self._batch_size = _whole("length", length, 1), _whole("batch_size", batch_size, 1)
         self._seed = _whole("seed", seed, 0) if shuffle else None
         self._index = self._make_index()
-        self._epochs = Epochs()
+        self._epochs = EpochCounter()
 
     def __len__(self) -> int:
         return self._index.batches

@@ -32,7 +32,7 @@ def _file_in_memory() -> int:
     return descriptor
 
 
-class Epochs:
+class EpochCounter:
     def __init__(self, upcoming: int = 0, shared: Any = None) -> None:
         self._file: int = shared.detach() if shared else _file_in_memory()
         weakref.finalize(self, os.close, self._file)
@@ -69,8 +69,8 @@ class Epochs:
         """A process that is being started shares the file. Any other copy counts on by itself."""
         upcoming = self.upcoming()
         if multiprocessing.context.get_spawning_popen() is None:
-            return Epochs, (upcoming,)
-        return Epochs, (upcoming, multiprocessing.reduction.DupFd(self._file))
+            return EpochCounter, (upcoming,)
+        return EpochCounter, (upcoming, multiprocessing.reduction.DupFd(self._file))
 
     @contextlib.contextmanager
     def _count(self) -> Iterator[dict[str, Any]]:

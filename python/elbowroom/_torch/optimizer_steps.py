@@ -13,17 +13,17 @@ _watch: _native.GrowthWatch | None = None
 
 
 @functools.cache
-def follow_optimizers() -> None:
+def register_step_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
 
-def warn_of_growth() -> None:
+def start_growth_warning() -> None:
     global _watch
     _watch = _native.GrowthWatch()
 
 
-def leave_warning_to_a_callback() -> None:
+def stop_growth_warning() -> None:
     global _watch
     _watch = None
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-HOLDERS = (torch.Tensor, nn.Module, torch.optim.Optimizer, Mapping, list, tuple, set)
+SUPPORTED_TYPES = (torch.Tensor, nn.Module, torch.optim.Optimizer, Mapping, list, tuple, set)
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:

@@ -15,26 +15,26 @@ from torch import nn
 from elbowroom._checkpoints.state_names import State
 
 
-def rehearse(model: nn.Module, state: State) -> tuple[list[str], list[str]] | None:
+def dry_run_load(model: nn.Module, state: State) -> tuple[list[str], list[str]] | None:
     """The missing and the unexpected names, or None if loading fails in some other way."""
     trial = State(state)
     vars(trial).update(copy.deepcopy(vars(state)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That copying to the meta device does nothing.
         try:
-            keys = nn.Module.load_state_dict(_hollow(model), trial, strict=False)
+            keys = nn.Module.load_state_dict(_meta_copy(model), trial, strict=False)
         except Exception:  # The hooks are the user's.
             return None
     return keys.missing_keys, keys.unexpected_keys
 
 
-def _hollow(module: nn.Module) -> nn.Module:
+def _meta_copy(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
     fields = vars(twin)
     fields.update({name: copy.copy(it) if type(it) in (dict, list, set) else it for name, it in vars(module).items()})
     fields["_parameters"] = {name: _without_data(tensor) for name, tensor in module._parameters.items()}
     fields["_buffers"] = {name: _without_data(tensor) for name, tensor in module._buffers.items()}
-    fields["_modules"] = {name: None if child is None else _hollow(child) for name, child in module._modules.items()}
+    fields["_modules"] = {name: None if child is None else _meta_copy(child) for name, child in module._modules.items()}
     fields["set_extra_state"] = lambda _: None
     for hooks in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
         fields[hooks] = OrderedDict((key, _rebound(hook, module, twin)) for key, hook in getattr(module, hooks).items())

@@ -19,7 +19,7 @@ from elbowroom._checkpoints.reading.directories import read_directory
 from elbowroom._checkpoints.reading.files import Checkpoint, read
 from elbowroom._checkpoints.results import CheckpointError, Loaded, listed
 from elbowroom._checkpoints.shards import require_own_shards
-from elbowroom._checkpoints.signals import held_signals
+from elbowroom._checkpoints.signals import delayed_signals
 from elbowroom._checkpoints.trees import dotted, owned, tensors, unreadable
 from elbowroom._frameworks.detection import Parts, parts_of
 from elbowroom._patches.cpu_storages import uncounted_mappings
@@ -53,7 +53,7 @@ def load_into(obj: Any, given: object, key: object) -> Loaded:
     fillers = [OptimizerFiller(state, wrapper, drop_gradients) for state in states]
     watched = _watch([parameter.grad for parameter in parameters] + [it for one in fillers for it in one.present()])
     model_bytes = 0
-    with held_signals(), torch.no_grad():
+    with delayed_signals(), torch.no_grad():
         if weights:
             drop_gradients()
             with _noting(f"The model may hold only some of the weights in {path}. Load them again before you use it."):
@@ -142,7 +142,7 @@ def _matched(parts: Parts, checkpoint: Checkpoint, found: list[Any]) -> list[Opt
         states = [OptimizerState(optimizer, saved) for optimizer, (_, saved) in pairs]
     else:
         trials = [OptimizerState(parts.optimizers[0], saved) for _, saved in found]
-        states = [state for state in trials if not state.faults] or trials[:1]
+        states = [state for state in trials if not state.problems] or trials[:1]
         if len(states) > 1 or len(parts.optimizers) > 1:
             raise CheckpointError(
                 f"cannot tell which optimizer state in {checkpoint.path} is whose: it has {len(found)} "
@@ -165,15 +165,15 @@ def _schedules(obj: Any, parts: Parts, checkpoint: Checkpoint) -> list[tuple[Any
     if not schedulers or saved is None:
         return []
     saved = saved if isinstance(saved, list) else [saved]
-    if faults := list(_schedule_faults(schedulers, saved)):
+    if problems := list(_schedule_problems(schedulers, saved)):
         raise CheckpointError(
-            f"the scheduler state in {checkpoint.path} does not fit this Trainer: it {listed(faults)}. Nothing was "
+            f"the scheduler state in {checkpoint.path} does not fit this Trainer: it {listed(problems)}. Nothing was "
             "changed. Use the schedulers that it was saved with, or pass the model to load the weights alone."
         )
     return list(zip(schedulers, saved, strict=True))
 
 
-def _schedule_faults(schedulers: list[Any], saved: list[Any]) -> Iterator[str]:
+def _schedule_problems(schedulers: list[Any], saved: list[Any]) -> Iterator[str]:
     yield from unreadable(saved)
     if len(saved) != len(schedulers):
         yield f"has {len(saved)} schedulers, not {len(schedulers)}"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from elbowroom._checkpoints.results import CheckpointError, listed
-from elbowroom._checkpoints.shards import shard_faults
+from elbowroom._checkpoints.shards import shard_problems
 from elbowroom._checkpoints.trees import Route, mappings_in, unreadable
 
 # State with an element for each of the parameter's. Other state may be factored, flattened or quantised.
@@ -35,18 +35,18 @@ class OptimizerState:
         self._groups = groups_of(optimizer)
         self._parameters = [parameter for group in self._groups for parameter in group]
         try:
-            self.faults = list(self._faults())
+            self.problems = list(self._problems())
         except (AttributeError, KeyError, TypeError) as error:
-            self.faults = [f"its state is malformed ({type(error).__name__}: {error})"]
+            self.problems = [f"its state is malformed ({type(error).__name__}: {error})"]
 
     def require_fit(self, path: object, remedy: str) -> None:
-        if self.faults:
+        if self.problems:
             raise CheckpointError(
                 f"the optimizer state in {path} does not fit this {type(self.optimizer).__name__}: "
-                f"{listed(self.faults, 3)}. Nothing was changed. {remedy}"
+                f"{listed(self.problems, 3)}. Nothing was changed. {remedy}"
             )
 
-    def _faults(self) -> Iterator[str]:
+    def _problems(self) -> Iterator[str]:
         saved = self.saved
         if ("param_groups" in saved) != self._is_torch:
             yield f"it is that of a {'fastai' if self._is_torch else 'torch'} optimizer"
@@ -75,10 +75,10 @@ class OptimizerState:
         if lacking := sorted({name for group in settings for name in needed - group.keys()}):
             yield f"it lacks {listed(lacking)}, so it is from another kind of optimizer"
         for number, (parameter, state) in enumerate(zip(self._parameters, states, strict=True)):
-            yield from self._shape_faults(number, parameter, state)
-        yield from (f"it {fault}" for fault in unreadable(saved))
+            yield from self._shape_problems(number, parameter, state)
+        yield from (f"it {problem}" for problem in unreadable(saved))
 
-    def _shape_faults(self, number: int, parameter: torch.Tensor, state: Mapping[str, Any]) -> Iterator[str]:
+    def _shape_problems(self, number: int, parameter: torch.Tensor, state: Mapping[str, Any]) -> Iterator[str]:
         if torch.nn.parameter.is_lazy(parameter):
             return
         present = self.optimizer.state.get(parameter, {})
@@ -89,4 +89,4 @@ class OptimizerState:
             if isinstance(like, torch.Tensor) and value.shape != like.shape:
                 yield f"{name} of parameter {number} has shape {list(value.shape)}, not {list(like.shape)}"
             elif value.ndim and value.shape == parameter.shape:
-                yield from shard_faults(f"{name} of parameter {number}", parameter, value)
+                yield from shard_problems(f"{name} of parameter {number}", parameter, value)

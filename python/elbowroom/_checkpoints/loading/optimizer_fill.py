@@ -36,13 +36,13 @@ class OptimizerFiller:
         """The old state is dropped as late as possible. After that, a failure finishes the load before it is raised."""
         try:
             self._fill_torch() if self._is_torch else self._fill_fastai()
-            self._leave_file()
+            self._copy_out_of_file()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the part of the new state that was copied.
             if self._has_lost_state and not self._optimizer.state:
                 self._refill()
             with contextlib.suppress(Exception):  # Without memory for a copy, the file's tensors are still right.
-                self._leave_file()
+                self._copy_out_of_file()
             raise
 
     def _drop(self) -> None:
@@ -114,7 +114,7 @@ class OptimizerFiller:
         groups = [{**new, "params": old["params"]} for new, old in zip(saved, own, strict=True)]
         self._optimizer.__setstate__({"state": state, "param_groups": groups})
 
-    def _leave_file(self) -> None:
+    def _copy_out_of_file(self) -> None:
         """Copies the tensors that are still views of the mapped file, which may be overwritten at any time."""
 
         def own_copy(tensor: torch.Tensor) -> torch.Tensor:

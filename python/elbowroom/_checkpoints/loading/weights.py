@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from elbowroom._checkpoints.loading.dry_run import rehearse
+from elbowroom._checkpoints.loading.dry_run import dry_run_load
 from elbowroom._checkpoints.loading.state_choice import find_state
 from elbowroom._checkpoints.reading.files import Checkpoint
 from elbowroom._checkpoints.results import CheckpointError, listed
-from elbowroom._checkpoints.shards import shard_faults
+from elbowroom._checkpoints.shards import shard_problems
 from elbowroom._checkpoints.state_names import State, add_tied, renamed, view_of
 from elbowroom._checkpoints.trees import owned, tensors, unreadable
 from elbowroom._frameworks.transformers import models as pretrained
@@ -25,20 +25,20 @@ class Weights:
     ) -> None:
         self._model = model
         own = model.state_dict()
-        if hollow := [name for name, value in own.items() if isinstance(value, torch.Tensor) and value.is_meta]:
+        if on_meta := [name for name, value in own.items() if isinstance(value, torch.Tensor) and value.is_meta]:
             raise CheckpointError(
-                f"the model has no memory to fill: {listed(hollow)} on the meta device. Build it on a real device, or "
+                f"the model has no memory to fill: {listed(on_meta)} on the meta device. Build it on a real device, or "
                 "call model.to_empty(device=...) and tie its shared weights again."
             )
         self._state, optional = _state_for(model, own, checkpoint, key)
-        faults, is_rehearsed = _faults(model, own, self._state, optional)
-        if faults:
+        problems, had_dry_run = _problems(model, own, self._state, optional)
+        if problems:
             raise CheckpointError(
                 f"{checkpoint.path} does not fit this {type(model).__name__}, which is unchanged.\n  "
-                + "\n  ".join(faults)
+                + "\n  ".join(problems)
                 + "\nBuild the model as it was when saved. To load a part of the file, name it with key=."
             )
-        if is_rehearsed:  # A hook may have changed the tensors in place, and must not do so twice.
+        if had_dry_run:  # A hook may have changed the tensors in place, and must not do so twice.
             self._state, _ = _state_for(model, own, read_again(), key)
         self._complete = not optional
 
@@ -53,7 +53,7 @@ class Weights:
             # Straight from the mapped file, so a copy needs a temporary only to convert its type or layout.
             model.load_state_dict(state) if self._complete else model.load_state_dict(state, strict=False)
         finally:
-            _leave_file(model, state)
+            _copy_out_of_file(model, state)
         return size
 
 
@@ -79,38 +79,38 @@ def _translated(state: State, model: nn.Module, checkpoint: Checkpoint) -> tuple
     return pretrained.from_pretrained(state, model) if pretrained.is_pretrained(model) else None
 
 
-def _faults(model: nn.Module, own: Mapping[str, Any], state: State, optional: set[str]) -> tuple[list[str], bool]:
+def _problems(model: nn.Module, own: Mapping[str, Any], state: State, optional: set[str]) -> tuple[list[str], bool]:
     """What does not fit, and whether the model's load hooks had to be asked."""
     missing = [name for name in own if name not in state and name not in optional]
     unexpected = [name for name in state if name not in own]
     pairs = [(name, own[name], saved) for name, saved in state.items() if isinstance(own.get(name), torch.Tensor)]
     pairs = [pair for pair in pairs if not pair[0].endswith("_extra_state")]
-    reshaped = [fault for pair in pairs for fault in _shape_faults(*pair)]
+    reshaped = [problem for pair in pairs for problem in _shape_problems(*pair)]
     differs = bool(missing or unexpected or reshaped)
-    if differs and (outcome := rehearse(model, state)):
+    if differs and (outcome := dry_run_load(model, state)):
         (missing, unexpected), reshaped = outcome, []
     missing = [name for name in missing if name not in optional]
     kinds = {
         "Missing from the file": missing,
         "Not in the model": unexpected,
-        "Different": reshaped + [fault for pair in pairs for fault in _copy_faults(*pair)],
+        "Different": reshaped + [problem for pair in pairs for problem in _copy_problems(*pair)],
         "The file": unreadable(state),
     }
     return [f"{kind}: {listed(items)}" for kind, items in kinds.items() if items], differs
 
 
-def _shape_faults(name: str, own: torch.Tensor, saved: object) -> Iterator[str]:
+def _shape_problems(name: str, own: torch.Tensor, saved: object) -> Iterator[str]:
     if not isinstance(saved, torch.Tensor) or nn.parameter.is_lazy(saved):
         yield f"{name} is not a tensor in the file"
     elif not nn.parameter.is_lazy(own) and saved.shape != own.shape:
         yield f"{name} has shape {list(saved.shape)} in the file and {list(own.shape)} in the model"
 
 
-def _copy_faults(name: str, own: torch.Tensor, saved: object) -> Iterator[str]:
+def _copy_problems(name: str, own: torch.Tensor, saved: object) -> Iterator[str]:
     """What `copy_` would refuse halfway through the model, or lose."""
     if not isinstance(saved, torch.Tensor) or nn.parameter.is_lazy(own):
         return
-    yield from shard_faults(name, own, saved)
+    yield from shard_problems(name, own, saved)
     if saved.layout != own.layout:
         yield f"{name} is {saved.layout} in the file and {own.layout} in the model"
     elif saved.is_quantized != own.is_quantized or (saved.is_complex() and not own.is_complex()):
@@ -124,7 +124,7 @@ def _strides(tensor: torch.Tensor) -> Iterator[tuple[int, bool]]:
     return ((stride, size > 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
-def _leave_file(model: nn.Module, state: State) -> None:
+def _copy_out_of_file(model: nn.Module, state: State) -> None:
     """A module that loads in its own way may have kept the file's tensor instead of copying it."""
     plain = nn.Module._load_from_state_dict
     if all(type(it)._load_from_state_dict is plain and not it._load_state_dict_pre_hooks for it in model.modules()):

@@ -8,7 +8,7 @@ from elbowroom._checkpoints.loading.state_choice import names_a_copy
 from elbowroom._checkpoints.reading.files import Checkpoint, read
 from elbowroom._checkpoints.results import CheckpointError, listed
 from elbowroom._checkpoints.writing import drafts
-from elbowroom._checkpoints.writing.directory_switch import Switch, files_in
+from elbowroom._checkpoints.writing.directory_switch import DirectorySwitch, files_in
 from elbowroom._frameworks.detection import Parts
 from elbowroom._frameworks.transformers.layout import ADAPTER_FILES, MODEL_FILES, first_present
 from elbowroom._frameworks.transformers.models import is_adapted
@@ -29,7 +29,9 @@ def read_directory(parts: Parts, directory: Path) -> Checkpoint:
 
 def _whole_checkpoint(directory: Path) -> Path:
     """On a file system without links, a save that was killed may have left the weights in its draft."""
-    for side in filter(None, (Switch(draft, directory).whole_side() for draft in drafts.drafts_of(directory, "."))):
+    for side in filter(
+        None, (DirectorySwitch(draft, directory).whole_side() for draft in drafts.drafts_of(directory, "."))
+    ):
         for name, kind in itertools.product(files_in(side), (MODEL_FILES, ADAPTER_FILES)):
             if name.name in kind and not first_present(directory / name.parent, kind):
                 return side

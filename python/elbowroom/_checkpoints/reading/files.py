@@ -76,8 +76,8 @@ def read_file(path: Path, verify: bool = True) -> Checkpoint:
             return Checkpoint(path, *read_legacy(path), versions)
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the checkpoint itself. Run `git lfs pull`.")
-    fault = "is neither a torch.save nor a safetensors file" if start else "is empty"
-    raise CheckpointError(f"{path} {fault}. {_REMEDY}")
+    problem = "is neither a torch.save nor a safetensors file" if start else "is empty"
+    raise CheckpointError(f"{path} {problem}. {_REMEDY}")
 
 
 @contextlib.contextmanager

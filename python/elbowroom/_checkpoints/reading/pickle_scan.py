@@ -10,7 +10,7 @@ Use = Literal["object", "dict", "list", "tensor"]
 
 
 @dataclasses.dataclass
-class Survey:
+class PickleScan:
     uses: dict[str, Use] = dataclasses.field(default_factory=dict)  # By `module.name`.
     storages: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)  # Each key's class and length.
 
@@ -42,25 +42,25 @@ class _Probe(dict[Any, Any]):
         self.uses[self.name] = "list"
 
 
-class _Surveyor(pickle.Unpickler):
-    survey: Survey
+class _Scanner(pickle.Unpickler):
+    scan: PickleScan
 
     def find_class(self, module: str, name: str) -> type:
         # Protocol 2 spells names as Python 2 did.
         module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
-        self.survey.uses.setdefault(f"{module}.{name}", "object")
-        return type("Probe", (_Probe,), {"name": f"{module}.{name}", "uses": self.survey.uses})
+        self.scan.uses.setdefault(f"{module}.{name}", "object")
+        return type("Probe", (_Probe,), {"name": f"{module}.{name}", "uses": self.scan.uses})
 
     def persistent_load(self, saved: Any) -> object:
         if saved[0] != "storage":
             return saved[1]  # A module's class, in the format from before torch 1.6.
         _, kind, key, _, length, *_ = saved
-        self.survey.storages[key] = (kind.name, length)
+        self.scan.storages[key] = (kind.name, length)
         return None
 
 
-def survey_pickle(file: IO[bytes], survey: Survey) -> Any:
-    """Adds the next pickle in `file` to `survey`. Only the plain data in what it returns means anything."""
-    surveyor = _Surveyor(file, encoding="utf-8")
-    surveyor.survey = survey
-    return surveyor.load()
+def scan_pickle(file: IO[bytes], scan: PickleScan) -> Any:
+    """Adds the next pickle in `file` to `scan`. Only the plain data in what it returns means anything."""
+    scanner = _Scanner(file, encoding="utf-8")
+    scanner.scan = scan
+    return scanner.load()

@@ -64,7 +64,7 @@ _READ_AS_DATA: dict[str, Any] = {
 }
 
 
-def stand_ins(uses: dict[str, Use], path: str) -> tuple[list[Any], list[str]]:
+def placeholders(uses: dict[str, Use], path: str) -> tuple[list[Any], list[str]]:
     """What to give `safe_globals`, and the names whose objects will be `Unread`."""
     hostile = [name for name in uses if name in _HOSTILE_NAMES or name.partition(".")[0] in _HOSTILE_MODULES]
     if hostile:
@@ -76,7 +76,7 @@ def stand_ins(uses: dict[str, Use], path: str) -> tuple[list[Any], list[str]]:
     allowed = unpickler._get_allowed_globals().keys() | unpickler._get_user_allowed_globals().keys()
     found = {name: _READ_AS_DATA.get(name) or _inert(name, use) for name, use in uses.items() if name not in allowed}
     unread = [name for name in found if name not in _READ_AS_DATA and uses[name] == "object"]
-    return [Unread, *((stand_in, name) for name, stand_in in found.items())], sorted(unread)
+    return [Unread, *((placeholder, name) for name, placeholder in found.items())], sorted(unread)
 
 
 def _inert(name: str, use: Use) -> type:

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from elbowroom._checkpoints.reading import checksums
-from elbowroom._checkpoints.reading.pickle_scan import Survey, survey_pickle
-from elbowroom._checkpoints.reading.placeholders import stand_ins
+from elbowroom._checkpoints.reading.pickle_scan import PickleScan, scan_pickle
+from elbowroom._checkpoints.reading.placeholders import placeholders
 from elbowroom._checkpoints.results import CheckpointError
 
 
 def read_zip(path: Path, verify: bool) -> tuple[Any, list[str]]:
     """The contents, and the classes left unread."""
-    survey = Survey()
+    scan = PickleScan()
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         records = _records(archive)
         if "constants.pkl" in records:
@@ -29,13 +29,13 @@ def read_zip(path: Path, verify: bool) -> tuple[Any, list[str]]:
             checksums.verify(archive, file)
         pickled = _pickle_in(archive)
     _check_protocol(pickled, path)
-    survey_pickle(io.BytesIO(pickled), survey)
+    scan_pickle(io.BytesIO(pickled), scan)
     # With mmap, torch takes the pickle's word for each length, and would read on into the next record.
-    for key, size in _storage_bytes(survey).items():
+    for key, size in _storage_bytes(scan).items():
         if f"data/{key}" not in records or records[f"data/{key}"].file_size < size:
             raise EOFError(f"the data of storage {key} is missing or short")
     compressed = any(record.compress_type != zipfile.ZIP_STORED for record in records.values())
-    allowed, unread = stand_ins(survey.uses, str(path))
+    allowed, unread = placeholders(scan.uses, str(path))
     with torch.serialization.safe_globals(allowed):
         return torch.load(path, map_location="cpu", mmap=not compressed, weights_only=True), unread
 
@@ -46,10 +46,10 @@ def outline(path: Path) -> Any:
         start = file.peek(4)
         if start.startswith(b"PK\3\4"):
             with zipfile.ZipFile(file) as archive:
-                return survey_pickle(io.BytesIO(_pickle_in(archive)), Survey())
-        if not start.startswith(pickle.PROTO) or survey_pickle(file, Survey()) != torch.serialization.MAGIC_NUMBER:
+                return scan_pickle(io.BytesIO(_pickle_in(archive)), PickleScan())
+        if not start.startswith(pickle.PROTO) or scan_pickle(file, PickleScan()) != torch.serialization.MAGIC_NUMBER:
             return None
-        *_version_and_platform, contents = (survey_pickle(file, Survey()) for _ in range(3))
+        *_version_and_platform, contents = (scan_pickle(file, PickleScan()) for _ in range(3))
         return contents
 
 
@@ -68,18 +68,18 @@ def read_legacy(path: Path) -> tuple[Any, list[str]]:
 
     `torch.load` cannot map it, so its restricted unpickler is given the storages directly.
     """
-    survey = Survey()
+    scan = PickleScan()
     with path.open("rb") as file:
         _check_protocol(file.peek(2), path)
-        if survey_pickle(file, survey) != torch.serialization.MAGIC_NUMBER:
-            stand_ins(survey.uses, str(path))
+        if scan_pickle(file, scan) != torch.serialization.MAGIC_NUMBER:
+            placeholders(scan.uses, str(path))
             raise CheckpointError(f"{path} is a plain pickle, not a checkpoint. Write the state with torch.save.")
         for _version_then_platform in range(2):
-            survey_pickle(file, survey)
+            scan_pickle(file, scan)
         start = file.tell()
-        survey_pickle(file, survey)
-        keys = survey_pickle(file, survey)
-        storages = _map_storages(path, file.tell(), keys, _storage_bytes(survey))
+        scan_pickle(file, scan)
+        keys = scan_pickle(file, scan)
+        storages = _map_storages(path, file.tell(), keys, _storage_bytes(scan))
 
         def storage(saved: Any) -> object:
             if saved[0] != "storage":
@@ -90,7 +90,7 @@ def read_legacy(path: Path) -> tuple[Any, list[str]]:
             return torch_storage.TypedStorage(wrap_storage=data, dtype=dtype, _internal=True)
 
         torch_storage: Any = torch.storage
-        allowed, unread = stand_ins(survey.uses, str(path))
+        allowed, unread = placeholders(scan.uses, str(path))
         file.seek(start)
         unpickler: Any = torch._weights_only_unpickler.Unpickler(file, encoding="utf-8")
         unpickler.persistent_load = storage
@@ -112,14 +112,14 @@ def _map_storages(path: Path, offset: int, keys: list[str], sizes: dict[str, int
     return storages
 
 
-def _storage_bytes(survey: Survey) -> dict[str, int]:
+def _storage_bytes(scan: PickleScan) -> dict[str, int]:
     def item_bytes(kind: str) -> int:
         name = kind.rpartition(".")[2]
         return 1 if name == "UntypedStorage" else int(serialization.StorageType(name).dtype.itemsize)
 
     serialization: Any = torch.serialization
-    items = {kind: item_bytes(kind) for kind in {kind for kind, _ in survey.storages.values()}}
-    return {key: length * items[kind] for key, (kind, length) in survey.storages.items()}
+    items = {kind: item_bytes(kind) for kind in {kind for kind, _ in scan.storages.values()}}
+    return {key: length * items[kind] for key, (kind, length) in scan.storages.items()}
 
 
 def _check_protocol(pickled: bytes, path: Path) -> None:

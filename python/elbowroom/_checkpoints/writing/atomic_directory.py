@@ -8,9 +8,9 @@ import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from elbowroom._checkpoints.signals import held_signals
+from elbowroom._checkpoints.signals import delayed_signals
 from elbowroom._checkpoints.writing import drafts
-from elbowroom._checkpoints.writing.directory_switch import Switch, files_in
+from elbowroom._checkpoints.writing.directory_switch import DirectorySwitch, files_in
 
 
 def write_directory(path: Path, write: Callable[[Path], object], find_stale: Callable[[Path], list[Path]]) -> int:
@@ -22,7 +22,7 @@ def write_directory(path: Path, write: Callable[[Path], object], find_stale: Cal
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"cannot write {path}: it is a file, and this checkpoint is a directory. Rename one.")
-    with held_signals(fatal=True) as signals, contextlib.ExitStack() as stack:
+    with delayed_signals(fatal=True) as signals, contextlib.ExitStack() as stack:
         with drafts.explaining(path, drafts.UNCHANGED):
             drafts.make_directories(target.parent)
             if _drafts_of(target):
@@ -48,11 +48,11 @@ def _drafts_of(target: Path) -> list[Path]:
     return drafts.drafts_of(target, ".") + drafts.drafts_of(target.parent, target.name)
 
 
-def _new_switch(path: Path, target: Path, stack: contextlib.ExitStack) -> Switch:
+def _new_switch(path: Path, target: Path, stack: contextlib.ExitStack) -> DirectorySwitch:
     """The draft goes inside a directory that exists, which may be a mount point or have a read-only parent."""
     while True:
         draft = drafts.new_draft(target, ".") if target.exists() else drafts.new_draft(target.parent, target.name)
-        switch = Switch(draft, target)
+        switch = DirectorySwitch(draft, target)
         stack.callback(_finish, path, switch)
         draft.mkdir()
         # Another writer may take it for abandoned before it is locked.
@@ -61,7 +61,7 @@ def _new_switch(path: Path, target: Path, stack: contextlib.ExitStack) -> Switch
             return switch
 
 
-def _finish(path: Path, switch: Switch) -> None:
+def _finish(path: Path, switch: DirectorySwitch) -> None:
     with drafts.explaining(path, drafts.UNFINISHED):
         switch.finish()
 
@@ -70,7 +70,7 @@ def _finish_abandoned(target: Path) -> None:
     for draft in _drafts_of(target):
         with drafts.if_abandoned(draft / "lock") as abandoned:
             if abandoned:
-                Switch(draft, target).finish()
+                DirectorySwitch(draft, target).finish()
         if abandoned:
             shutil.rmtree(draft, ignore_errors=True)  # NFS keeps a directory while a file in it is open.
 

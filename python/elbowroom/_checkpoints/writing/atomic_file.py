@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from elbowroom._checkpoints.signals import held_signals
+from elbowroom._checkpoints.signals import delayed_signals
 from elbowroom._checkpoints.writing import drafts
 
 
@@ -58,7 +58,7 @@ def write_file(path: Path, write: Callable[[Any], object], check: Callable[[], o
         raise kind(f"cannot write {path}: it is not a regular file. Give the path of a file.")
     drafts.require_writable(target)
     check()
-    with held_signals(fatal=True) as signals:
+    with delayed_signals(fatal=True) as signals:
         with drafts.explaining(path, drafts.UNCHANGED):
             drafts.make_directories(target.parent)
             _remove_abandoned(target)

@@ -32,7 +32,7 @@ def files_in(directory: Path) -> list[Path]:
     return [Path(folder, name).relative_to(directory) for folder, _, names in os.walk(directory) for name in names]
 
 
-class Switch:
+class DirectorySwitch:
     def __init__(self, draft: Path, target: Path) -> None:
         self.draft, self.target = draft, target
         self.new, self._old, self._current = draft / "new", draft / "old", draft / "current"

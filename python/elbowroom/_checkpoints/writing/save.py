@@ -12,7 +12,7 @@ from torch import nn
 
 from elbowroom._checkpoints import paths, shards
 from elbowroom._checkpoints.results import listed
-from elbowroom._checkpoints.writing import overwrite_checks as overwriting
+from elbowroom._checkpoints.writing import overwrite_checks
 from elbowroom._checkpoints.writing.atomic_file import write_file
 from elbowroom._checkpoints.writing.safetensors_file import write_safetensors
 from elbowroom._frameworks.detection import Framework, loaded_class, parts_of
@@ -74,7 +74,7 @@ def _require_format_for_shards(model: nn.Module, path: Path, is_directory: bool)
 def _refuse_training_checkpoint(obj: Any, framework: Framework, path: Path, action: Action) -> None:
     """For a write of one file, which may be a whole checkpoint or the weights in a Trainer's directory."""
     if action == "export":
-        overwriting.refuse_optimizer_state(path)
+        overwrite_checks.refuse_optimizer_state(path)
     if path.name in layout.MODEL_FILES + layout.ADAPTER_FILES:
         step = obj.state.global_step if framework == "transformers" else None
         layout.refuse_training_state(path.parent, is_export=action == "export", step=step)
@@ -97,7 +97,7 @@ def _write_shards(path: Path, state: object) -> int:
         file.rewind(2)  # A zip file ends with its comment, after two bytes for the length.
         file.write(len(comment).to_bytes(2, "little") + comment)
 
-    return write_file(path, write_marked, check=lambda: overwriting.refuse_other_shards(path, state))
+    return write_file(path, write_marked, check=lambda: overwrite_checks.refuse_other_shards(path, state))
 
 
 def _require_data(model: nn.Module) -> None:

@@ -20,7 +20,7 @@ def drop_batch(trainer: Any, framework: Framework) -> None:
     elif framework == "lightning":
         _drop_lightning_batch(trainer)
     elif framework == "transformers":
-        forget_half_a_step(getattr(vars(trainer).get("accelerator"), "scaler", None))
+        reset_grad_scaler(getattr(vars(trainer).get("accelerator"), "scaler", None))
 
 
 def drop_fastai_batch(learner: Any) -> None:
@@ -41,7 +41,7 @@ def drop_fastai_batch(learner: Any) -> None:
 
 
 def _drop_lightning_batch(trainer: Any) -> None:
-    forget_half_a_step(getattr(trainer.precision_plugin, "scaler", None))
+    reset_grad_scaler(getattr(trainer.precision_plugin, "scaler", None))
     epochs = trainer.fit_loop.epoch_loop
     for loop in (
         trainer.fit_loop,
@@ -58,6 +58,6 @@ def _drop_lightning_batch(trainer: Any) -> None:
     trainer.predict_loop._predictions = []
 
 
-def forget_half_a_step(scaler: Any) -> None:
+def reset_grad_scaler(scaler: Any) -> None:
     """A gradient scaler refuses to unscale twice with no update between."""
     getattr(scaler, "_per_optimizer_states", {}).clear()

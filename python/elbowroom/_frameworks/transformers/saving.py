@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from elbowroom._checkpoints import rank_exchange as ranks
+from elbowroom._checkpoints import rank_exchange
 from elbowroom._checkpoints.writing.atomic_directory import write_directory
 from elbowroom._checkpoints.writing.atomic_file import write_through
 from elbowroom._frameworks.transformers import layout
@@ -45,16 +45,16 @@ def write_pretrained(obj: Any, path: Path, *, is_export: bool) -> int:
 
 def post_random_state(trainer: Any) -> None:
     """Each rank resumes from a random state of its own, but one rank writes the checkpoint."""
-    rank, count = ranks.this_rank()
+    rank, count = rank_exchange.this_rank()
     if count > 1 and trainer.args.world_size > 1:
         with tempfile.TemporaryDirectory() as directory:
             trainer._save_rng_state(directory)
-            ranks.post(trainer.state.global_step, Path(directory, f"rng_state_{rank}.pth").read_bytes())
+            rank_exchange.post(trainer.state.global_step, Path(directory, f"rng_state_{rank}.pth").read_bytes())
 
 
 def training_state(trainer: Any) -> dict[str, Any]:
-    holders = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
-    return {name: holder.state_dict() for name, holder in holders.items() if holder is not None}
+    parts = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+    return {name: part.state_dict() for name, part in parts.items() if part is not None}
 
 
 def _write_weights(obj: Any, directory: Path) -> None:
@@ -78,8 +78,8 @@ def _write_training_state(trainer: Any, directory: Path) -> None:
             write_through(file, functools.partial(torch.save, state))
     trainer._save_scaler(str(directory))
     trainer._save_rng_state(str(directory))
-    if ranks.this_rank()[1] > 1 and trainer.args.world_size > 1:
-        for rank, contents in ranks.collect(trainer.state.global_step).items():
+    if rank_exchange.this_rank()[1] > 1 and trainer.args.world_size > 1:
+        for rank, contents in rank_exchange.collect(trainer.state.global_step).items():
             (directory / f"rng_state_{rank}.pth").write_bytes(contents)
     # The trainer's state has its callbacks, such as early stopping, as they were at its own last checkpoint.
     progress = copy.copy(trainer.state)
