@@ -2,7 +2,7 @@
 
 from elbowroom._api.recover import is_out_of_memory_or_interrupt
 from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor, Guard
-from elbowroom._frameworks.fastai.learner import drop_fastai_batch
+from elbowroom._frameworks.fastai.learner import EPOCH_METHOD, drop_batch
 from elbowroom._native import is_running
 from elbowroom._optional import needing
 
@@ -25,7 +25,7 @@ class MemoryCallback(Callback):  # type: ignore[misc]
 
     def before_fit(self) -> None:
         self._epochs.begin_fit()
-        Guard(self.learn, "_do_epoch", self._fail)
+        Guard(self.learn, EPOCH_METHOD, self._fail)
         if (recorder := vars(self.learn).get("recorder")) is not None:
             recorder.metric_names.insert(len(recorder.metric_names) - recorder.add_time, COLUMN)
 
@@ -38,17 +38,17 @@ class MemoryCallback(Callback):  # type: ignore[misc]
 
     def after_validate(self) -> None:
         # Predicting validates too, outside any epoch.
-        guard, recorder = map(vars(self.learn).get, ("_do_epoch", "recorder"))
+        guard, recorder = map(vars(self.learn).get, (EPOCH_METHOD, "recorder"))
         if guard is not None and is_running(guard) and recorder is not None:
             recorder.log.append(self._epochs.peak_mib())
 
     def after_fit(self) -> None:
-        Guard.remove(self.learn, "_do_epoch")
+        Guard.remove(self.learn, EPOCH_METHOD)
         self._epochs.end_fit()
 
     def _fail(self, error: BaseException) -> None:
         if not isinstance(error, CancelEpochException | CancelFitException):
-            Guard.remove(self.learn, "_do_epoch")
+            Guard.remove(self.learn, EPOCH_METHOD)
             self._epochs.fail(error)
             if is_out_of_memory_or_interrupt(error):
-                drop_fastai_batch(self.learn)
+                drop_batch(self.learn)

@@ -4,14 +4,13 @@ from typing import Any
 
 from elbowroom import _native
 from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor, Guard
+from elbowroom._frameworks.transformers.trainer import STEP_METHODS
 from elbowroom._optional import needing
 
 with needing("transformers", "elbowroom.transformers"):
     from transformers import Trainer, TrainerCallback
 
 __all__ = ["MemoryCallback"]
-
-_GUARDED = ("training_step", "prediction_step")
 
 
 class MemoryCallback(TrainerCallback):  # type: ignore[misc]
@@ -23,7 +22,7 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epochs.begin_fit()
         for trainer in _trainers(state):
-            for name in _GUARDED:
+            for name in STEP_METHODS:
                 Guard(trainer, name, self._epochs.fail)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -41,7 +40,7 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for trainer in _trainers(state):
-            for name in _GUARDED:
+            for name in STEP_METHODS:
                 Guard.remove(trainer, name)
         self._epochs.end_fit()
 

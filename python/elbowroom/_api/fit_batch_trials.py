@@ -10,10 +10,10 @@ from torch.amp.grad_scaler import GradScaler
 from elbowroom import _native
 from elbowroom._api.fit_batch import no_spill
 from elbowroom._api.recover import is_out_of_memory
-from elbowroom._frameworks.fastai.learner import reset_grad_scaler
 from elbowroom._frameworks.optimizers import all_optimizers
 from elbowroom._rollback import SavedState
 from elbowroom._rollback.search import StateSearch
+from elbowroom._torch.grad_scaler import reset_grad_scaler
 
 
 class BatchTrials:

@@ -33,14 +33,12 @@ def is_out_of_memory_or_interrupt(error: BaseException) -> bool:
 
 def release(error: BaseException) -> None:
     """Lets go of the error's finished frames, and of the batch of any fastai learner that it stopped."""
-    learners = []
-    if (module := sys.modules.get("fastai.learner")) is not None:
-        learners = _native.locals_of(error, [module.Learner])
-    _native.release_frames(error)
-    for learner in learners:
-        from elbowroom._frameworks.fastai.learner import drop_batch
+    if "fastai.learner" not in sys.modules:
+        _native.release_frames(error)
+        return
+    from elbowroom._frameworks.fastai.learner import release_frames_and_batches
 
-        drop_batch(learner, "fastai")
+    release_frames_and_batches(error)
 
 
 def _start_unseen(generator: Any) -> Any:

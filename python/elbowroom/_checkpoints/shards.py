@@ -13,28 +13,30 @@ from torch import nn
 
 from elbowroom._checkpoints.rank_exchange import exchange, this_rank
 from elbowroom._checkpoints.results import CheckpointError
-from elbowroom._frameworks.detection import Parts, loaded_class
+from elbowroom._frameworks import deepspeed
+from elbowroom._frameworks.base import Trainer, TrainingObject
 from elbowroom._frameworks.optimizers import parameters_of
+from elbowroom._optional import loaded_class
 
 _REMEDY = "Use torch.distributed.checkpoint, or the framework's own saving."
 _OWN_PATH = "Put the rank in the file's name, or use torch.distributed.checkpoint for one whole checkpoint."
 
 
-def holds_shards(obj: object, parts: Parts) -> bool:
+def holds_shards(target: TrainingObject) -> bool:
     """Whether the object's state is only this rank's part. Raises if no file could hold that."""
     if this_rank()[1] == 1:
         return False
-    weights: list[torch.Tensor] = [] if parts.model is None else list(parts.model.parameters())
-    weights += [weight for optimizer in parts.optimizers for weight in parameters_of(optimizer)]
-    if any(hasattr(weight, "ds_id") for weight in weights):
+    weights: list[torch.Tensor] = [] if target.model is None else list(target.model.parameters())
+    weights += [weight for optimizer in target.optimizers for weight in parameters_of(optimizer)]
+    if any(map(deepspeed.is_partitioned, weights)):
         raise ValueError(f"DeepSpeed has divided this model among the ranks, and its weights are empty here. {_REMEDY}")
     has_shards = any(shard_of(weight) for weight in weights)
     flat = loaded_class("torch.distributed.fsdp", "FlatParameter")
     is_flat = any(isinstance(weight, flat) or getattr(weight, "_fsdp_flattened", False) for weight in weights)
-    wrappers = _fsdp_wrappers(parts.model)
+    wrappers = _fsdp_wrappers(target.model)
     # One rank writes for a trainer. It would lack the others' shards, or wait for them for ever.
-    if parts.framework not in ("module", "optimizer") and (has_shards or is_flat or wrappers):
-        raise ValueError(f"this {type(obj).__name__}'s model is divided among the ranks. {_REMEDY}")
+    if isinstance(target, Trainer) and (has_shards or is_flat or wrappers):
+        raise ValueError(f"this {type(target.obj).__name__}'s model is divided among the ranks. {_REMEDY}")
     # The older FSDP gathers a module's state, unless told not to.
     is_gathered = bool(wrappers) and all(it._state_dict_type.name == "FULL_STATE_DICT" for it in wrappers)
     return has_shards or (is_flat and not is_gathered)

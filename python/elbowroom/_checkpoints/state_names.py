@@ -82,3 +82,15 @@ def add_tied(state: State, own: Mapping[str, Any]) -> None:
     views = {name: view_of(value) for name, value in own.items() if isinstance(value, torch.Tensor)}
     present = {view: state[name] for name, view in views.items() if name in state}
     state.update({name: present[view] for name, view in views.items() if name not in state and view in present})
+
+
+def meta_state(model: Any) -> dict[str, torch.Tensor]:
+    """The model's state as meta tensors, so that a conversion that splits or joins them takes no memory."""
+    own = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+    return {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in own.items()}
+
+
+def original_names(stored: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
+    """For each name in `stored`, the name of the same tensor in `own`."""
+    names = {id(tensor): name for name, tensor in own.items()}
+    return {name: names[id(tensor)] for name, tensor in stored.items() if id(tensor) in names}

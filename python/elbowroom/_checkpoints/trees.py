@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from elbowroom._checkpoints.reading.placeholders import Items, Unread
+from elbowroom._checkpoints.reading.placeholders import Unread
+from elbowroom._frameworks.fastai.optimizer import SavedList
 
 Route = tuple[Any, ...]
 
@@ -71,7 +72,7 @@ def mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         for key, child in value.items():
             copy[key] = mapped(child, change)
         return copy
-    if type(value) in (list, Items):
+    if type(value) in (list, SavedList):
         return [mapped(child, change) for child in value]
     return tuple(mapped(child, change) for child in value) if type(value) is tuple else value
 

@@ -1,74 +1,42 @@
-"""Finds the model and the optimizers in whatever a user trains with. No framework is imported here."""
+"""Chooses the adapter for an object that the user passes."""
 
-import dataclasses
-import sys
-from typing import Any, Literal
+from typing import Any
 
-import torch
 from torch import nn
 
-Framework = Literal["module", "optimizer", "fastai", "lightning", "transformers"]
+from elbowroom._frameworks import accelerate, lightning
+from elbowroom._frameworks.base import PlainModel, PlainOptimizer, Trainer, TrainingObject
+from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
+from elbowroom._frameworks.fastai.learner import FastaiLearner
+from elbowroom._frameworks.optimizers import optimizer_classes
+from elbowroom._frameworks.transformers.trainer import TransformersTrainer
 
-_TRAINERS: list[tuple[Framework, str, str]] = [
-    ("fastai", "fastai.learner", "Learner"),
-    ("lightning", "lightning.pytorch.trainer.trainer", "Trainer"),
-    ("lightning", "pytorch_lightning.trainer.trainer", "Trainer"),
-    ("transformers", "transformers.trainer", "Trainer"),
-]
-
-
-@dataclasses.dataclass(frozen=True)
-class Parts:
-    framework: Framework
-    model: nn.Module | None
-    optimizers: list[Any]  # Torch's or fastai's, without their wrappers.
-
-    def require_trainers_model(self) -> None:
-        if self.framework == "lightning" and self.model is None:
-            raise ValueError(
-                "this Trainer has no model until it has fitted or validated one. Pass the LightningModule."
-            )
-
-
-def loaded_class(module: str, name: str) -> tuple[type, ...]:
-    """For `isinstance`. Empty if the program has not imported the module, and so can have no instance."""
-    found = getattr(sys.modules.get(module), name, None)
-    return (found,) if isinstance(found, type) else ()
-
-
-def optimizer_classes() -> tuple[type, ...]:
-    return (torch.optim.Optimizer, *loaded_class("fastai.optimizer", "_BaseOptimizer"))
+_TRAINERS: tuple[type[Trainer], ...] = (FastaiLearner, lightning.LightningTrainer, TransformersTrainer)
+_INNER_OPTIMIZERS = (accelerate.INNER_OPTIMIZER, lightning.INNER_OPTIMIZER, fastai_optimizer.INNER_OPTIMIZER)
 
 
 def trainer_classes() -> tuple[type, ...]:
-    return tuple(kind for _, *where in _TRAINERS for kind in loaded_class(*where))
+    return tuple(kind for adapter in _TRAINERS for kind in adapter.classes())
 
 
-def parts_of(value: Any, action: str) -> Parts:
-    """`action` is the verb for the error, if `value` is nothing that elbowroom knows."""
-    kind = type(value)
+def training_object(obj: Any, action: str) -> TrainingObject:
+    """Raises TypeError if no adapter knows `obj`. `action` is the verb for that message."""
+    kind = type(obj)
     if issubclass(kind, nn.Module):
-        return Parts("module", value, [])
+        return PlainModel(obj, obj, [])
     if issubclass(kind, optimizer_classes()):
-        return Parts("optimizer", None, _unwrapped([value]))
-    match next((name for name, *where in _TRAINERS if issubclass(kind, loaded_class(*where))), None):
-        case "fastai":
-            return Parts("fastai", value.model, _unwrapped([value.opt]))
-        case "lightning":
-            return Parts("lightning", value.lightning_module, _unwrapped(value.optimizers))
-        case "transformers":
-            return Parts("transformers", value.model, _unwrapped([value.optimizer]))
+        return PlainOptimizer(obj, None, [_unwrapped(obj)])
+    for adapter in _TRAINERS:
+        if issubclass(kind, adapter.classes()):
+            model, optimizers = adapter.find_parts(obj)
+            return adapter(obj, model, [_unwrapped(optimizer) for optimizer in optimizers if optimizer is not None])
     raise TypeError(
         f"cannot {action} a {kind.__name__}. Pass an nn.Module, an optimizer, a fastai Learner, or a Lightning or "
         "Transformers Trainer."
     )
 
 
-def _unwrapped(optimizers: list[Any]) -> list[Any]:
-    """Accelerate's and Lightning's wrappers, and fastai's, keep the optimizer that has the state in an attribute."""
-
-    def unwrap(optimizer: Any) -> Any:
-        inner = (vars(optimizer).get(name) for name in ("optimizer", "_optimizer", "opt"))
-        return next((unwrap(found) for found in inner if isinstance(found, optimizer_classes())), optimizer)
-
-    return [unwrap(optimizer) for optimizer in optimizers if optimizer is not None]
+def _unwrapped(optimizer: Any) -> Any:
+    """The innermost optimizer, which has the state."""
+    inner = map(vars(optimizer).get, _INNER_OPTIMIZERS)
+    return next((_unwrapped(found) for found in inner if isinstance(found, optimizer_classes())), optimizer)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from elbowroom import _native
-from elbowroom._frameworks.detection import optimizer_classes
+from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
 
 # The key that each of torch's optimizers adds last to a parameter's state. Adafactor adds one of two.
 _LAST_STATE: dict[str, tuple[str, ...]] = {
@@ -25,6 +25,10 @@ _OPTIONAL_STATE = {
 }
 
 
+def optimizer_classes() -> tuple[type, ...]:
+    return (torch.optim.Optimizer, *fastai_optimizer.classes())
+
+
 def all_optimizers() -> list[Any]:
     """Without the wrappers, which forward to one that is found too."""
     found: list[Any] = []
@@ -35,9 +39,9 @@ def all_optimizers() -> list[Any]:
 
 def parameter_lists(optimizer: Any) -> list[list[torch.Tensor]]:
     """The lists themselves, so that they can be changed."""
-    state = vars(optimizer)
-    groups = state.get("param_lists") or [group["params"] for group in state.get("param_groups", ())]
-    return [getattr(group, "items", group) for group in groups]
+    if lists := fastai_optimizer.parameter_lists(optimizer):
+        return lists
+    return [group["params"] for group in vars(optimizer).get("param_groups", ())]
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -58,7 +62,7 @@ def clear_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
         elif isinstance(optimizer, torch.optim.Optimizer):
             del optimizer.state[parameter]
         else:
-            optimizer.state[parameter] = {key: entry[key] for key in optimizer._keep_on_clear if key in entry}
+            fastai_optimizer.clear_state(optimizer, parameter)
     if isinstance(optimizer, torch.optim.Optimizer) and chosen.issuperset(map(id, parameters_of(optimizer))):
         # Some keep a state of their own under other keys.
         for key in [key for key in optimizer.state if id(key) not in chosen]:

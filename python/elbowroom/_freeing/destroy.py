@@ -13,7 +13,9 @@ from torch import nn
 
 from elbowroom import _native
 from elbowroom._api.holders import Holders
-from elbowroom._frameworks.detection import parts_of
+from elbowroom._frameworks.base import PlainModel
+from elbowroom._frameworks.detection import training_object
+from elbowroom._frameworks.lightning import detach_from_trainer
 from elbowroom._frameworks.optimizers import all_optimizers, forget, parameter_lists
 from elbowroom._freeing.destroyed import is_destroyed, mark_destroyed
 from elbowroom._freeing.freed import Freed, describe_freed, live_bytes
@@ -38,8 +40,7 @@ def destroy(obj: object) -> Freed:
     gc.collect()
     if (spared := model()) is not None and not is_destroyed(spared):
         notes = notes or ["Its model is in use elsewhere, and was left intact."]
-        if vars(spared).get("_trainer") is obj:
-            vars(spared)["_trainer"] = None
+        detach_from_trainer(spared, obj)
     del spared
     _empty_orphans([found for found in map(weakref.ref.__call__, parameters) if found is not None])
     # Walking takes a while on a large heap, and most often nothing is left to explain.
@@ -49,12 +50,12 @@ def destroy(obj: object) -> Freed:
 
 def _take_apart(obj: object) -> tuple[_Storages, Any, list[weakref.ref[nn.Parameter]], list[str]]:
     """Returns its storages, its model and its parameters as weak references, and any reason for sparing it."""
-    parts = parts_of(obj, "destroy")
-    modules = list(nn.Module.modules(parts.model)) if parts.model is not None else []
-    owned = each_storage([modules[:1], [optimizer.state for optimizer in parts.optimizers]])
+    target = training_object(obj, "destroy")
+    modules = list(nn.Module.modules(target.model)) if target.model is not None else []
+    owned = each_storage([modules[:1], [optimizer.state for optimizer in target.optimizers]])
     storages = {storage.data_ptr(): weakref.ref(storage) for storage in owned}
-    _native.release_tracebacks([obj, *modules, *parts.optimizers])
-    if parts.framework == "module" and (parent := _parent_of(obj)):
+    _native.release_tracebacks([obj, *modules, *target.optimizers])
+    if isinstance(target, PlainModel) and (parent := _parent_of(obj)):
         return (
             storages,
             weakref.ref(obj),
@@ -62,9 +63,9 @@ def _take_apart(obj: object) -> tuple[_Storages, Any, list[weakref.ref[nn.Parame
             [f"It is part of a live {parent}, and was left intact. Destroy that instead."],
         )
     parameters = [weakref.ref(found) for module in modules[:1] for found in nn.Module.parameters(module)]
-    if parts.framework == "module":
+    if isinstance(target, PlainModel):
         _empty_tables(modules[0])
-    for part in {id(found): found for found in (obj, *(parts.optimizers if parts.model is None else ()))}.values():
+    for part in {id(found): found for found in (obj, *(target.optimizers if target.model is None else ()))}.values():
         mark_destroyed(part)
     return storages, weakref.ref(modules[0]) if modules else lambda: None, parameters, []
 

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from elbowroom import _native
-from elbowroom._frameworks.detection import loaded_class
+from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
 from elbowroom._frameworks.optimizers import parameters_of
 
 
@@ -146,7 +146,7 @@ def _watch() -> None:
     _patch(nn.Parameter, "__setattr__", _note_assignment)
     _watch_zero_grad(nn.Module, nn.Module.parameters, sets_to_none=True)
     _watch_zero_grad(torch.optim.Optimizer, parameters_of, sets_to_none=True)
-    for kind in loaded_class("fastai.optimizer", "Optimizer"):
+    for kind in fastai_optimizer.classes_that_zero_in_place():
         _watch_zero_grad(kind, parameters_of, sets_to_none=False)
 
 

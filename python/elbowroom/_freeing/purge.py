@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from elbowroom import _native
-from elbowroom._frameworks.detection import parts_of
-from elbowroom._frameworks.fastai.learner import drop_batch
+from elbowroom._frameworks.base import PlainModel
+from elbowroom._frameworks.detection import training_object
 from elbowroom._frameworks.optimizers import all_optimizers, clear_state, drop_partial_state, parameters_of
 from elbowroom._freeing.freed import Freed, describe_freed, has_cuda_graphs, live_bytes
 from elbowroom._freeing.gradients import drop_gradients
@@ -25,13 +25,13 @@ def purge(obj: object, keep_optimizer: bool = True) -> Freed:
     Args:
         keep_optimizer: With False the optimizer's state for the object's parameters goes too, and they start afresh.
     """
-    parts = parts_of(obj, "purge")
-    modules = list(nn.Module.modules(parts.model)) if parts.model is not None else []
+    target = training_object(obj, "purge")
+    modules = list(nn.Module.modules(target.model)) if target.model is not None else []
     parameters: list[torch.Tensor] = [
         found for module in modules for found in nn.Module.parameters(module, recurse=False)
     ]
-    optimizers = parts.optimizers
-    if parts.framework == "module":
+    optimizers = target.optimizers
+    if isinstance(target, PlainModel):
         own = set(map(id, parameters))
         optimizers = [found for found in all_optimizers() if not own.isdisjoint(map(id, parameters_of(found)))]
     else:
@@ -46,15 +46,14 @@ def purge(obj: object, keep_optimizer: bool = True) -> Freed:
 
     before = live_bytes()
     has_failed = _native.release_tracebacks([obj, *modules, *optimizers])
-    drop_batch(obj, parts.framework)
+    target.drop_batch()
     drop_gradients(parameters, [found for optimizer in optimizers for found in parameters_of(optimizer)], is_captured)
     for optimizer in optimizers:
         (drop_partial_state if keep_optimizer else clear_state)(optimizer, parameters)
     if has_failed:
         gc.collect()
-    callbacks = list(vars(obj).get("cbs", ())) if parts.framework == "fastai" else []
     graphs = GraphRelease([*parameters, *(found for module in modules[:1] for found in nn.Module.buffers(module))])
-    for owner in (*modules, *callbacks):
+    for owner in (*modules, *target.callbacks()):
         attributes = vars(owner)
         attributes.update({name: graphs.apply(attributes[name]) for name in attributes.keys() - _MODULE_TABLES})
         graphs.apply(attributes.get("_buffers"))

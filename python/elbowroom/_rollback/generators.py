@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from elbowroom._frameworks.detection import loaded_class
+from elbowroom._optional import loaded_class
 
 Undo = Callable[[], object]
 

@@ -29,7 +29,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.utils.data import DataLoader, Dataset
 
 from elbowroom import _native
-from elbowroom._frameworks.detection import loaded_class, optimizer_classes, trainer_classes
+from elbowroom._frameworks.detection import trainer_classes
+from elbowroom._frameworks.optimizers import optimizer_classes
+from elbowroom._optional import loaded_class
 from elbowroom._rollback.code import attributes_of, globals_of, is_standard
 from elbowroom._rollback.containers import COLLECTIONS, Container, Contents, containers_of
 from elbowroom._rollback.generators import generator_classes

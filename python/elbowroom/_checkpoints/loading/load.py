@@ -10,18 +10,19 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from elbowroom._checkpoints import paths
 from elbowroom._checkpoints.loading.optimizer_check import OptimizerState, find_optimizer_states, groups_of
 from elbowroom._checkpoints.loading.optimizer_fill import OptimizerFiller
 from elbowroom._checkpoints.loading.state_choice import select
 from elbowroom._checkpoints.loading.weights import Weights
+from elbowroom._checkpoints.paths import as_path
 from elbowroom._checkpoints.reading.directories import read_directory
 from elbowroom._checkpoints.reading.files import Checkpoint, read
 from elbowroom._checkpoints.results import CheckpointError, Loaded, listed
 from elbowroom._checkpoints.shards import require_own_shards
 from elbowroom._checkpoints.signals import delayed_signals
 from elbowroom._checkpoints.trees import dotted, owned, tensors, unreadable
-from elbowroom._frameworks.detection import Parts, parts_of
+from elbowroom._frameworks.base import PlainModel, PlainOptimizer, TrainingObject
+from elbowroom._frameworks.detection import training_object
 from elbowroom._patches.cpu_storages import uncounted_mappings
 from elbowroom._torch.tensors import storages_in
 
@@ -31,27 +32,28 @@ _SCHEDULER_KEYS = ("lr_schedulers", "scheduler", "lr_scheduler")
 
 @uncounted_mappings
 def load_into(obj: Any, given: object, key: object) -> Loaded:
-    parts = parts_of(obj, "load into")
-    parts.require_trainers_model()
-    path, chosen = paths.to_read(obj, parts.framework, given), _dotted_key(key)
-    checkpoint = _read_for(parts, path)
+    target = training_object(obj, "load into")
+    target.require_model()
+    path, chosen = target.path_to_read(as_path(given, "load")), _dotted_key(key)
+    checkpoint = _read_for(target, path)
     require_own_shards(checkpoint.path, tensors(checkpoint.contents))
-    read_again = functools.partial(_read_again, parts, path, checkpoint)
-    weights = None if parts.model is None else Weights(parts.model, checkpoint, chosen, read_again)
-    training = _training_part(parts, checkpoint, chosen)
-    schedules = _schedules(obj, parts, training)
-    states = [] if parts.framework == "module" else _optimizer_states(obj, parts, training)
+    read_again = functools.partial(_read_again, target, path, checkpoint)
+    weights = None if target.model is None else Weights(target.model, checkpoint, chosen, read_again)
+    training = _training_part(target, checkpoint, chosen)
+    schedules = _schedules(target, training)
+    states = [] if isinstance(target, PlainModel) else _optimizer_states(target, training)
 
-    parameters = [parameter for optimizer in parts.optimizers for group in groups_of(optimizer) for parameter in group]
-    parameters += [] if parts.model is None else parts.model.parameters()
+    parameters = [parameter for optimizer in target.optimizers for group in groups_of(optimizer) for parameter in group]
+    parameters += [] if target.model is None else target.model.parameters()
 
     def drop_gradients() -> None:
         for parameter in parameters:
             parameter.grad = None
 
-    wrapper = obj.opt if parts.framework == "fastai" else obj
-    fillers = [OptimizerFiller(state, wrapper, drop_gradients) for state in states]
-    watched = _watch([parameter.grad for parameter in parameters] + [it for one in fillers for it in one.present()])
+    fillers = [OptimizerFiller(state, target.outer_optimizer(), drop_gradients) for state in states]
+    watched = _weak_storage_sizes(
+        [parameter.grad for parameter in parameters] + [it for one in fillers for it in one.present()]
+    )
     model_bytes = 0
     with delayed_signals(), torch.no_grad():
         if weights:
@@ -79,16 +81,16 @@ def _dotted_key(key: object) -> str | None:
     return None if key is None else dotted(route)
 
 
-def _read_for(parts: Parts, path: Path) -> Checkpoint:
+def _read_for(target: TrainingObject, path: Path) -> Checkpoint:
     for _ in range(_READ_ATTEMPTS):
-        checkpoint = read_directory(parts, path) if path.is_dir() else read(path)
+        checkpoint = read_directory(target, path) if path.is_dir() else read(path)
         if checkpoint.is_current():
             return checkpoint
     raise _changing(path)
 
 
-def _read_again(parts: Parts, path: Path, first: Checkpoint) -> Checkpoint:
-    if (second := _read_for(parts, path)).versions != first.versions:
+def _read_again(target: TrainingObject, path: Path, first: Checkpoint) -> Checkpoint:
+    if (second := _read_for(target, path)).versions != first.versions:
         raise _changing(path)
     return second
 
@@ -97,12 +99,12 @@ def _changing(path: Path) -> CheckpointError:
     return CheckpointError(f"{path} was rewritten while it was read. Nothing was changed. Load it after it is saved.")
 
 
-def _training_part(parts: Parts, checkpoint: Checkpoint, key: str | None) -> Checkpoint:
+def _training_part(target: TrainingObject, checkpoint: Checkpoint, key: str | None) -> Checkpoint:
     """Where to look for optimizers and schedulers. A trainer's key may name its weights alone."""
     if key is None:
         return checkpoint
     part = dataclasses.replace(checkpoint, contents=select(checkpoint, key))
-    return part if parts.framework == "optimizer" or find_optimizer_states(part.contents) else checkpoint
+    return part if isinstance(target, PlainOptimizer) or find_optimizer_states(part.contents) else checkpoint
 
 
 @contextlib.contextmanager
@@ -116,37 +118,34 @@ def _noting(note: str | None) -> Iterator[None]:
         raise
 
 
-def _optimizer_states(obj: Any, parts: Parts, checkpoint: Checkpoint) -> list[OptimizerState]:
+def _optimizer_states(target: TrainingObject, checkpoint: Checkpoint) -> list[OptimizerState]:
     found = find_optimizer_states(checkpoint.contents)
-    if not found and parts.framework == "optimizer":
+    if not found and isinstance(target, PlainOptimizer):
         raise CheckpointError(f"{checkpoint.path} holds no optimizer state. To load weights, pass the model.")
-    if not found or (not parts.optimizers and parts.framework == "lightning"):
+    if not found:
         return []
-    if parts.optimizers:
-        return _matched(parts, checkpoint, found)
-    # These two make their optimizer only when they first need it.
-    attribute, create = ("opt", "create_opt") if parts.framework == "fastai" else ("optimizer", "create_optimizer")
-    getattr(obj, create)()
-    try:
-        return _matched(parts_of(obj, "load into"), checkpoint, found)
-    except BaseException:
-        setattr(obj, attribute, None)
-        raise
+    if target.optimizers:
+        return _matched(target, checkpoint, found)
+    # Some trainers make their optimizer only when they first need it.
+    if (creating := target.creating_optimizer()) is None:
+        return []
+    with creating:
+        return _matched(training_object(target.obj, "load into"), checkpoint, found)
 
 
-def _matched(parts: Parts, checkpoint: Checkpoint, found: list[Any]) -> list[OptimizerState]:
+def _matched(target: TrainingObject, checkpoint: Checkpoint, found: list[Any]) -> list[OptimizerState]:
     remedy = "Build the optimizer as it was when saved"
-    remedy += "." if parts.model is None else ", or pass the model to load the weights alone."
-    if len(found) == len(parts.optimizers):
-        pairs = zip(parts.optimizers, found, strict=True)
+    remedy += "." if target.model is None else ", or pass the model to load the weights alone."
+    if len(found) == len(target.optimizers):
+        pairs = zip(target.optimizers, found, strict=True)
         states = [OptimizerState(optimizer, saved) for optimizer, (_, saved) in pairs]
     else:
-        trials = [OptimizerState(parts.optimizers[0], saved) for _, saved in found]
+        trials = [OptimizerState(target.optimizers[0], saved) for _, saved in found]
         states = [state for state in trials if not state.problems] or trials[:1]
-        if len(states) > 1 or len(parts.optimizers) > 1:
+        if len(states) > 1 or len(target.optimizers) > 1:
             raise CheckpointError(
                 f"cannot tell which optimizer state in {checkpoint.path} is whose: it has {len(found)} "
-                f"({listed([repr(dotted(route)) for route, _ in found])}), for {len(parts.optimizers)} here. "
+                f"({listed([repr(dotted(route)) for route, _ in found])}), for {len(target.optimizers)} here. "
                 "Nothing was changed. Pass one optimizer, and choose its state with key=."
             )
     for state in states:
@@ -154,12 +153,9 @@ def _matched(parts: Parts, checkpoint: Checkpoint, found: list[Any]) -> list[Opt
     return states
 
 
-def _schedules(obj: Any, parts: Parts, checkpoint: Checkpoint) -> list[tuple[Any, Mapping[str, Any]]]:
+def _schedules(target: TrainingObject, checkpoint: Checkpoint) -> list[tuple[Any, Mapping[str, Any]]]:
     """A trainer's schedulers with their saved state. Left as they were, they would undo the loaded learning rate."""
-    if parts.framework == "lightning":
-        schedulers = [config.scheduler for config in obj.lr_scheduler_configs]
-    else:
-        schedulers = [obj.lr_scheduler] if parts.framework == "transformers" and obj.lr_scheduler else []
+    schedulers = target.schedulers()
     contents = checkpoint.contents if isinstance(checkpoint.contents, dict) else {}
     saved = next((contents[key] for key in _SCHEDULER_KEYS if contents.get(key)), None)
     if not schedulers or saved is None:
@@ -183,7 +179,7 @@ def _schedule_problems(schedulers: list[Any], saved: list[Any]) -> Iterator[str]
             yield f"lacks {listed(lacking)} of {type(scheduler).__name__}"
 
 
-def _watch(tensors: list[Any]) -> dict[Any, int]:
+def _weak_storage_sizes(tensors: list[Any]) -> dict[Any, int]:
     weakly: Any = StorageWeakRef
     blocks = [
         block

@@ -8,6 +8,7 @@ import torch
 from elbowroom._checkpoints.results import CheckpointError, listed
 from elbowroom._checkpoints.shards import shard_problems
 from elbowroom._checkpoints.trees import Route, mappings_in, unreadable
+from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
 
 # State with an element for each of the parameter's. Other state may be factored, flattened or quantised.
 _ELEMENTWISE = {"acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"}
@@ -18,7 +19,7 @@ def find_optimizer_states(contents: object) -> list[tuple[Route, Mapping[str, An
     return [
         (route, found)
         for route, found in mappings_in(contents)
-        if "state" in found and ("param_groups" in found or "hypers" in found)
+        if "state" in found and ("param_groups" in found or fastai_optimizer.SETTINGS_KEY in found)
     ]
 
 
@@ -51,7 +52,7 @@ class OptimizerState:
         if ("param_groups" in saved) != self._is_torch:
             yield f"it is that of a {'fastai' if self._is_torch else 'torch'} optimizer"
             return
-        settings = saved["param_groups" if self._is_torch else "hypers"]
+        settings = saved["param_groups" if self._is_torch else fastai_optimizer.SETTINGS_KEY]
         if self._is_torch:
             sizes, own_sizes = [len(group["params"]) for group in settings], list(map(len, self._groups))
             if sizes != own_sizes:
@@ -65,7 +66,7 @@ class OptimizerState:
                 if value is not None and not isinstance(value, bool)
             }
         else:
-            states, needed = saved["state"], set(self.optimizer.hypers[0])
+            states, needed = saved["state"], fastai_optimizer.setting_names(self.optimizer)
             if (len(states), len(settings)) != (len(self._parameters), len(self._groups)):
                 yield (
                     f"it has {len(states)} parameters in {len(settings)} groups, "

@@ -10,7 +10,7 @@ import torch
 
 from elbowroom._checkpoints.loading.optimizer_check import OptimizerState, groups_of
 from elbowroom._checkpoints.trees import mapped, owned, tensors
-from elbowroom._frameworks.detection import loaded_class
+from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
 from elbowroom._torch.tensors import storages_in
 
 
@@ -21,7 +21,7 @@ class OptimizerFiller:
         self._optimizer, self._saved = checked.optimizer, checked.saved
         self._in_file = storages_in(self._saved["state"]).keys()
         self._is_torch = isinstance(self._optimizer, torch.optim.Optimizer)
-        self._lookahead: Any = wrapper if isinstance(wrapper, loaded_class("fastai.optimizer", "Lookahead")) else None
+        self._slow_weights = fastai_optimizer.SlowWeights(wrapper)
         self._groups = groups_of(self._optimizer)
         self._parameters = [parameter for group in self._groups for parameter in group]
         self._drop_gradients = drop_gradients
@@ -29,8 +29,7 @@ class OptimizerFiller:
 
     def present(self) -> list[torch.Tensor]:
         """The tensors of the state that the optimizer has now."""
-        slow = self._lookahead.slow_weights if self._lookahead is not None else None
-        return [*tensors(list(self._optimizer.state.values())), *(it for group in slow or () for it in group)]
+        return [*tensors(list(self._optimizer.state.values())), *self._slow_weights]
 
     def fill(self) -> None:
         """The old state is dropped as late as possible. After that, a failure finishes the load before it is raised."""
@@ -78,17 +77,10 @@ class OptimizerFiller:
 
     def _set_fastai(self, place: Callable[[Any, torch.Tensor], Any]) -> None:
         states = [place(*pair) for pair in zip(self._saved["state"], self._parameters, strict=True)]
-        hypers = type(self._optimizer.param_lists)(owned(self._saved["hypers"]))
-        self._optimizer.load_state_dict({"state": states, "hypers": hypers})
+        fastai_optimizer.load_state(self._optimizer, states, owned(self._saved[fastai_optimizer.SETTINGS_KEY]))
 
     def _fill_lookahead(self) -> None:
-        """The file's tensors go in first, so that a failure to copy one leaves the right values."""
-        if self._lookahead is None:
-            return
-        slow = [list(group) for group in self._saved.get("slow_weights") or ()]
-        self._lookahead.count, self._lookahead.slow_weights = (self._saved["count"], slow) if slow else (0, None)
-        for weights, group in zip(slow, self._groups, strict=False):
-            weights[:] = map(_placed, weights, group)
+        self._slow_weights.load(self._saved, self._groups, _placed)
 
     def _refill(self) -> None:
         """Tries once more, without the program's hooks. If that fails too, the new state stays in host memory."""

@@ -14,6 +14,7 @@ from elbowroom._checkpoints.reading.placeholders import Unread
 from elbowroom._checkpoints.results import CheckpointError, listed
 from elbowroom._checkpoints.state_names import State, bare, bare_path, view_of
 from elbowroom._checkpoints.trees import Route, children, dotted, leaves, mappings_in
+from elbowroom._frameworks import lightning, mmengine
 
 # Words in a key. An average is never the model's own state. The other copies give way only to a usual key.
 _AVERAGE = re.compile(r"\b((model|net|g)?(ema|swa)s?(model|net|state|weights)?|avg|averag(e|ed|ing)|shadow|polyak)\b")
@@ -66,11 +67,10 @@ def _under(value: object, key: str) -> object:
 def find_state(checkpoint: Checkpoint, own: Mapping[str, Any], key: str | None) -> Mapping[str, Any]:
     root = checkpoint.contents if key is None else select(checkpoint, key)
     top = checkpoint.contents if isinstance(checkpoint.contents, Mapping) else {}
-    if key is None and "averaging_state" in top and "current_model_state" in top:
-        root = top["current_model_state"]  # Lightning's WeightAveraging has put the average in `state_dict`.
-        key = "current_model_state"
-    # An AveragedModel's own weights are the average. MMEngine swaps `state_dict` and `ema_state_dict` when it saves.
-    trusts_names = "n_averaged" not in own and not ("message_hub" in top and "ema_state_dict" in top)
+    if key is None and (key := lightning.key_of_unaveraged_weights(top)):
+        root = top[key]
+    # Names mislead if the model is an AveragedModel, whose own weights are the average.
+    trusts_names = "n_averaged" not in own and not mmengine.has_swapped_average(top)
     shapes = {bare(name): _shape(value) for name, value in own.items()}
     candidates = list(_candidates(root, shapes))
     if not candidates:
@@ -87,7 +87,7 @@ def find_state(checkpoint: Checkpoint, own: Mapping[str, Any], key: str | None) 
             f"load(model, path, key={next(filter(None, keys))!r})."
         )
     # A LightningModule keeps its network in an attribute. Other files must be asked for a part by its key.
-    if chosen.is_part and "pytorch-lightning_version" not in top:
+    if chosen.is_part and not lightning.is_checkpoint(top):
         return next(it.state for it in candidates if it.route == chosen.route[:-1])
     return chosen.state
 

@@ -13,7 +13,8 @@ from elbowroom._checkpoints.results import CheckpointError, listed
 from elbowroom._checkpoints.shards import shard_problems
 from elbowroom._checkpoints.state_names import State, add_tied, renamed, view_of
 from elbowroom._checkpoints.trees import owned, tensors, unreadable
-from elbowroom._frameworks.transformers import models as pretrained
+from elbowroom._frameworks import peft
+from elbowroom._frameworks.transformers.models import from_pretrained, is_pretrained
 from elbowroom._torch.tensors import storages_in
 
 
@@ -71,12 +72,10 @@ def _state_for(
 
 
 def _translated(state: State, model: nn.Module, checkpoint: Checkpoint) -> tuple[dict[str, Any], set[str]] | None:
-    if pretrained.is_adapted(model):
-        is_adapter = checkpoint.path.name.startswith("adapter_model.")
-        adapted: Any = model
-        states = checkpoint.adapters or {adapted.active_adapter: state}
-        return pretrained.from_adapters(states, model) if is_adapter else None
-    return pretrained.from_pretrained(state, model) if pretrained.is_pretrained(model) else None
+    if peft.is_peft_model(model):
+        states = checkpoint.adapters or {peft.active_adapter(model): state}
+        return peft.from_adapters(states, model) if peft.is_adapter_file(checkpoint.path) else None
+    return from_pretrained(state, model) if is_pretrained(model) else None
 
 
 def _problems(model: nn.Module, own: Mapping[str, Any], state: State, optional: set[str]) -> tuple[list[str], bool]:

@@ -5,23 +5,24 @@ from pathlib import Path
 from typing import Any
 
 from elbowroom._checkpoints.loading.state_choice import names_a_copy
+from elbowroom._checkpoints.paths import first_present
 from elbowroom._checkpoints.reading.files import Checkpoint, read
 from elbowroom._checkpoints.results import CheckpointError, listed
 from elbowroom._checkpoints.writing import drafts
 from elbowroom._checkpoints.writing.directory_switch import DirectorySwitch, files_in
-from elbowroom._frameworks.detection import Parts
-from elbowroom._frameworks.transformers.layout import ADAPTER_FILES, MODEL_FILES, first_present
-from elbowroom._frameworks.transformers.models import is_adapted
+from elbowroom._frameworks import peft
+from elbowroom._frameworks.base import PlainModel, PlainOptimizer, TrainingObject
+from elbowroom._frameworks.transformers.layout import MODEL_FILES, STATE_FILES, WEIGHT_FILES
 
 
-def read_directory(parts: Parts, directory: Path) -> Checkpoint:
+def read_directory(target: TrainingObject, directory: Path) -> Checkpoint:
     directory = _whole_checkpoint(directory)
-    if parts.framework == "optimizer" and (directory / "optimizer.pt").is_file():
-        return read(directory / "optimizer.pt")
-    weights = _read_weights(parts.model, directory)
-    if parts.framework == "module" or not (directory / "optimizer.pt").is_file():
+    files = {name: directory / file for name, file in STATE_FILES.items()}
+    if isinstance(target, PlainOptimizer) and files["optimizer"].is_file():
+        return read(files["optimizer"])
+    weights = _read_weights(target.model, directory)
+    if isinstance(target, PlainModel) or not files["optimizer"].is_file():
         return weights
-    files = {name: directory / f"{name}.pt" for name in ("optimizer", "scheduler")}
     pieces = {"model": weights} | {name: read(file) for name, file in files.items() if file.is_file()}
     contents = {name: piece.contents for name, piece in pieces.items()}
     return Checkpoint.joined(weights.path, contents, list(pieces.values()))
@@ -32,36 +33,24 @@ def _whole_checkpoint(directory: Path) -> Path:
     for side in filter(
         None, (DirectorySwitch(draft, directory).whole_side() for draft in drafts.drafts_of(directory, "."))
     ):
-        for name, kind in itertools.product(files_in(side), (MODEL_FILES, ADAPTER_FILES)):
+        for name, kind in itertools.product(files_in(side), (MODEL_FILES, peft.ADAPTER_FILES)):
             if name.name in kind and not first_present(directory / name.parent, kind):
                 return side
     return directory
 
 
 def _read_weights(model: Any, directory: Path) -> Checkpoint:
-    if not (files := _adapter_files(model, directory)):
+    if not (files := peft.adapter_files(model, directory)):
         return read(_weights_in(directory))
     pieces = {name: read(file) for name, file in files.items()}
-    main = pieces.get(model.active_adapter) or next(iter(pieces.values()))
+    main = pieces.get(peft.active_adapter(model)) or next(iter(pieces.values()))
     checkpoint = Checkpoint.joined(main.path, main.contents, list(pieces.values()))
     checkpoint.adapters = {name: piece.contents for name, piece in pieces.items()}
     return checkpoint
 
 
-def _adapter_files(model: Any, directory: Path) -> dict[str, Path]:
-    """By the adapter's name. PEFT keeps "default" in the directory itself, and each other one in a subdirectory."""
-    if not is_adapted(model):
-        return {}
-    named = {name: file for name in model.peft_config if (file := first_present(directory / name, ADAPTER_FILES))}
-    if not (top := first_present(directory, ADAPTER_FILES)):
-        return named
-    if not named:
-        return {model.active_adapter: top}
-    return {**named, "default": top} if "default" in model.peft_config else named
-
-
 def _weights_in(directory: Path) -> Path:
-    if usual := first_present(directory, MODEL_FILES + ADAPTER_FILES):
+    if usual := first_present(directory, WEIGHT_FILES):
         return usual
     for pattern in ("*.index.json", "*.safetensors"):
         found = sorted(path for path in directory.glob(pattern) if path.is_file())

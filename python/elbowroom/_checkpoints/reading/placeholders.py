@@ -9,6 +9,7 @@ from torch import _weights_only_unpickler
 
 from elbowroom._checkpoints.reading.pickle_scan import Use
 from elbowroom._checkpoints.results import CheckpointError, listed
+from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
 
 # Safety does not rest on these, since no name is ever looked up. They mark a file that its owner should hear about.
 _HOSTILE_MODULES = {"importlib", "nt", "os", "posix", "pty", "runpy", "shutil", "socket", "subprocess", "sys"}
@@ -28,13 +29,6 @@ class Unread:
 
     def __setstate__(self, _: object) -> None:
         pass
-
-
-class Items(list[Any]):
-    """fastcore's `L`."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.extend(state["items"])
 
 
 class _NumpyType(Unread):
@@ -57,7 +51,7 @@ def _numpy_scalar(kind: Any, data: Any) -> object:
 
 _READ_AS_DATA: dict[str, Any] = {
     "builtins.getattr": lambda *_: Unread,  # How methods and nested classes are pickled. The file may call it.
-    "fastcore.foundation.L": Items,
+    fastai_optimizer.LIST_CLASS: fastai_optimizer.SavedList,
     "numpy.dtype": _NumpyType,
     "numpy.core.multiarray.scalar": _numpy_scalar,
     "numpy._core.multiarray.scalar": _numpy_scalar,

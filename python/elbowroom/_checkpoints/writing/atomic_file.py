@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import torch
+
 from elbowroom._checkpoints.signals import delayed_signals
 from elbowroom._checkpoints.writing import drafts
 
@@ -72,6 +74,11 @@ def write_file(path: Path, write: Callable[[Any], object], check: Callable[[], o
         with drafts.explaining(path, drafts.UNFINISHED):
             drafts.sync(target.parent)
     return size
+
+
+def write_torch_file(path: Path, contents: object, **options: Any) -> int:
+    """`torch.save`, made atomic. It copies one storage at a time to the host."""
+    return write_file(path, lambda file: torch.save(contents, file, **options))
 
 
 def _remove_abandoned(target: Path) -> None:

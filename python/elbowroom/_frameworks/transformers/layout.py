@@ -7,11 +7,15 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from elbowroom._checkpoints.paths import first_present
 from elbowroom._checkpoints.results import CheckpointError, listed
+from elbowroom._frameworks.peft import ADAPTER_CONFIG, ADAPTER_FILES
 
 # Where loaders look for weights, in their order of preference.
 MODEL_FILES = [f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
-ADAPTER_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
+WEIGHT_FILES = MODEL_FILES + ADAPTER_FILES
+# The files in which a Trainer keeps its training state, by the key that they get in a checkpoint.
+STATE_FILES = {"optimizer": "optimizer.pt", "scheduler": "scheduler.pt"}
 
 # None of these matches a variant, such as model.fp16.safetensors.
 _SAFETENSORS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
@@ -22,13 +26,9 @@ _TRAINER_STATE = "trainer_state.json"
 _TOKENIZER_EXTRAS = ["tokenizer.json", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja"]
 
 
-def first_present(directory: Path, names: Iterable[str]) -> Path | None:
-    return next((directory / name for name in names if (directory / name).is_file()), None)
-
-
 def entry_points_last(names: Iterable[Path]) -> list[Path]:
     """Sorted so that each loader's first file comes after all the others that it reads."""
-    last = [*MODEL_FILES, *ADAPTER_FILES, "adapter_config.json", _TRAINER_STATE]
+    last = [*WEIGHT_FILES, ADAPTER_CONFIG, _TRAINER_STATE]
     return sorted(names, key=lambda name: (last.index(name.name) if name.name in last else -1, name))
 
 
@@ -54,7 +54,7 @@ def refuse_training_state(target: Path, *, is_export: bool, step: int | None) ->
     """
     found = _matching(target, _TRAINING_STATE)
     if (target / _TRAINER_STATE).is_file():
-        has_weights = first_present(target, MODEL_FILES + ADAPTER_FILES)
+        has_weights = first_present(target, WEIGHT_FILES)
         if found or (has_weights and (step is None or step != _step_in(target / _TRAINER_STATE))):
             found.append(_TRAINER_STATE)
     elif not is_export:
@@ -70,7 +70,7 @@ def refuse_other_weights(target: Path, new: Path) -> None:
     """A model and an adapter can share a directory, except where a loader would then not return what was saved."""
     if first_present(new, MODEL_FILES):
         weights = _matching(new, _SAFETENSORS) + _matching(new, _PICKLED)
-        has_adapter = (target / "adapter_config.json").is_file() and not (new / "adapter_config.json").exists()
+        has_adapter = (target / ADAPTER_CONFIG).is_file() and not (new / ADAPTER_CONFIG).exists()
         if has_adapter and filecmp.cmpfiles(target, new, weights, shallow=False)[0] != weights:
             raise CheckpointError(
                 f"{target} holds an adapter, which from_pretrained would apply to the new weights. Nothing was "

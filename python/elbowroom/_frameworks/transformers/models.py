@@ -1,42 +1,27 @@
-"""Transformers and PEFT store some weights under other names than the model's, and leave some out."""
+"""Transformers' models, whose files store some weights under other names and leave some out."""
 
-import importlib
 import re
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from elbowroom._frameworks.detection import loaded_class
+from elbowroom._checkpoints.state_names import meta_state, original_names
+from elbowroom._optional import loaded_class
 
 
 def is_pretrained(model: object) -> bool:
-    return isinstance(model, loaded_class("transformers.modeling_utils", "PreTrainedModel")) or is_adapted(model)
+    return isinstance(model, loaded_class("transformers.modeling_utils", "PreTrainedModel"))
 
 
-def is_adapted(model: object) -> bool:
-    return isinstance(model, loaded_class("peft.peft_model", "PeftModel"))
-
-
-def from_adapters(states: Mapping[str, Mapping[str, Any]], model: Any) -> tuple[dict[str, Any], set[str]]:
-    """The adapters' states under the model's names, and the names that may be absent: the rest of the model's."""
-    own = _placeholders(model)
-    result, optional = {}, set(own)
-    for adapter, state in states.items():
-        stored = importlib.import_module("peft").get_peft_model_state_dict(
-            model, dict(own), adapter_name=adapter, save_embedding_layers=False
-        )
-        names = _own_names(stored, own)
-        result.update({names.get(name, name): value for name, value in state.items()})
-        optional -= set(names.values())
-    return result, optional
+def gathers_own_shards(model: object) -> bool:
+    """Whether Transformers divided the model among the ranks. Only then does `save_pretrained` gather the weights."""
+    return getattr(getattr(model, "config", None), "distributed_config", None) is not None
 
 
 def from_pretrained(state: Mapping[str, Any], model: Any) -> tuple[dict[str, Any], set[str]]:
     """The state under the model's names, and the names that the model's class says may be absent."""
-    own = _placeholders(model)
-    names = _own_names(_as_stored(model, own), own)
+    own = meta_state(model)
+    names = original_names(_as_stored(model, own), own)
     names = _with_or_without_head(names, f"{model.base_model_prefix}.") | names | {name: name for name in own}
     patterns = model._keys_to_ignore_on_load_unexpected or ()
     # Older versions saved buffers that the model now computes, and some of them once for each layer.
@@ -70,14 +55,3 @@ def _as_stored(model: Any, own: Mapping[str, Any]) -> Mapping[str, Any]:
     """Transformers has had a table of conversions only since version 5."""
     revert = getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
     return own if revert is None else revert(model, dict(own))
-
-
-def _placeholders(model: Any) -> dict[str, torch.Tensor]:
-    """Without data, so that a conversion that splits or joins tensors takes no memory."""
-    own = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
-    return {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in own.items()}
-
-
-def _own_names(stored: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
-    names = {id(tensor): name for name, tensor in own.items()}
-    return {name: names[id(tensor)] for name, tensor in stored.items() if id(tensor) in names}

@@ -74,7 +74,7 @@ def _write_weights(obj: Any, directory: Path) -> None:
 
 def _write_training_state(trainer: Any, directory: Path) -> None:
     for name, state in training_state(trainer).items():
-        with (directory / f"{name}.pt").open("wb") as file:
+        with (directory / layout.STATE_FILES[name]).open("wb") as file:
             write_through(file, functools.partial(torch.save, state))
     trainer._save_scaler(str(directory))
     trainer._save_rng_state(str(directory))
