@@ -3,19 +3,21 @@
 Importing it changes nothing: call `install`, use `elbowroom run` or `%load_ext elbowroom`, or set `ELBOWROOM=1`.
 """
 
-from elbowroom._api.devices import devices, freest_device
-from elbowroom._api.fit_batch import fit_batch, no_spill
 from elbowroom._api.holders import holders, why
-from elbowroom._api.leaks import leaks
 from elbowroom._api.measure import measure
-from elbowroom._api.park import park, resume
+from elbowroom._api.no_spill import no_spill
 from elbowroom._api.recover import recover
 from elbowroom._api.stats import stats
 from elbowroom._install import install
+from elbowroom._pickled_names import register_old_modules as _register_old_modules
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from elbowroom._api.checkpoints import export, load, save
+    from elbowroom._api.devices import devices, freest_device
+    from elbowroom._api.fit_batch import fit_batch
+    from elbowroom._api.leaks import leaks
+    from elbowroom._api.park import park, resume
     from elbowroom._api.record import mark, record, report
     from elbowroom._freeing.destroy import destroy
     from elbowroom._freeing.purge import purge
@@ -53,6 +55,12 @@ __all__ = [
 # Importing these would slow every start, or import torch.
 _ON_FIRST_USE = {
     "TokenStream": "_tokens",
+    "devices": "_api.devices",
+    "freest_device": "_api.devices",
+    "fit_batch": "_api.fit_batch",
+    "leaks": "_api.leaks",
+    "park": "_api.park",
+    "resume": "_api.park",
     "export": "_api.checkpoints",
     "load": "_api.checkpoints",
     "mark": "_api.record",
@@ -67,6 +75,8 @@ _ON_FIRST_USE = {
     "unload_ipython_extension": "_notebook",
 }
 _CALLBACK_MODULES = ("fastai", "lightning", "transformers")
+
+_register_old_modules()
 
 if not TYPE_CHECKING:
 

@@ -30,6 +30,6 @@ def backends(device_type: str) -> set[str]:
 
 def module_names() -> dict[int, tuple[str, str]]:
     """The class and the dotted name of every `nn.Module`, by its address."""
-    from elbowroom._api.record import module_names
+    from elbowroom._torch.module_names import module_names
 
     return module_names()

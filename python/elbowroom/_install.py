@@ -8,8 +8,6 @@ import os
 import sys
 
 from elbowroom import _native
-from elbowroom._patches.cpu_storages import follow_mapped_files
-from elbowroom._patches.runtime import follow_torch, narrow_mem_get_info
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,10 +59,7 @@ def install(
 def install_with(settings: _native.Settings, origins: bool | None) -> None:
     global _keeps_origins
     _native.install(settings, TorchBuild())
-    follow_torch()
-    follow_mapped_files()
-    if _native.manages("cuda"):
-        narrow_mem_get_info()
+    _connect_to_torch()
     if origins is not None and origins != _keeps_origins:
         _native.set_origins(origins)
         _keeps_origins = origins
@@ -74,8 +69,7 @@ def install_with(settings: _native.Settings, origins: bool | None) -> None:
 def install_to_watch() -> None:
     """Goes under both CPU and GPU tensors. A device that the user has not asked for gets no budget and never spills."""
     _native.install_to_watch(TorchBuild())
-    follow_torch()
-    follow_mapped_files()
+    _connect_to_torch()
     adopt_cpu_tensors()
 
 
@@ -92,6 +86,41 @@ def recording_origins() -> Iterator[None]:
         yield
     finally:
         _native.set_origins(False)
+
+
+def receive_cuda_handle(handle: bytes) -> bytes:
+    """Runs in a process that receives a CUDA tensor from elbowroom, which only elbowroom can open."""
+    if not _native.serves("cuda"):
+        install_to_watch()
+    return handle
+
+
+def _connect_to_torch() -> None:
+    from elbowroom._patches import cpu_storages, runtime
+    from elbowroom._torch.review import review
+
+    runtime.review_after_backward(review)
+    runtime.observe_native_methods()
+    runtime.note_pinned_memory()
+    runtime.complete_out_of_memory_message()
+    if _native.serves("cpu"):
+        cpu_storages.count_mapped_files()
+        cpu_storages.allocate_bare_storages()
+    if _native.manages("cuda"):
+        runtime.limit_mem_get_info_to_budget()
+    _register_hooks()
+
+
+@functools.cache
+def _register_hooks() -> None:
+    import atexit
+
+    from elbowroom._torch.optimizer_steps import register_step_hooks
+    from elbowroom._torch.sharing import register_reducers
+
+    register_step_hooks()
+    register_reducers(receive_cuda_handle)
+    atexit.register(_native.prepare_for_exit)
 
 
 def _as_text(setting: object) -> str | None:

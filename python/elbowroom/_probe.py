@@ -39,8 +39,15 @@ def _allocate() -> object:
     }
 
 
+def _check_patches() -> object:
+    from elbowroom._patches.registry import PATCHES
+
+    return [patch.check() for patch in PATCHES]
+
+
 def _try_torch() -> None:
-    for name, stage in [("torch", _import_torch), ("shim", _load_shim), ("allocation", _allocate)]:
+    stages = {"torch": _import_torch, "shim": _load_shim, "allocation": _allocate, "patches": _check_patches}
+    for name, stage in stages.items():
         try:
             _report(name, json.dumps({"Ok": stage()}))
         except Exception as error:

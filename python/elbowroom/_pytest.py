@@ -41,32 +41,31 @@ class _Check:
             raise ValueError(f"it takes no {min(unknown)}")
         limit = settings.get("limit")
         self._item = item
-        self._undo_lengths: dict[int, int] = {}
         self._limit = None if limit is None else _native.parse_size("limit", str(limit))
         steps, tolerance = settings.get("steps", STEPS), settings.get("tolerance", TOLERANCE)
-        self._search = LeakCheck(steps, tolerance) if settings.get("check_leaks") else None
-        self.is_empty = self._limit is None and self._search is None
+        self._leak_check = LeakCheck(steps, tolerance) if settings.get("check_leaks") else None
+        self.is_empty = self._limit is None and self._leak_check is None
 
     def wrap(self, body: Callable[..., Any]) -> Callable[..., Any]:
         code = getattr(inspect.unwrap(body), "__code__", None)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            with self._checking() as turns:
-                for turn in turns:
-                    with self._turn(turn, code):
+            with self._checking() as runs:
+                for run_number in runs:
+                    with self._one_run(run_number, code, kwargs) as fixtures:
                         # pytest warns of a test that returns something, and needs to see it once.
-                        if (value := body(*args, **kwargs)) is not None and self._search is None:
+                        if (value := body(*args, **fixtures)) is not None and self._leak_check is None:
                             return value
                         del value
             return None
 
         async def wait(*args: Any, **kwargs: Any) -> None:
             __tracebackhide__ = True
-            with self._checking() as turns:
-                for turn in turns:
-                    with self._turn(turn, code):
-                        await body(*args, **kwargs)
+            with self._checking() as runs:
+                for run_number in runs:
+                    with self._one_run(run_number, code, kwargs) as fixtures:
+                        await body(*args, **fixtures)
 
         return functools.wraps(body)(wait if inspect.iscoroutinefunction(body) else run)
 
@@ -79,29 +78,31 @@ class _Check:
             stack.callback(_native.suspend_relief, False)
             if self._limit is not None:
                 stack.enter_context(recording_origins())
-            yield stack.enter_context(self._search.watching()) if self._search else range(1)
-        if self._search and self._search.result.leaking:
-            self._problems.append(str(self._search.result))
+            yield stack.enter_context(self._leak_check.watching()) if self._leak_check else range(1)
+        if self._leak_check and self._leak_check.result.leaking:
+            self._problems.append(str(self._leak_check.result))
         if self._problems:
             pytest.fail("\n".join(self._problems), pytrace=False)
 
     @contextlib.contextmanager
-    def _turn(self, turn: int, code: object) -> Iterator[None]:
-        with self.measuring(code) if turn == 0 else contextlib.nullcontext():
-            yield
-        if self._search:
+    def _one_run(self, run_number: int, code: object, fixtures: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """One run of the test's body. Yields the fixtures to pass to it."""
+        if run_number == 0:
+            with self.measuring(code):
+                yield fixtures
+        else:
+            # `monkeypatch` keeps every value that it replaces, so each later run gets one of its own.
+            with pytest.MonkeyPatch.context() as own:
+                yield {name: own if isinstance(it, pytest.MonkeyPatch) else it for name, it in fixtures.items()}
+        if self._leak_check:
             self._forget_what_pytest_keeps(code)
-            self._search.note_step()
+            self._leak_check.note_step()
 
     def _forget_what_pytest_keeps(self, code: object) -> None:
-        """Its own records of a turn are no leak of the test's."""
+        """Drops pytest's own records of a run, which are not a leak in the test."""
         for handler in logging.root.handlers:
             if type(handler).__module__ == "_pytest.logging" and hasattr(handler, "records"):
                 handler.records.clear()
-        # The first turn's entries are enough to undo every turn's.
-        for patch in getattr(self._item, "funcargs", {}).values():
-            for undo in (patch._setattr, patch._setitem) if isinstance(patch, pytest.MonkeyPatch) else ():
-                del undo[self._undo_lengths.setdefault(id(undo), len(undo)) :]
         # `pytest.raises(...) as caught` ties the test's frame into a cycle. Nothing has been collected, so it is young.
         if "raises" in getattr(code, "co_names", ()):
             for caught in gc.get_objects(0):
@@ -168,5 +169,5 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         [_native.size_text(report.elbowroom[1]), _native.size_text(report.elbowroom[0], True), report.nodeid]
         for report in reports[:_ROWS]
     ]
-    terminalreporter.section("elbowroom: tensor memory of the hungriest tests")
+    terminalreporter.section("elbowroom: the tests that use the most tensor memory")
     terminalreporter.write_line(_native.Shown("{}", [[["Peak", "Net", "Test"], *rows]]).text or "No test was measured.")

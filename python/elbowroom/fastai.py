@@ -1,10 +1,11 @@
 """The callback for fastai."""
 
 from elbowroom._api.recover import is_out_of_memory_or_interrupt
-from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor, Guard
+from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor
 from elbowroom._frameworks.fastai.learner import EPOCH_METHOD, drop_batch
 from elbowroom._native import is_running
 from elbowroom._optional import needing
+from elbowroom._patches.temporary import ErrorGuard
 
 with needing("fastai", "elbowroom.fastai"):
     from fastai.callback.core import Callback, CancelEpochException, CancelFitException
@@ -25,7 +26,7 @@ class MemoryCallback(Callback):  # type: ignore[misc]
 
     def before_fit(self) -> None:
         self._epochs.begin_fit()
-        Guard(self.learn, EPOCH_METHOD, self._fail)
+        ErrorGuard(self.learn, EPOCH_METHOD, self._fail)
         if (recorder := vars(self.learn).get("recorder")) is not None:
             recorder.metric_names.insert(len(recorder.metric_names) - recorder.add_time, COLUMN)
 
@@ -43,12 +44,12 @@ class MemoryCallback(Callback):  # type: ignore[misc]
             recorder.log.append(self._epochs.peak_mib())
 
     def after_fit(self) -> None:
-        Guard.remove(self.learn, EPOCH_METHOD)
+        ErrorGuard.remove(self.learn, EPOCH_METHOD)
         self._epochs.end_fit()
 
     def _fail(self, error: BaseException) -> None:
         if not isinstance(error, CancelEpochException | CancelFitException):
-            Guard.remove(self.learn, EPOCH_METHOD)
+            ErrorGuard.remove(self.learn, EPOCH_METHOD)
             self._epochs.fail(error)
             if is_out_of_memory_or_interrupt(error):
                 drop_batch(self.learn)

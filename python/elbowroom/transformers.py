@@ -3,9 +3,10 @@
 from typing import Any
 
 from elbowroom import _native
-from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor, Guard
+from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor
 from elbowroom._frameworks.transformers.trainer import STEP_METHODS
 from elbowroom._optional import needing
+from elbowroom._patches.temporary import ErrorGuard
 
 with needing("transformers", "elbowroom.transformers"):
     from transformers import Trainer, TrainerCallback
@@ -23,7 +24,7 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
         self._epochs.begin_fit()
         for trainer in _trainers(state):
             for name in STEP_METHODS:
-                Guard(trainer, name, self._epochs.fail)
+                ErrorGuard(trainer, name, self._epochs.fail)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epochs.begin_epoch()
@@ -41,7 +42,7 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for trainer in _trainers(state):
             for name in STEP_METHODS:
-                Guard.remove(trainer, name)
+                ErrorGuard.remove(trainer, name)
         self._epochs.end_fit()
 
 

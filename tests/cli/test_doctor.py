@@ -4,14 +4,17 @@ import json
 import os
 
 import pytest
+from elbowroom._patches.registry import PATCHES
 from mock_driver import describe, gpu
 
 NAMES = ["driver", "virtual memory", "torch", "compiler", "shim", "pinnable memory", "allocation"]
+PATCH_NAMES = [f"patch {patch.name}" for patch in PATCHES]
 
 
 def doctor(shell, code, **variables):
     found = json.loads(shell.elbowroom("doctor", "--format", "json", code=code, env=variables).stdout)
-    assert found["ok"] == (code == 0) and [check["name"] for check in found["checks"]] == NAMES
+    names = [check["name"] for check in found["checks"]]
+    assert found["ok"] == (code == 0) and names in ([*NAMES, "patches"], NAMES + PATCH_NAMES)
     assert all(bool(check["remedy"]) == (check["status"] in ("failed", "warning")) for check in found["checks"])
     return {check["name"]: check for check in found["checks"]}
 
@@ -36,6 +39,17 @@ def test_a_sound_machine_passes_whatever_the_settings(shell, device):
     needed = NAMES if device == "cuda" else ["torch", "compiler", "shim", "allocation"]
     assert [name for name in NAMES if checks[name]["status"] == "ok"] == needed, checks
     assert checks["allocation"]["detail"].startswith(f"64.0 MiB on {device}")
+    assert {checks[name]["status"] for name in PATCH_NAMES} <= {"ok", "skipped"}, checks
+    assert checks["patch backward"]["detail"].startswith("torch.autograd._engine_run_backward: to decide")
+
+
+def test_a_patch_that_does_not_work_is_a_warning_with_its_fallback(shell):
+    (shell.directory / "site/fastai").mkdir(parents=True)
+    shell.write("", "site/fastai/__init__.py")
+    shell.write("class Learner: ...", "site/fastai/learner.py")
+    paths = [str(shell.directory / "site"), shell.environment.get("PYTHONPATH")]
+    check = doctor(shell, 0, PYTHONPATH=os.pathsep.join(filter(None, paths)))["patch fastai"]
+    assert check["status"] == "warning" and "until you call reclaim()" in check["remedy"]
 
 
 @pytest.mark.parametrize(

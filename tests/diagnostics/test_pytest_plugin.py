@@ -89,6 +89,7 @@ def test_the_marker_and_the_table(shell, device, workers):
         r"Leaking 1.0 MiB a step.*\n.*\n.*test_suite.kept\[\*\]",
         r"marker is wrong: limit: \"plenty\" is not a size",
         r"its own message",
+        r"the tests that use the most tensor memory",
         r"peaked at 6.0 MiB, over the limit of 5.0 MiB",
         r"Test\n +150.0 MiB .*test_no_relief\n +70.0 MiB .*test_unmarked",
     ]:
@@ -100,7 +101,7 @@ def test_the_marker_installs_what_it_needs(shell, device):
     output = shell.python(
         "sys.exit(pytest.main(['-k', 'test_over or within', '-p', 'no:cacheprovider']))", code=1
     ).stdout
-    assert "3 failed, 1 passed" in output and "peaked at 34.0 MiB" in output and "hungriest" not in output
+    assert "3 failed, 1 passed" in output and "peaked at 34.0 MiB" in output and "use the most" not in output
 
 
 def test_a_suite_that_uses_neither_is_untouched(shell):

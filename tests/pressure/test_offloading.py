@@ -390,3 +390,55 @@ assert (moved > 0) == {is_used} and (figures()["spilled_bytes"] == 0) == {is_use
 assert weights == [parameter.detach().cpu().sum().item() for parameter in other.parameters()]
 """
     run(shell, MODEL + source, "130MiB")
+
+
+@pytest.mark.parametrize("use", ["called", "trained"])
+def test_a_model_that_is_used_outside_the_loop_is_not_idle(shell, device, use):
+    source = f"""
+other = model(12)
+from elbowroom._torch.idle_models import IdleModelFinder
+finder = IdleModelFinder()
+def use():
+    if {use == "called"}:
+        with torch.no_grad():
+            other[0](torch.ones(1024, device=device))
+    else:
+        other[0].weight.sum().backward()
+idle = model(1)
+for _ in range(2):
+    use()
+    blocks = finder.end_pass(is_short_of_memory=True)
+assert blocks == [next(idle.parameters()).data_ptr()]
+"""
+    run(shell, MODEL + source, "1GiB")
+
+
+def test_a_model_that_is_wrongly_taken_for_idle_gives_the_same_values(shell, device):
+    source = """
+other = model(12)
+def read():
+    return [parameter.detach().sum().item() for parameter in other.parameters()]
+expected = read()
+for _ in range(7):
+    step()
+    assert read() == expected
+assert figures()["spilled_bytes"] > 0
+"""
+    run(shell, MODEL + source, "130MiB")
+
+
+@pytest.mark.parametrize("compiled", ["network", "lambda inputs: network(inputs)"], ids=["module", "function"])
+def test_watching_for_idle_models_does_not_show_in_compiled_code(shell, device, compiled):
+    source = f"""
+import warnings
+warnings.filterwarnings("error", message=".*global hooks")
+network, graphs = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), []
+is_watching = lambda: bool(nn.modules.module._global_forward_pre_hooks)
+assert any(step() >= 0 and is_watching() for _ in range(4))
+compiled = torch.compile({compiled}, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+for _ in range(2):
+    assert torch.equal(compiled(torch.ones(4)), network(torch.ones(4))) and not is_watching()
+    step()
+assert len(graphs) == 1
+"""
+    run(shell, source)

@@ -5,6 +5,7 @@
 
 mod check;
 mod driver;
+mod patches;
 mod software;
 
 use std::{path::Path, time::Duration};
@@ -25,7 +26,8 @@ pub fn examine(python: &Path) -> Checks {
     let torch = software::torch(&probed, cuda.is_ok(), is_autoload_off());
     let shim = software::shim(&probed, &torch);
     let allocation = software::allocation(&probed, &shim);
-    Checks(vec![
+    let patches = patches::patches(&probed, &allocation);
+    let mut checks = Checks(vec![
         driver::driver(&driver::Machine::this(), &cuda),
         driver::virtual_memory(&cuda),
         torch,
@@ -33,5 +35,7 @@ pub fn examine(python: &Path) -> Checks {
         shim,
         driver::pinnable_memory(&cuda),
         allocation,
-    ])
+    ]);
+    checks.0.extend(patches);
+    checks
 }

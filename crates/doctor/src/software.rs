@@ -25,7 +25,7 @@ struct Allocated {
 }
 
 /// What a stage of the child found, or else what it raised or how the child died.
-fn stage<T: DeserializeOwned>(probed: &Probed, name: &str) -> Result<T, String> {
+pub fn stage<T: DeserializeOwned>(probed: &Probed, name: &str) -> Result<T, String> {
     let found = probed.finding(name).and_then(|text| serde_json::from_str(text).ok());
     found.unwrap_or_else(|| Err(format!("the process {}", probed.ending)))
 }

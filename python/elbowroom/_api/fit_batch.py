@@ -1,28 +1,12 @@
-"""`no_spill` and `fit_batch`."""
+"""`fit_batch`."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-
-from elbowroom import _native
 from elbowroom._install import install
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-
-class _NoSpill(contextlib.ContextDecorator):
-    """Entering and leaving run no Python code, so Ctrl-C cannot come between them and the `with` statement."""
-
-    __enter__ = staticmethod(functools.partial(_native.suspend_spilling, True))
-    __exit__ = staticmethod(functools.partial(_native.suspend_spilling, False))
-
-
-def no_spill() -> _NoSpill:
-    """Within this block, on every thread, what does not fit raises `torch.OutOfMemoryError`."""
-    return _NoSpill()
 
 
 def fit_batch(step: Callable[[int], object], *, largest: int = 2**24) -> int:

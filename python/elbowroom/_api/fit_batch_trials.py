@@ -8,7 +8,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 
 from elbowroom import _native
-from elbowroom._api.fit_batch import no_spill
+from elbowroom._api.no_spill import no_spill
 from elbowroom._api.recover import is_out_of_memory
 from elbowroom._frameworks.optimizers import all_optimizers
 from elbowroom._rollback import SavedState

@@ -66,20 +66,3 @@ def report(file: _Path, *others: _Path, compare: _Path | None = None) -> Report:
     """
     earlier = [] if compare is None else [_expanded(compare)]
     return Report(_native.report([_expanded(path) for path in (file, *others)], earlier))
-
-
-def module_names() -> dict[int, tuple[str, str]]:
-    """By each module's address, its class and its name within its model."""
-    from torch import nn
-
-    tables = {id(found): (found, vars(found).get("_modules", {})) for found in _native.instances(nn.Module)}
-    children = {address: list(table.items()) for address, (_, table) in tables.items()}
-    inner = {id(child) for entries in children.values() for _, child in entries}
-    stack = [(type(module).__name__, module) for address, (module, _) in tables.items() if address not in inner]
-    names: dict[int, tuple[str, str]] = {}
-    while stack:
-        name, module = stack.pop()
-        if id(module) not in names and id(module) in children:
-            names[id(module)] = (type(module).__name__, name)
-            stack.extend((f"{name}.{key}", child) for key, child in reversed(children[id(module)]))
-    return names

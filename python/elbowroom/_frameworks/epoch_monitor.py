@@ -1,8 +1,6 @@
 """What the three frameworks' callbacks share."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 from elbowroom import _native
 from elbowroom._api.measure import start_meter, stop_meter
@@ -61,28 +59,3 @@ class EpochMonitor:
         if warning:
             self._watch = None
             warnings.warn(warning.replace("warning: ", "", 1).rstrip(), RuntimeWarning, stacklevel=2)
-
-
-class Guard:
-    """Stands in for a trainer's method during a fit, in a framework that tells callbacks of no errors."""
-
-    def __init__(self, trainer: Any, name: str, on_error: Callable[[BaseException], None]) -> None:
-        Guard.remove(trainer, name)
-        self._earlier, self._on_error = vars(trainer).get(name), on_error
-        self.__wrapped__ = getattr(trainer, name)
-        vars(trainer)[name] = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self.__wrapped__(*args, **kwargs)
-        except BaseException as error:
-            del args, kwargs
-            self._on_error(error)
-            raise
-
-    @staticmethod
-    def remove(trainer: Any, name: str) -> None:
-        if isinstance(guard := vars(trainer).get(name), Guard):
-            del vars(trainer)[name]
-            if guard._earlier is not None:
-                vars(trainer)[name] = guard._earlier

@@ -8,11 +8,9 @@ shows only at its next `zero_grad`, so that and assignments to `grad` are watche
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +18,7 @@ from torch import nn
 from elbowroom import _native
 from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
 from elbowroom._frameworks.optimizers import parameters_of
+from elbowroom._patches.temporary import ZeroGrad, watch_gradient_resets
 
 
 class _Group:
@@ -68,12 +67,12 @@ class _Dropped:
         (self._hooks() or {}).pop(self._number, None)
         _dropped.pop(self.key, None)
         if not _dropped:
-            _patches.close()
+            _undo_patches.close()
 
 
 # By the parameter's id.
 _dropped: weakref.WeakValueDictionary[int, _Dropped] = weakref.WeakValueDictionary()
-_patches = contextlib.ExitStack()
+_undo_patches = contextlib.ExitStack()
 # Backward runs hooks on a thread for each device.
 _lock = threading.RLock()
 
@@ -141,39 +140,10 @@ def _zero(parameters: Iterable[torch.Tensor]) -> None:
 
 
 def _watch() -> None:
-    if "__setattr__" in vars(nn.Parameter):
-        return
-    _patch(nn.Parameter, "__setattr__", _note_assignment)
-    _watch_zero_grad(nn.Module, nn.Module.parameters, sets_to_none=True)
-    _watch_zero_grad(torch.optim.Optimizer, parameters_of, sets_to_none=True)
-    for kind in fastai_optimizer.classes_that_zero_in_place():
-        _watch_zero_grad(kind, parameters_of, sets_to_none=False)
-
-
-def _note_assignment(parameter: nn.Parameter, name: str, value: object) -> None:
-    super(nn.Parameter, parameter).__setattr__(name, value)
-    if name == "grad":
-        _forget([parameter])
-
-
-def _watch_zero_grad(kind: Any, parameters: Callable[[Any], Iterable[torch.Tensor]], sets_to_none: bool) -> None:
-    plain = kind.zero_grad
-
-    @functools.wraps(plain)
-    def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
-        (_forget if (args[0] if args else kwargs.get("set_to_none", sets_to_none)) else _zero)(parameters(self))
-        return plain(self, *args, **kwargs)
-
-    _patch(kind, "zero_grad", zero_grad)
-
-
-def _patch(kind: type, name: str, replacement: object) -> None:
-    earlier = vars(kind).get(name)
-
-    def undo() -> None:
-        # Another library may have put its own function over this one.
-        if vars(kind).get(name) is replacement:
-            delattr(kind, name) if earlier is None else setattr(kind, name, earlier)
-
-    _patches.callback(undo)
-    setattr(kind, name, replacement)
+    zeroing_in_place = fastai_optimizer.classes_that_zero_in_place()
+    classes = [
+        ZeroGrad(nn.Module, nn.Module.parameters, sets_to_none=True),
+        ZeroGrad(torch.optim.Optimizer, parameters_of, sets_to_none=True),
+        *(ZeroGrad(kind, parameters_of, sets_to_none=False) for kind in zeroing_in_place),
+    ]
+    watch_gradient_resets(_undo_patches, classes, on_replace=_forget, on_zero=_zero)

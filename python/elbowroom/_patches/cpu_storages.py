@@ -1,4 +1,4 @@
-"""Reports the CPU storages that torch makes without its allocator: mapped files, and bare storages."""
+"""Permanent patches for the CPU storages that torch makes without its allocator: mapped files and bare storages."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import sys
 
 from elbowroom import _native
+from elbowroom._patches import permanent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _is_counting = contextvars.ContextVar("is_counting", default=True)
 
 
 def uncounted_mappings(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """For a function that maps a file only to copy from it. It covers the calling thread."""
+    """Decorates a function that maps files only to copy from them, so that they do not count as live memory."""
 
     @functools.wraps(function)
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
@@ -32,29 +33,28 @@ def uncounted_mappings(function: Callable[_Parameters, _Result]) -> Callable[_Pa
     return call
 
 
-def follow_mapped_files() -> None:
-    """Does nothing until elbowroom is under the CPU's tensors."""
-    if _native.serves("cpu"):
-        _wrap_torch()
-
-
-@functools.cache
-def _wrap_torch() -> None:
+@permanent
+def count_mapped_files() -> None:
     import torch
     from torch.jit._builtins import _register_builtin
 
     storage: Any = torch.UntypedStorage
     storage.from_file = staticmethod(_counting_mappings(storage.from_file))
-    storage.__new__ = staticmethod(_from_our_allocator(storage.__new__))
     storage.__getitem__ = _counting_slices(storage.__getitem__)
     torch.from_file = _counting_mappings(torch.from_file)
-    # TorchScript knows an operator by the function object.
+    # TorchScript finds an operator by its function object.
     _register_builtin(torch.from_file, "aten::from_file")
 
 
-def _from_our_allocator(new: Callable[..., Any]) -> Callable[..., Any]:
-    """`deepcopy` and `pickle` make bare storages, for which torch ignores the CPU allocator that is set."""
+@permanent
+def allocate_bare_storages() -> None:
+    import torch
 
+    storage: Any = torch.UntypedStorage
+    storage.__new__ = staticmethod(_from_our_allocator(storage.__new__))
+
+
+def _from_our_allocator(new: Callable[..., Any]) -> Callable[..., Any]:
     def make(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         if "allocator" not in kwargs and (device is None or str(device) == "cpu"):
             return new(cls, *args, allocator=_native.cpu_allocator(), **kwargs)

@@ -1,64 +1,110 @@
-"""What an install changes on torch's Python side, each once."""
+"""Permanent patches, through which the allocator follows what the program does."""
 
 from __future__ import annotations
 
-import atexit
 import functools
 import sys
 
 from elbowroom import _native
+from elbowroom._patches import permanent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 
-@functools.cache
-def follow_torch() -> None:
+@permanent
+def review_after_backward(review: Callable[[bool], None]) -> None:
     import torch
-
-    from elbowroom._patches.raw_pointers import follow_exports
-    from elbowroom._torch.optimizer_steps import register_step_hooks
-    from elbowroom._torch.review import review
-    from elbowroom._torch.sharing import follow_sent_tensors
 
     autograd: Any = torch.autograd
     run, current_task = autograd._engine_run_backward, torch._C._current_graph_task_id
     autograd._engine_run_backward = _native.ReviewedBackward(run, review, current_task)
-    follow_exports()
-    register_step_hooks()
-    follow_sent_tensors()
-    torch.OutOfMemoryError.__str__ = _with_whole_diagnosis  # type: ignore[method-assign, assignment]
-    atexit.register(_native.prepare_for_exit)
 
 
-def _with_whole_diagnosis(error: RuntimeError) -> str:
-    text = RuntimeError.__str__(error)
-    try:
-        return _native.complete_diagnosis(error, text) or text
-    except KeyboardInterrupt:
-        raise
-    except BaseException:  # Even a panic must not hide the error.
-        return text
+@permanent
+def observe_native_methods() -> tuple[bool, bool]:
+    """Returns whether it now sees raw pointers being taken, and whether it sees `Function.apply`."""
+    import torch
+
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        sample = torch.empty(0, device="cpu")
+        # A CUDA graph's replay and `torch.save` use memory without the GIL, and outside any operator.
+        return _native.watch_exports(sample, [torch.cuda.graphs.__file__, torch.serialization.__file__])
 
 
-@functools.cache
-def narrow_mem_get_info() -> None:
-    """`device_map="auto"` plans from `mem_get_info`, which asks the driver and would overlook the budget."""
-    from traceback import walk_stack
+@permanent
+def note_pinned_memory() -> None:
+    import torch
 
+    runtime: Any = torch._C._cudart  # type: ignore[attr-defined]
+    pin = runtime.cudaHostRegister
+
+    @functools.wraps(pin)
+    def note_and_pin(address: int, size: int, flags: int) -> Any:
+        _native.note_registered(address, size)
+        return pin(address, size, flags)
+
+    runtime.cudaHostRegister = note_and_pin
+
+
+@permanent
+def note_checkpointed_inputs() -> None:
+    import torch.utils.checkpoint
+
+    module: Any = torch.utils.checkpoint
+    save = module._make_saved_tensor
+
+    def save_and_note(*args: Any, **kwargs: Any) -> Any:
+        saved = save(*args, **kwargs)
+        _native.note_saved_tensor(saved)
+        return saved
+
+    module._make_saved_tensor = save_and_note
+
+
+@permanent
+def complete_out_of_memory_message() -> None:
+    import torch
+
+    def message(error: RuntimeError) -> str:
+        text = RuntimeError.__str__(error)
+        try:
+            return _native.complete_diagnosis(error, text) or text
+        except KeyboardInterrupt:
+            raise
+        except BaseException:  # Even a panic must not hide the error.
+            return text
+
+    torch.OutOfMemoryError.__str__ = message  # type: ignore[method-assign, assignment]
+
+
+@permanent
+def limit_mem_get_info_to_budget() -> None:
     import torch
 
     runtime: Any = torch._C._cudart  # type: ignore[attr-defined]
     from_driver = runtime.cudaMemGetInfo
 
     def within_budget(device: int) -> tuple[int, int]:
+        from elbowroom._frameworks.transformers import warmup
+
         free, total = from_driver(device)
         free, total = _native.within_budget(free, total, torch.cuda.memory_reserved(device))
-        # Transformers allocates up to the total less 1.2 GiB, and does not expect a card that small.
-        callers = (frame.f_code.co_name for frame, _ in walk_stack(sys._getframe()))
-        if total < 2**31 and "caching_allocator_warmup" in callers:
-            return free, 2**31
-        return free, total
+        return free, warmup.total_to_report(total)
 
     runtime.cudaMemGetInfo = within_budget
+
+
+@permanent
+def call_when_process_group_changes(callback: Callable[[], None]) -> None:
+    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    set_group = c10d._update_default_pg
+
+    @functools.wraps(set_group)
+    def set_group_and_call(*args: Any, **kwargs: Any) -> None:
+        set_group(*args, **kwargs)
+        callback()
+
+    c10d._update_default_pg = set_group_and_call

@@ -2,15 +2,13 @@
 
 import atexit
 import contextlib
-import functools
 import multiprocessing.util
 import os
-import sys
 import threading
-from typing import Any
 
 from elbowroom import _native
 from elbowroom._api.stats import sync_stock_allocator
+from elbowroom._patches.runtime import call_when_process_group_changes
 from elbowroom._process.ranks import ProcessRank
 from elbowroom._process.stderr import say
 
@@ -29,7 +27,7 @@ class ExitReport:
         os.register_at_fork(after_in_child=lambda: self._reset(ProcessRank(forked=True)))
         # A forked rank leaves through os._exit, which skips atexit.
         multiprocessing.util.register_after_fork(self, ExitReport._finish_with_process)
-        self._watch_process_group()
+        call_when_process_group_changes(self._start_refreshing)
         self._start_refreshing()
 
     def _reset(self, process: ProcessRank) -> None:
@@ -43,20 +41,6 @@ class ExitReport:
 
     def _finish_with_process(self) -> None:
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
-
-    def _watch_process_group(self) -> None:
-        """A rank started by `mp.spawn` is known only while its group exists, which may be for moments."""
-        c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
-        set_group = getattr(c10d, "_update_default_pg", None)
-        if set_group is None:
-            return
-
-        @functools.wraps(set_group)
-        def set_group_and_look(*args: Any, **kwargs: Any) -> None:
-            set_group(*args, **kwargs)
-            self._start_refreshing()
-
-        c10d._update_default_pg = set_group_and_look
 
     def _start_recording(self) -> None:
         path, rank = self._settings.record, self._process.rank()

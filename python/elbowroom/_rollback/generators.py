@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from elbowroom._optional import loaded_class
+from elbowroom._patches.temporary import save_queued_seeds
 
 Undo = Callable[[], object]
 
@@ -46,27 +47,4 @@ def save_default_generators() -> list[Undo]:
         undo.append(functools.partial(numpy.random.set_state, numpy.random.get_state(legacy=False)))
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return undo + [save_generator(generator) for generator in torch.cuda.default_generators]
-    return [*undo, _save_queued_seeds()]
-
-
-def _save_queued_seeds() -> Undo:
-    """Until CUDA starts, torch only queues the calls that seed it. A generator that none has seeded is random."""
-    cuda: Any = torch.cuda
-    queued, tracked = list(cuda._queued_calls), dict(vars(cuda._lazy_seed_tracker))
-    calls = [entry[0] for entry in (*queued, *cuda._lazy_seed_tracker.get_calls()) if entry]
-
-    def undo() -> None:
-        if cuda.is_initialized():
-            for call in filter(_sets_a_generator, calls):
-                call()
-        else:
-            cuda._queued_calls[len(queued) :] = [
-                entry for entry in cuda._queued_calls[len(queued) :] if not _sets_a_generator(entry[0])
-            ]
-            vars(cuda._lazy_seed_tracker).update(tracked)
-
-    return undo
-
-
-def _sets_a_generator(call: object) -> bool:
-    return getattr(call, "__module__", None) == torch.cuda.random.__name__
+    return [*undo, save_queued_seeds()]

@@ -1,7 +1,6 @@
 """Tells elbowroom of each optimizer step, and in a plain run warns once if memory keeps growing."""
 
 import contextlib
-import functools
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -12,7 +11,6 @@ from elbowroom._process.stderr import say
 _watch: _native.GrowthWatch | None = None
 
 
-@functools.cache
 def register_step_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

@@ -1,16 +1,32 @@
-"""The review of spilling between steps: it tells the allocator what only the framework knows."""
+"""Runs between steps while memory is short, and tells the allocator which tensors are best to spill."""
 
-import functools
-from typing import Any
+import weakref
 
 import torch
 
 from elbowroom import _native
-from elbowroom._torch.idle_models import Census, Optimizers
+from elbowroom._patches.runtime import note_checkpointed_inputs
+from elbowroom._torch.idle_models import IdleModelFinder
 from elbowroom._torch.tensors import blocks_of
 
-_optimizers = Optimizers()
-_census = Census()
+
+class _OptimizerFinder:
+    """Searching the heap is slow, so it does that on calls 1 and 8, every 256th call, and when an optimizer is gone."""
+
+    def __init__(self) -> None:
+        self._found: list[weakref.ref[torch.optim.Optimizer]] = []
+        self._uses = 0
+
+    def find(self) -> list[torch.optim.Optimizer]:
+        self._uses = self._uses + 1 if all(reference() for reference in self._found) else 1
+        if self._uses in (1, 8) or self._uses % 256 == 0:
+            self._found = [weakref.ref(optimizer) for optimizer in _native.instances(torch.optim.Optimizer)]
+        # Wrappers that inherit from Optimizer forward to a real one, which is found too.
+        return [found for reference in self._found if (found := reference()) and "param_groups" in vars(found)]
+
+
+_optimizers = _OptimizerFinder()
+_idle_models = IdleModelFinder()
 
 
 def review(after_backward: bool) -> None:
@@ -20,26 +36,9 @@ def review(after_backward: bool) -> None:
     if after_backward:
         _native.end_pass()
         if _native.is_offloading():
-            _follow_checkpoints()
-        idle = _census.advance(_native.is_strained())
+            note_checkpointed_inputs()
+        idle = _idle_models.end_pass(_native.is_strained())
     if _native.end_step() or idle:
         optimizers = _optimizers.find()
         parameters = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
         _native.rebalance(blocks_of(parameters), blocks_of([optimizer.state for optimizer in optimizers]), idle)
-
-
-@functools.cache
-def _follow_checkpoints() -> None:
-    """In newer torches `checkpoint` saves its inputs with no node, where the seam would not find them."""
-    import torch.utils.checkpoint
-
-    module: Any = torch.utils.checkpoint
-    if (save := getattr(module, "_make_saved_tensor", None)) is None:
-        return
-
-    def save_and_note(*args: Any, **kwargs: Any) -> Any:
-        saved = save(*args, **kwargs)
-        _native.note_saved_tensor(saved)
-        return saved
-
-    module._make_saved_tensor = save_and_note

@@ -1,35 +1,39 @@
 """Lets a process that has not installed elbowroom receive CUDA tensors from one that has."""
 
-from __future__ import annotations
+import functools
+import io
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
-from elbowroom import _native
+import torch
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+Receive = Callable[[bytes], bytes]
 
 
-class _Handle(bytes):
+class _Handle:
+    """Pickles as a call of `receive`, which runs before torch opens the handle."""
+
+    def __init__(self, handle: bytes, receive: Receive) -> None:
+        self._call = receive, (handle,)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (bytes(self),)
+        return self._call
 
 
-def _receive(handle: bytes) -> bytes:
-    from elbowroom._install import install_to_watch
+def register_reducers(receive: Receive) -> None:
+    """Makes the receiving process pass each of elbowroom's memory handles through `receive`."""
+    reducers = ForkingPickler(io.BytesIO()).dispatch_table
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        ForkingPickler.register(kind, functools.partial(_reduce, reducers[kind], receive))
 
-    if not _native.serves("cuda"):
-        install_to_watch()
-    return handle
+
+def _reduce(original: Callable[[Any], Any], receive: Receive, tensor: torch.Tensor) -> Any:
+    return _with_handles(original(tensor), receive) if tensor.is_cuda else original(tensor)
 
 
-def follow_sent_tensors() -> None:
-    import torch
-
-    storage: Any = torch.UntypedStorage
-    share = storage._share_cuda_
-
-    def _share_cuda_(self: Any) -> tuple[Any, ...]:
-        device, handle, *rest = share(self)
-        return device, _Handle(handle) if handle and handle.startswith(b"elbowroom") else handle, *rest
-
-    storage._share_cuda_ = _share_cuda_
+def _with_handles(value: Any, receive: Receive) -> Any:
+    """A sparse or nested tensor has a handle for each of its parts, in nested tuples."""
+    if type(value) is tuple:
+        return tuple(_with_handles(item, receive) for item in value)
+    return _Handle(value, receive) if type(value) is bytes and value.startswith(b"elbowroom") else value

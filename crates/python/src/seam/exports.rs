@@ -74,16 +74,19 @@ pub fn are_watched() -> bool {
 }
 
 /// `tensor` is a sample. `launchers` are files that use pointers which they did not take themselves.
+/// Returns whether raw pointers are now observed, and whether `Function.apply` is. Only the first call does anything.
 #[pyfunction]
-pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyResult<()> {
+pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyResult<(bool, bool)> {
     let (py, storage) = (tensor.py(), tensor.call_method0("untyped_storage")?);
     let native = py.import("torch._C")?;
     sources::learn_directories(py)?;
     with_callers(|callers| callers.launchers.extend(launchers));
     let tensors = Wrapper::learn(native.getattr("TensorBase")?, tensor)?;
-    let Some(wrappers) = tensors.zip(Wrapper::learn(native.getattr("StorageBase")?, &storage)?) else { return Ok(()) };
+    let Some(wrappers) = tensors.zip(Wrapper::learn(native.getattr("StorageBase")?, &storage)?) else {
+        return Ok((false, false));
+    };
     if WRAPPERS.set(wrappers.into()).is_err() {
-        return Ok(());
+        return Ok((false, false));
     }
     // Through the native classes, past any wrapper that a library has put on `torch.Tensor`.
     let bound = |class: &str, name: &str, object: &Bound<'_, PyAny>| -> PyResult<Option<Py<PyAny>>> {
@@ -103,8 +106,7 @@ pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyRes
         exits.iter().all(|(method, observer)| method.as_ref().is_none_or(|method| observe(method.bind(py), *observer)));
     ARE_WATCHED.get_or_init(|| are_watched);
     // Without this, only what compiled code and checkpoints save would stay on the device.
-    observe(&native.getattr("_FunctionBase")?.getattr("apply")?, Observer::Result(note_outputs));
-    Ok(())
+    Ok((are_watched, observe(&native.getattr("_FunctionBase")?.getattr("apply")?, Observer::Result(note_outputs))))
 }
 
 /// For memory that `cudaHostRegister` is about to pin.

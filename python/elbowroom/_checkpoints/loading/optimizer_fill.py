@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from elbowroom._checkpoints.loading.optimizer_check import OptimizerState, groups_of
 from elbowroom._checkpoints.trees import mapped, owned, tensors
 from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
+from elbowroom._patches.temporary import load_state_without_hooks
 from elbowroom._torch.tensors import storages_in
 
 
@@ -61,12 +62,10 @@ class OptimizerFiller:
             self._drop()
 
         # The optimizer knows each entry's device and type. It keeps the file's tensor where they are right already.
-        hooks = getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", {})
-        try:
-            hooks[id(self)] = last_hook
+        with contextlib.ExitStack() as hooks:
+            with contextlib.suppress(AttributeError):  # A wrapper that skips `Optimizer.__init__` takes no hooks.
+                hooks.enter_context(optimizer.register_load_state_dict_pre_hook(last_hook))
             optimizer.load_state_dict(saved)
-        finally:
-            hooks.pop(id(self), None)
         self._drop_gradients()
         self._fill_lookahead()
 
@@ -85,19 +84,13 @@ class OptimizerFiller:
     def _refill(self) -> None:
         """Tries once more, without the program's hooks. If that fails too, the new state stays in host memory."""
         try:
-            self._set_torch_without_hooks() if self._is_torch else self._set_fastai(_placed)
+            if self._is_torch:
+                load_state_without_hooks(self._optimizer, self._saved)
+            else:
+                self._set_fastai(_placed)
         except BaseException:  # The first error is the one to raise.
             self._set_torch_as_saved() if self._is_torch else self._set_fastai(lambda state, _: state)
         self._fill_lookahead()
-
-    def _set_torch_without_hooks(self) -> None:
-        fields = vars(self._optimizer)
-        hooks = {name: fields[name] for name in (f"_optimizer_load_state_dict_{it}_hooks" for it in ("pre", "post"))}
-        try:
-            fields.update({name: OrderedDict() for name in hooks})
-            torch.optim.Optimizer.load_state_dict(self._optimizer, dict(self._saved))
-        finally:
-            fields.update(hooks)
 
     def _set_torch_as_saved(self) -> None:
         saved, own = self._saved["param_groups"], self._optimizer.param_groups

@@ -3,9 +3,12 @@
 import sys
 from traceback import walk_stack
 
-# The smallest total for which that size is safely positive.
-SMALLEST_CARD_BYTES = 2**31
+_SMALLEST_CARD_BYTES = 2**31
 
 
-def is_warming_up() -> bool:
-    return any(frame.f_code.co_name == "caching_allocator_warmup" for frame, _ in walk_stack(sys._getframe()))
+def total_to_report(budget: int) -> int:
+    """The card's total for `mem_get_info`. The warm-up gets at least 2 GiB, since it does not expect a smaller card."""
+    if budget >= _SMALLEST_CARD_BYTES:
+        return budget
+    is_warming_up = any(frame.f_code.co_name == "caching_allocator_warmup" for frame, _ in walk_stack(sys._getframe()))
+    return _SMALLEST_CARD_BYTES if is_warming_up else budget
