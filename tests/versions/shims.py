@@ -1,4 +1,4 @@
-"""Builds the three shims for the installed torch and uses each, with no GPU. `scripts/check-versions` runs it."""
+"""Builds the three shims for the installed torch and uses each, with no GPU. CI and `check-versions` run it."""
 
 import ctypes
 import os
