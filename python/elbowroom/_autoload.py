@@ -17,5 +17,5 @@ def on_torch_import() -> None:
         ExitReport(settings).start()
         start_growth_warning()
     except (ValueError, RuntimeError) as error:
-        # Torch would bury any other exception under two tracebacks and the wrong remedy.
+        # For any other exception, torch prints two tracebacks and wrong advice.
         raise SystemExit(f"elbowroom: {error}") from None

@@ -1,4 +1,4 @@
-"""Puts the allocator under torch. Torch is imported only when asked, so that `import elbowroom` stays light."""
+"""Installs the allocator in torch. Torch is imported only then, so that `import elbowroom` stays fast."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _keeps_origins = False
 
 
 class TorchBuild:
-    """What the shim is built against."""
+    """The facts about this torch that the shim is built for."""
 
     def __init__(self) -> None:
         import torch
@@ -37,18 +37,18 @@ def install(
     device: str | None = None,
     origins: bool | None = None,
 ) -> None:
-    """Serve this process's new tensors from elbowroom, before or after CUDA has started.
+    """Allocate this process's new tensors with elbowroom. It works before or after CUDA has started.
 
     Calling it again is safe: it changes the settings given and keeps the others.
 
     Args:
         budget: The most memory to reserve on each device: bytes, or a size such as "8GiB" or "80%".
         spill: How much of what does not fit may be kept off the device: "auto", "off" or a size.
-        device: Whose tensors to manage: "cuda", "cpu", "all", or "auto" for the GPU if there is one.
-        origins: Whether to note the source line that makes each tensor.
+        device: Which tensors to manage: "cuda", "cpu", "all", or "auto" for the GPU if there is one.
+        origins: Whether to record the source line that makes each tensor.
 
     Raises:
-        ValueError: A setting makes no sense. Nothing has changed.
+        ValueError: A setting is not valid. Nothing has changed.
         RuntimeError: The shim cannot be built or loaded. The message gives the remedy.
     """
     if not isinstance(origins, bool | None):
@@ -67,7 +67,7 @@ def install_with(settings: _native.Settings, origins: bool | None) -> None:
 
 @functools.cache
 def install_to_watch() -> None:
-    """Goes under both CPU and GPU tensors. A device that the user has not asked for gets no budget and never spills."""
+    """Installs for measuring, on the CPU and the GPU. A device that the user did not choose never spills."""
     _native.install_to_watch(TorchBuild())
     _connect_to_torch()
     adopt_cpu_tensors()
@@ -75,7 +75,7 @@ def install_to_watch() -> None:
 
 @functools.cache
 def adopt_cpu_tensors() -> None:
-    """Has the frees of CPU tensors from before the install measured too."""
+    """Starts tracking the CPU tensors from before the install, so that freeing them is measured too."""
     _native.adopt_cpu_tensors()
 
 

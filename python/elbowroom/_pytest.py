@@ -27,18 +27,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{_USAGE}: fail if the test's tensors pass the limit, or keep growing")
+    config.addinivalue_line("markers", f"{_USAGE}: fail if the test's tensors exceed the limit, or keep growing")
 
 
 class _Check:
-    """What one test's markers ask for. The nearest marker wins, setting by setting."""
+    """The checks that one test's markers ask for. For each setting, the nearest marker wins."""
 
     def __init__(self, item: pytest.Item) -> None:
         settings: dict[str, Any] = {}
         for marker in reversed(list(item.iter_markers("memory"))):
             settings |= ({"limit": marker.args[0]} if marker.args else {}) | dict(marker.kwargs)
         if unknown := settings.keys() - {"limit", "check_leaks", "steps", "tolerance"}:
-            raise ValueError(f"it takes no {min(unknown)}")
+            raise ValueError(f"it has no option {min(unknown)}")
         limit = settings.get("limit")
         self._item = item
         self._limit = None if limit is None else _native.parse_size("limit", str(limit))
@@ -54,7 +54,7 @@ class _Check:
             with self._checking() as runs:
                 for run_number in runs:
                     with self._one_run(run_number, code, kwargs) as fixtures:
-                        # pytest warns of a test that returns something, and needs to see it once.
+                        # pytest warns about a test that returns a value, so it must see that value.
                         if (value := body(*args, **fixtures)) is not None and self._leak_check is None:
                             return value
                         del value
@@ -103,7 +103,7 @@ class _Check:
         for handler in logging.root.handlers:
             if type(handler).__module__ == "_pytest.logging" and hasattr(handler, "records"):
                 handler.records.clear()
-        # `pytest.raises(...) as caught` ties the test's frame into a cycle. Nothing has been collected, so it is young.
+        # `pytest.raises(...) as caught` puts the test's frame in a cycle, which is still in generation 0.
         if "raises" in getattr(code, "co_names", ()):
             for caught in gc.get_objects(0):
                 if type(caught) is pytest.ExceptionInfo and caught._excinfo is not None:
@@ -142,7 +142,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
             pytest.fail(message, pytrace=False)
 
     item.obj = wrapper
-    # unittest runs an async method by its name, whatever pytest has been given.
+    # unittest finds an async method by its name, and ignores `item.obj`.
     is_by_name = item.instance is not None and inspect.iscoroutinefunction(body)
     own = vars(item.instance) if is_by_name else {}
     own[item.name] = wrapper
@@ -163,7 +163,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if not config.getoption("elbowroom"):
         return
     reports = [report for group in terminalreporter.stats.values() for report in group if hasattr(report, "elbowroom")]
-    reports = list({report.nodeid: report for report in reports}.values())  # Subtests repeat their test's.
+    reports = list({report.nodeid: report for report in reports}.values())  # A subtest repeats its test's report.
     reports.sort(key=lambda report: (-report.elbowroom[1], report.nodeid))
     rows = [
         [_native.size_text(report.elbowroom[1]), _native.size_text(report.elbowroom[0], True), report.nodeid]

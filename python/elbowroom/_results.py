@@ -42,7 +42,7 @@ class Record:
 
 
 class Result(Record):
-    """Its JSON is read only when asked for: making thousands of objects would set the garbage collector off."""
+    """A record that prints as text or HTML. Its JSON is parsed on first use, so making one starts no collection."""
 
     def __init__(self, shown: _native.Shown) -> None:
         self._json, self._text, self._html = shown.json, shown.text, shown.html

@@ -12,7 +12,7 @@ __all__ = ["MemoryCallback"]
 
 
 def _base() -> Any:
-    """A trainer takes only its own package's callbacks, so the one that the program has imported wins."""
+    """The `Callback` class of the package that the program has imported. A trainer accepts only its own package's."""
     is_old = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
     is_old = is_old or (not find_spec("lightning") and find_spec("pytorch_lightning") is not None)
     with needing("lightning", "elbowroom.lightning"):

@@ -33,7 +33,7 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
         self._epochs.end_step()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # Logging would otherwise count as the trainer's own, which it is about to do.
+        # `trainer.log` clears `should_log`, which would make the trainer skip its own log entry.
         should_log = control.should_log
         for trainer in _trainers(state):
             trainer.log({COLUMN: self._epochs.peak_mib()})
@@ -47,5 +47,5 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _trainers(state: Any) -> list[Any]:
-    """A callback is not told its trainer, and must not keep it alive."""
+    """Finds the running trainers with this state. A callback is not given its trainer, and must not keep it alive."""
     return [found for found in _native.running_instances(Trainer) if vars(found).get("state") is state]

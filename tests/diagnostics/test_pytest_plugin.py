@@ -40,7 +40,7 @@ def test_own_failure():
     assert len(block(2)) == "its own message"
 
 @pytest.mark.memory(limit="1GiB")
-def test_no_relief():
+def test_fails_at_once():
     loop = [block(150)]
     loop.append(loop)
     del loop
@@ -81,7 +81,8 @@ def test_the_marker_and_the_table(shell, device, workers):
     outcomes = {name: outcome for outcome, name in re.findall(r"^(PASSED|FAILED) test_suite.py::(\S+)", output, re.M)}
     passed = {name for name, outcome in outcomes.items() if outcome == "PASSED"}
     assert (
-        passed == {"test_within", "test_no_relief", "test_unmarked", "test_what_pytest_keeps"} and len(outcomes) == 10
+        passed == {"test_within", "test_fails_at_once", "test_unmarked", "test_what_pytest_keeps"}
+        and len(outcomes) == 10
     ), output
     for pattern in [
         r"peaked at 34.0 MiB, over the limit of 10.0 MiB",
@@ -91,7 +92,7 @@ def test_the_marker_and_the_table(shell, device, workers):
         r"its own message",
         r"the tests that use the most tensor memory",
         r"peaked at 6.0 MiB, over the limit of 5.0 MiB",
-        r"Test\n +150.0 MiB .*test_no_relief\n +70.0 MiB .*test_unmarked",
+        r"Test\n +150.0 MiB .*test_fails_at_once\n +70.0 MiB .*test_unmarked",
     ]:
         assert re.search(pattern, output), f"{pattern}\n{output}"
 

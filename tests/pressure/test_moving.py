@@ -8,7 +8,7 @@ PRELUDE = """
 import ctypes, queue
 torch.set_num_threads(1)
 gc.freeze()
-def comes_home(seconds=30):
+def moves_back(seconds=30):
     deadline = time.monotonic() + seconds
     while figures()["spilled_bytes"] and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -49,7 +49,7 @@ def test_threads_that_sleep_keep_nothing_away(shell, device):
         requests.get()
     start(beat), start(serve, queue.Queue()), start(os.read, os.pipe()[0], 1), start(time.sleep, 600)
     del ballast
-    assert comes_home() and holds(kept, 0)
+    assert moves_back() and holds(kept, 0)
     """
     run(shell, source)
 
@@ -62,7 +62,7 @@ def test_a_thread_that_keeps_using_a_tensor_loses_no_write_and_keeps_nothing_awa
             rounds.append(kept.add_(1).numel())
     thread = start(count)
     del ballast
-    assert comes_home()
+    assert moves_back()
     stop.set(), thread.join()
     assert holds(kept, len(rounds) % 256) and rounds
     """
@@ -70,11 +70,11 @@ def test_a_thread_that_keeps_using_a_tensor_loses_no_write_and_keeps_nothing_awa
 
 
 def test_an_address_stays_the_same(shell, device):
-    run(shell, "address = kept.data_ptr()\ndel ballast\nassert comes_home() and kept.data_ptr() == address")
+    run(shell, "address = kept.data_ptr()\ndel ballast\nassert moves_back() and kept.data_ptr() == address")
 
 
 @pytest.mark.parametrize("memory", ["kept.numpy()", "(ctypes.c_char * len(kept)).from_address(kept.data_ptr())"])
-def test_system_calls_on_other_threads_cannot_see_the_cpus_pages_come_home(shell, memory):
+def test_system_calls_on_other_threads_cannot_see_the_cpus_pages_move_back(shell, memory):
     source = f"""
     import socket, zlib
     source, stop, wrong = kept.fill_(7), threading.Event(), []
@@ -91,7 +91,7 @@ def test_system_calls_on_other_threads_cannot_see_the_cpus_pages_come_home(shell
             wrong.append(zlib.crc32(target) != expected)
     threads = start(send), start(receive)
     del ballast
-    assert comes_home()
+    assert moves_back()
     stop.set(), threads[1].join()
     assert wrong and not any(wrong) and threads[0].is_alive()
     os._exit(0)
@@ -99,11 +99,11 @@ def test_system_calls_on_other_threads_cannot_see_the_cpus_pages_come_home(shell
     run(shell, source)
 
 
-def test_pages_that_came_home_unseen_are_private_and_reusable(shell):
+def test_pages_that_moved_back_unseen_are_private_and_reusable(shell):
     source = """
     kept.fill_(3)
     del ballast
-    assert comes_home()
+    assert moves_back()
     ballast = block(60, 9)
     if os.fork() == 0:
         os._exit(int(kept.add_(1)[-1]))
@@ -177,7 +177,7 @@ def test_memory_that_cuda_has_pinned_never_moves(shell):
     source = """
     elbowroom._native.note_registered(kept.data_ptr() + 4096, MiB)
     del ballast
-    assert not comes_home(0.5) and elbowroom.resume().moved_bytes == 0
+    assert not moves_back(0.5) and elbowroom.resume().moved_bytes == 0
     """
     run(shell, source)
 
@@ -193,12 +193,12 @@ def test_cuda_host_register_is_noticed(shell):
 
 
 @pytest.mark.gpu
-def test_a_compiled_model_comes_home(shell):
+def test_a_compiled_model_moves_back(shell):
     source = """
     double = torch.compile(lambda x: x * 2 + 1)
     assert holds(double(kept), 1)
     del ballast
-    assert comes_home() and holds(double(kept), 1)
+    assert moves_back() and holds(double(kept), 1)
     """
     run(shell, source, fresh=True)
 

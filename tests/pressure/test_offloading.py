@@ -16,7 +16,7 @@ def step(mib=4):
     before = figures()["spill_moved_bytes"] if elbowroom.stats()["devices"] else 0
     forward(mib).sum().backward()
     return (figures()["spill_moved_bytes"] - before) / MiB
-is_armed = elbowroom._native.is_offloading
+is_offloading = elbowroom._native.is_offloading
 """
 
 
@@ -29,22 +29,22 @@ def test_just_enough_goes_out_and_comes_back_as_shapes_change(shell, device):
         shell,
         """
     step()
-    assert is_armed()
+    assert is_offloading()
     step(), step()
     for mib in (4, 5, 3.5, 1, 1.5, 6):
         excess = max(0, 27 * mib - 80)
         moved = step(mib)
         assert 2 * excess - 2 * mib <= moved <= 2 * excess + 6 * mib * (excess > 0), (mib, moved)
-        assert figures()["spilled_bytes"] == 0 and is_armed()
+        assert figures()["spilled_bytes"] == 0 and is_offloading()
     """,
     )
 
 
-def test_a_job_that_fits_has_no_seam_and_no_threads_for_spilling(shell, device):
+def test_a_job_that_fits_has_no_offloading_hooks_and_no_threads_for_spilling(shell, device):
     source = """
     import glob
     step(1), step(1)
-    assert not is_armed() and figures()["collections"] == 0
+    assert not is_offloading() and figures()["collections"] == 0
     threads = [open(name).read().strip() for name in glob.glob("/proc/self/task/*/comm")]
     # On a GPU, one posts the figures that `status` shows.
     assert [name for name in threads if "elbowroom" in name] == ["elbowroom post"] * (device == "cuda")
@@ -61,7 +61,7 @@ def test_one_large_batch_is_forgotten_three_steps_later(shell, device):
     del hidden
     assert figures()["spilled_bytes"] > 0
     step(2), step(2)
-    assert not is_armed() and figures()["spilled_bytes"] == 0 and holds(kept, 9)
+    assert not is_offloading() and figures()["spilled_bytes"] == 0 and holds(kept, 9)
     """
     run(shell, source)
 
@@ -92,7 +92,7 @@ def test_writes_that_autograd_cannot_see_have_their_usual_effect(shell, device):
         (loss + forward().sum()).backward()
         return WEIGHT.grad.item()
     plain = gradient()
-    assert is_armed() and [gradient(), gradient()] == [plain, plain] and figures()["spill_moved_bytes"] > 0
+    assert is_offloading() and [gradient(), gradient()] == [plain, plain] and figures()["spill_moved_bytes"] > 0
     """
     run(shell, source)
 
@@ -271,7 +271,7 @@ def test_torch_func_runs_while_offloading_is_on(shell, device):
     slope = torch.func.grad(torch.sin)
     for function in (slope, torch.compile(slope, backend="aot_eager"), torch.compile(slope, backend="eager")):
         step()
-        assert is_armed() and function(torch.zeros((), device=device)) == 1
+        assert is_offloading() and function(torch.zeros((), device=device)) == 1
     """
     run(shell, source)
 
@@ -329,9 +329,9 @@ def test_a_custom_function_that_raises_or_is_compiled_leaves_offloading_on(shell
     step(), step()
     with pytest.raises(TypeError, match="NoneType") as raised:
         double(None)
-    assert raised.traceback[-1].name == "forward" and is_armed()
+    assert raised.traceback[-1].name == "forward" and is_offloading()
     output = torch.compile(lambda x: double(Double.apply(x)), backend="aot_eager", fullgraph=True)(WEIGHT)
-    assert torch.autograd.grad(output, WEIGHT)[0] == 9 and step() > 0 and is_armed()
+    assert torch.autograd.grad(output, WEIGHT)[0] == 9 and step() > 0 and is_offloading()
     """
     run(shell, source)
 
@@ -353,7 +353,7 @@ def test_compiled_autograd_runs_while_offloading_is_on(shell):
 MODEL = """
 def model(layers):
     return nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(layers))).to(device)
-is_home = lambda *objects: elbowroom.resume(*objects)[:2] == (0, 0)
+is_on_device = lambda *objects: elbowroom.resume(*objects)[:2] == (0, 0)
 """
 
 
@@ -369,7 +369,7 @@ optimizer.zero_grad()
 print(sum(parameter.double().sum().item() for parameter in network.parameters()).hex())
 if elbowroom.stats()["devices"]:
     assert figures()["spilled_bytes"] >= 150 * MiB, "the optimizer's state did not make way for the gradients"
-    assert figures()["peak_reserved_bytes"] <= 222 * MiB and is_home(list(network.parameters()))
+    assert figures()["peak_reserved_bytes"] <= 222 * MiB and is_on_device(list(network.parameters()))
 """
     assert (
         shell.run(TRAINING + MODEL + source, "--budget=222MiB").stdout == shell.python(TRAINING + MODEL + source).stdout

@@ -47,7 +47,7 @@ def test_parking_needs_the_allocator(shell):
     shell.python("with pytest.raises(RuntimeError, match='install'): elbowroom.park()")
 
 
-def test_parked_tensors_stay_parked_while_others_come_home(shell, device):
+def test_parked_tensors_stay_parked_while_others_move_back(shell, device):
     source = """
     parked = block(20)
     elbowroom.park(parked)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Process(Record):
-    """What cannot be known is None. Only your own processes under elbowroom have more than `used_bytes`."""
+    """A process on a GPU. Unknown figures are None. Only your own elbowroom processes have more than `used_bytes`."""
 
     pid: int
     user: str | None
@@ -31,7 +31,7 @@ class Process(Record):
 
 
 class Device(Record):
-    """`device` is torch's name for it in this process, and `index` is its number in `nvidia-smi`."""
+    """One GPU. `device` is torch's name for it in this process, and `index` is its number in `nvidia-smi`."""
 
     device: str
     index: int
@@ -47,7 +47,7 @@ class Device(Record):
 
 
 class Devices(Result):
-    """Also a sequence of its `devices`. If there are none, `reason` says why."""
+    """The GPUs, as a sequence. If there are none, `reason` says why."""
 
     reason: str | None
 

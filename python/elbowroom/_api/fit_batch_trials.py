@@ -17,7 +17,7 @@ from elbowroom._torch.grad_scaler import reset_grad_scaler
 
 
 class BatchTrials:
-    """Optimizer state and lazy layers last from one trial to the next, since they take memory in every later step."""
+    """One search. Optimizer state and lazy layers stay between trials, since they take memory in every later step."""
 
     def __init__(self, step: Callable[[int], object]) -> None:
         gc.collect()
@@ -53,7 +53,7 @@ class BatchTrials:
         return search.best
 
     def _drop_new_state(self, had_state: list[set[int]]) -> None:
-        """A failed trial may have made only half of a parameter's state."""
+        """Drops the optimizer state that a failed trial made, which may be incomplete."""
         for optimizer, kept in zip(self._optimizers, had_state, strict=True):
             for key in [key for key in optimizer.state if id(key) not in kept]:
                 del optimizer.state[key]

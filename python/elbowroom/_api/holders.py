@@ -51,7 +51,7 @@ class Holder(Record):
 
 
 class Holders(Result):
-    """Also a sequence of its `holders`."""
+    """The result of `holders`. It is also a sequence of `Holder`."""
 
     live_bytes: int
     unexplained_bytes: int
@@ -76,7 +76,7 @@ class Holders(Result):
 
 
 class Why(Result):
-    """Also a sequence of its `paths`."""
+    """The result of `why`. It is also a sequence of its `paths`."""
 
     paths: list[str]
     live_bytes: int

@@ -35,7 +35,7 @@ class Leaks(Result):
 
 
 class LeakCheck:
-    """The loop of `leaks`, left to the caller so that a step may also be awaited."""
+    """The checks of `leaks`. The caller runs the loop, so that a step may also be awaited."""
 
     def __init__(self, steps: int, tolerance: float | str) -> None:
         if not isinstance(steps, int) or not _FEWEST_STEPS <= steps < 2**32:
@@ -46,7 +46,7 @@ class LeakCheck:
     @contextlib.contextmanager
     def watching(self) -> Iterator[range]:
         install_to_watch()
-        # Whether garbage piles up must not depend on when the collector happens to run.
+        # Pause the collector, so that the result does not depend on when it happens to run.
         with recording_origins(), _native.NoCollection():
             yield range(self._steps)
             self.result = Leaks(self._native.finish())

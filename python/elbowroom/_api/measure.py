@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Measurement(Record):
-    """Live bytes above the start, of all devices together. Inside the block, the figures are those so far."""
+    """The change in live bytes since the start, over all devices. Inside the block, it gives the figures so far."""
 
     net_bytes: int
     peak_bytes: int
@@ -36,7 +36,7 @@ class Measurement(Record):
         self._last = stop_meter(self._open.pop())
 
     def __call__(self, function: _Function) -> _Function:
-        """Measures each call. The figures are the last one's, and are also at `function.measurement`."""
+        """Measures each call of the function. The last call's figures are at `function.measurement`."""
         import contextlib
         import inspect
 
@@ -92,7 +92,7 @@ class Measurement(Record):
 
 
 def start_meter(limit: int | None = None, code: object = None) -> _native.Meter:
-    """Past `limit` it notes the holders, and keeps the frame that is running `code` so that they can be named."""
+    """Starts a meter. Above `limit` it records the holders, and keeps the frame that runs `code` so as to name them."""
     install_to_watch()
     sync_stock_allocator()
     return _native.Meter(limit, code)
@@ -120,5 +120,7 @@ def measure(function: Any = None, /) -> Any:
     It nests, counts every thread, and leaves torch's own peak counters alone.
     """
     if function is not None and not callable(function):
-        raise TypeError(f"measure takes no {type(function).__name__}. Write `with measure() as m:` or `@measure`.")
+        raise TypeError(
+            f"measure takes a function, not a {type(function).__name__}. Write `with measure() as m:` or `@measure`."
+        )
     return Measurement() if function is None else Measurement()(function)

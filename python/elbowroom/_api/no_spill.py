@@ -14,5 +14,5 @@ class _NoSpill(contextlib.ContextDecorator):
 
 
 def no_spill() -> _NoSpill:
-    """Within this block, on every thread, what does not fit raises `torch.OutOfMemoryError`."""
+    """Turn spilling off within this block, on every thread. What does not fit raises `torch.OutOfMemoryError`."""
     return _NoSpill()

@@ -9,7 +9,7 @@ from elbowroom._api.stats import sync_stock_allocator
 
 
 class Moved(namedtuple("Moved", "moved_bytes left_bytes reasons")):
-    """What `park` or `resume` did: the bytes moved, the bytes that could not be, and why not."""
+    """What `park` or `resume` did: the bytes that moved, the bytes that did not, and the reasons."""
 
     __slots__ = ()
     moved_bytes: int
@@ -30,15 +30,15 @@ def park(*objects: object) -> Moved:
     blocks, foreign = _blocks(objects)
     moved, left = _native.park(blocks)
     reasons = {
-        "it shares pages with tensors that were not named, were sent to another process or are registered with a "
-        "network card, or the spill limit is reached": left,
-        "elbowroom did not allocate it: it is older than install(), mapped from a file, or in a pool": foreign,
+        "it shares pages with tensors that must stay (you did not pass them, they were sent to another process, or a "
+        "network card uses them), or the spill limit is reached": left,
+        "elbowroom did not allocate it: it was made before install(), is mapped from a file, or is in a pool": foreign,
     }
     return Moved(moved, left + foreign, tuple(reason for reason, size in reasons.items() if size))
 
 
 def resume(*objects: object) -> Moved:
-    """Bring back what `park` moved, as far as there is room. The rest follows by itself when room returns.
+    """Move parked tensors back to the device, as far as there is room. The rest moves back when memory is freed.
 
     No other thread may use the device during the call.
     """
@@ -48,7 +48,7 @@ def resume(*objects: object) -> Moved:
 
 
 def _blocks(objects: tuple[object, ...]) -> tuple[list[int] | None, int]:
-    """elbowroom's blocks under the objects, and the bytes of theirs that it cannot move."""
+    """Returns the addresses of the objects' storages, and how many of their bytes elbowroom cannot move."""
     from elbowroom._torch.tensors import SUPPORTED_TYPES, storages_in
 
     if not _native.is_installed():

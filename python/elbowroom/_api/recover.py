@@ -18,7 +18,7 @@ _OUT_OF_MEMORY = ("CUDA out of memory.", "DefaultCPUAllocator: can't allocate me
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """TorchScript and the CPU's stock allocator raise a plain RuntimeError. `str(error)` might walk the heap."""
+    """Also knows the plain RuntimeError of TorchScript and the CPU. It avoids `str(error)`, which scans the heap."""
     if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
         return True
     text = error.args[0] if isinstance(error, RuntimeError) and error.args else None
@@ -26,13 +26,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_out_of_memory_or_interrupt(error: BaseException) -> bool:
-    """Whether running out of memory, or an interrupt, is any part of the error."""
+    """Whether the error, or any error chained to it, is an out-of-memory error or an interrupt."""
     related = _native.related_errors(error)
     return any(isinstance(part, KeyboardInterrupt | MemoryError) or is_out_of_memory(part) for part in related)
 
 
 def release(error: BaseException) -> None:
-    """Lets go of the error's finished frames, and of the batch of any fastai learner that it stopped."""
+    """Releases the error's finished frames, and the batch of any fastai Learner that it stopped."""
     if "fastai.learner" not in sys.modules:
         _native.release_frames(error)
         return
@@ -42,7 +42,7 @@ def release(error: BaseException) -> None:
 
 
 def _start_unseen(generator: Any) -> Any:
-    """An event loop closes every async generator that it has seen start, but this one's wrapper will close it."""
+    """Starts an async generator without the event loop's hooks, since its wrapper closes it and the loop must not."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
     try:
@@ -117,11 +117,13 @@ if TYPE_CHECKING:
 
 
 def recover(function: Any = None, /) -> Any:
-    """When an exception passes, release the local variables of its finished frames, and raise it on unchanged.
+    """On an exception, release the local variables of its finished frames, and raise it again unchanged.
 
     Use it as `with recover():`, or as a decorator, which releases the function's own variables too. The traceback still
     prints in full, but a debugger finds its frames empty.
     """
     if function is not None and not callable(function):
-        raise TypeError(f"recover takes no {type(function).__name__}. Write `with recover():` or `@recover`.")
+        raise TypeError(
+            f"recover takes a function, not a {type(function).__name__}. Write `with recover():` or `@recover`."
+        )
     return Recovery() if function is None else Recovery()(function)

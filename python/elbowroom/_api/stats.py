@@ -25,7 +25,7 @@ def stats() -> dict[str, Any]:
 
 
 def sync_stock_allocator() -> None:
-    """Counts the latest frees of tensors from before the install, which elbowroom hears of only when torch asks."""
+    """Counts the latest frees of tensors from before the install, which show only when torch's stats are read."""
     torch = sys.modules.get("torch")
     if torch is not None and _native.serves("cuda") and torch.cuda.is_initialized():
         for index in range(torch.cuda.device_count()):

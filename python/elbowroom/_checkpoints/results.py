@@ -7,7 +7,7 @@ from elbowroom._results import Result, shown
 
 
 class CheckpointError(ValueError, RuntimeError):
-    """A checkpoint is damaged, unsafe, not the object's, or must not be overwritten.
+    """A checkpoint is damaged or unsafe, does not fit the object, or must not be overwritten.
 
     It is both types that `load_state_dict` raises.
     """
@@ -27,7 +27,7 @@ class Loaded(Result):
         what = " and ".join(f"{size_text(size)} of {kind}" for kind, size in kinds.items() if size) or "no tensors"
         lines = [f"Loaded {what} from {path}; freed {size_text(freed_bytes)}."]
         if ignored:
-            lines.append(f"Left unread: objects of {listed(ignored)}.")
+            lines.append(f"Skipped objects of these classes: {listed(ignored)}.")
         return Loaded(shown({"path": path, **sizes, "ignored": ignored}, *lines))
 
 

@@ -1,4 +1,4 @@
-"""Keeps the shards of a model that is divided among ranks from being overwritten, or taken for another rank's."""
+"""Stops a rank from overwriting or loading another rank's shards of a model."""
 
 import os
 import re
@@ -34,7 +34,7 @@ def holds_shards(target: TrainingObject) -> bool:
     flat = loaded_class("torch.distributed.fsdp", "FlatParameter")
     is_flat = any(isinstance(weight, flat) or getattr(weight, "_fsdp_flattened", False) for weight in weights)
     wrappers = _fsdp_wrappers(target.model)
-    # One rank writes for a trainer. It would lack the others' shards, or wait for them for ever.
+    # Only one rank writes for a trainer. It would miss the other ranks' shards, or wait for them forever.
     if isinstance(target, Trainer) and (has_shards or is_flat or wrappers):
         raise ValueError(f"this {type(target.obj).__name__}'s model is divided among the ranks. {_REMEDY}")
     # The older FSDP gathers a module's state, unless told not to.
@@ -43,7 +43,7 @@ def holds_shards(target: TrainingObject) -> bool:
 
 
 def is_gathered_elsewhere(model: nn.Module) -> bool:
-    """With `rank0_only`, the older FSDP gives the other ranks a state without the weights."""
+    """Whether another rank has the weights. With `rank0_only`, the older FSDP gives them only to rank 0."""
     return any(it.rank and getattr(it._state_dict_config, "rank0_only", False) for it in _fsdp_wrappers(model))
 
 
@@ -66,13 +66,13 @@ def shard_of(tensor: Any) -> str | None:
 
 
 def shard_problems(name: str, own: torch.Tensor, saved: torch.Tensor) -> Iterator[str]:
-    """`copy_` compares only the whole tensors' shapes."""
+    """Checks that both are the same shard. `copy_` compares only the shapes of the whole tensors."""
     if (theirs := shard_of(saved)) != (ours := shard_of(own)):
         yield f"{name} is {theirs or 'whole'} in the file and {ours or 'whole'} on this rank"
 
 
 def owner_comment() -> bytes:
-    """Goes in the zip's comment, where torch.load ignores it. The older FSDP's shards look like whole tensors."""
+    """The zip comment that names this rank. It is needed because the older FSDP's shards look like whole tensors."""
     return b"elbowroom: shards of rank %d of %d" % this_rank()
 
 
@@ -85,7 +85,7 @@ def owner_of(path: Path) -> tuple[int, int] | None:
 
 
 def require_own_shards(path: Path, saved: Iterable[torch.Tensor]) -> None:
-    """For `load`. DTensors say which shard they are, and are compared one by one instead."""
+    """Refuses to load another rank's file. DTensors say which shard they are, and are checked one by one instead."""
     if (owner := owner_of(path)) and owner != this_rank() and not any(map(shard_of, saved)):
         rank, count = this_rank()
         raise CheckpointError(
@@ -95,7 +95,7 @@ def require_own_shards(path: Path, saved: Iterable[torch.Tensor]) -> None:
 
 
 def require_own_path(path: Path) -> None:
-    """Ranks that save together compare their paths first, so that all refuse and none has written anything."""
+    """Refuses a path that another rank is saving to. All ranks refuse together, before any has written."""
     mine = os.fsencode(f"{socket.gethostname()}:{os.path.realpath(path)}")
     paths = exchange(mine)
     if len(set(paths)) < len(paths):

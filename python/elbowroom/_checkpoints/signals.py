@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# What people and job schedulers send to end a process. Without a handler, each ends it at once.
+# The signals that people and job schedulers send to end a process. Without a handler, each ends it at once.
 _FATAL = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _FATAL |= {signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
-# SIGINT is taken first and given back last, because it is the one most likely to arrive meanwhile.
+# SIGINT is taken over first and restored last, because it is the most likely to arrive meanwhile.
 _ALL = sorted(map(int, signal.valid_signals()), key=lambda number: number != signal.SIGINT)
 
 _sigaction = ctypes.CDLL(None).sigaction
@@ -106,7 +106,7 @@ def _action(number: int) -> Any:
 
 
 def _replace_handler(number: int, handler: Any) -> None:
-    """Changes only Python's side. A C library may have put its own handler in front, as faulthandler does."""
+    """Changes only Python's handler. A C library such as faulthandler may have put its own in front of it."""
     action = _action(number)
     try:
         signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""Gives a saved state the model's own names."""
+"""Translates the names in a saved state to the model's own."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ def bare_path(path: str) -> str:
 
 
 def bare(name: str) -> str:
-    """Without the parts that DistributedDataParallel and `torch.compile` add."""
+    """The name without the parts that DistributedDataParallel and `torch.compile` add."""
     if "mod" not in name:
         return name
     path, _, last = name.rpartition(".")
@@ -43,7 +43,7 @@ def renamed(state: Mapping[str, Any], model: nn.Module, own: Mapping[str, Any]) 
             return sorted(candidates[plain], key=len)[sorted(sources[plain], key=len).index(name)]
         if name in exact or candidates[plain]:
             return name
-        # Not the model's, but a hook of the module that it falls under may know it.
+        # The model has no such name, but a load hook of the nearest module may know it.
         parts = plain.split(".")
         cut = next(cut for cut in reversed(range(len(parts))) if ".".join(parts[:cut]) in innermost)
         return ".".join([innermost[".".join(parts[:cut])], *parts[cut:]]).removeprefix(".")
@@ -55,7 +55,7 @@ def renamed(state: Mapping[str, Any], model: nn.Module, own: Mapping[str, Any]) 
 
 
 def _versions(state: Mapping[str, Any], paths: list[str]) -> dict[str, dict[str, Any]]:
-    """What each module recorded about itself, less the flag that would make it adopt the file's tensors."""
+    """Each module's saved metadata, without the flag that would make it keep the file's tensors."""
     saved = getattr(state, "_metadata", None) or {}
     by_bare_path = {bare_path(path): entry for path, entry in saved.items()}
     entries = {path: by_bare_path.get(bare_path(path), {}) for path in paths}
@@ -68,7 +68,7 @@ def _versions(state: Mapping[str, Any], paths: list[str]) -> dict[str, dict[str,
 
 
 def view_of(tensor: torch.Tensor) -> object:
-    """Equal for tied tensors."""
+    """A key that is equal for tied tensors."""
     if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
         return id(tensor)
     place = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -76,7 +76,7 @@ def view_of(tensor: torch.Tensor) -> object:
 
 
 def add_tied(state: State, own: Mapping[str, Any]) -> None:
-    """safetensors keeps tied weights under one of their names."""
+    """Adds the missing names of tied weights, since safetensors stores only one of them."""
     if own.keys() <= state.keys():
         return
     views = {name: view_of(value) for name, value in own.items() if isinstance(value, torch.Tensor)}

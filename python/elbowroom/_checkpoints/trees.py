@@ -33,7 +33,7 @@ def mappings_in(root: object) -> Iterator[tuple[Route, Mapping[Any, Any]]]:
 
 
 def leaves(root: object) -> Iterator[Any]:
-    """A container that holds itself is entered once."""
+    """Every value that is not a container. A container that holds itself is entered once."""
     stack, seen = [root], set()
     while stack:
         value = stack.pop()
@@ -49,7 +49,7 @@ def tensors(value: object) -> Iterator[torch.Tensor]:
 
 
 def unreadable(value: object) -> list[str]:
-    """The problems of a part of the file that is needed, and so may hold no stand-in and no tensor without data."""
+    """The reasons why this part of a file cannot be loaded: it holds a placeholder, or a tensor without data."""
     problems = set()
     for leaf in leaves(value):
         kind = leaf if isinstance(leaf, type) else type(leaf)
@@ -83,5 +83,5 @@ def owned(value: Any) -> Any:
 
 
 def dotted(route: Route) -> str:
-    """As `load` takes it for `key`."""
+    """The keys joined by dots, as `load` takes them for `key`."""
     return ".".join(map(str, route))

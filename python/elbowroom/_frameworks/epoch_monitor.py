@@ -1,4 +1,4 @@
-"""What the three frameworks' callbacks share."""
+"""Measures the epochs of a fit, for the `MemoryCallback` of every framework."""
 
 import warnings
 
@@ -12,7 +12,7 @@ COLUMN = "peak_memory_mib"
 
 
 class EpochMonitor:
-    """Follows one fit. It has nothing to save, so it pickles as a new one."""
+    """Measures one fit. It has no state worth saving, so it pickles as a new one."""
 
     def __init__(self) -> None:
         self._meter: _native.Meter | None = None
@@ -36,7 +36,7 @@ class EpochMonitor:
             self._warn(self._watch.note_step())
 
     def peak_mib(self) -> float:
-        """The most that was live in this epoch, on the fullest GPU, or on the CPU if no GPU was used."""
+        """The peak of live memory in this epoch, on the fullest GPU, or on the CPU if no GPU was used."""
         readings = self._meter.read() if self._meter else {}
         peaks = {name: self._start.get(name, 0) + peak for name, (_, peak) in readings.items() if name}
         return round(

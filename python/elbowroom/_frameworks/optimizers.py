@@ -30,7 +30,7 @@ def optimizer_classes() -> tuple[type, ...]:
 
 
 def all_optimizers() -> list[Any]:
-    """Without the wrappers, which forward to one that is found too."""
+    """Every optimizer in the process, without the wrappers around them."""
     found: list[Any] = []
     for kind in optimizer_classes():
         found += _native.instances(kind)
@@ -38,7 +38,7 @@ def all_optimizers() -> list[Any]:
 
 
 def parameter_lists(optimizer: Any) -> list[list[torch.Tensor]]:
-    """The lists themselves, so that they can be changed."""
+    """The optimizer's own lists of parameters, so that they can be changed."""
     if lists := fastai_optimizer.parameter_lists(optimizer):
         return lists
     return [group["params"] for group in vars(optimizer).get("param_groups", ())]
@@ -49,13 +49,13 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def clear_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
-    """Afterwards it steps these parameters as a new optimizer would. The others keep their state."""
+    """Resets the state of these parameters to that of a new optimizer. The others keep their state."""
     chosen = set(map(id, parameters))
     if isinstance(optimizer, torch.optim.LBFGS) and not chosen.issuperset(map(id, parameters_of(optimizer))):
         return  # It has one state for all its parameters.
     for parameter, entry in [item for item in optimizer.state.items() if id(item[0]) in chosen]:
         if isinstance(optimizer, torch.optim.Adagrad):
-            # It makes its state when it is made, and not at its first step.
+            # Adagrad makes its state in its constructor, and not at its first step.
             entry["step"].zero_()
             start = optimizer.defaults["initial_accumulator_value"]
             entry["sum"].fill_(complex(start, start) if parameter.is_complex() else start)
@@ -64,13 +64,13 @@ def clear_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
         else:
             fastai_optimizer.clear_state(optimizer, parameter)
     if isinstance(optimizer, torch.optim.Optimizer) and chosen.issuperset(map(id, parameters_of(optimizer))):
-        # Some keep a state of their own under other keys.
+        # Some optimizers keep more state under keys that are not parameters.
         for key in [key for key in optimizer.state if id(key) not in chosen]:
             del optimizer.state[key]
 
 
 def drop_partial_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
-    """A first step that failed may have made half of a parameter's state, and torch would take it for the whole."""
+    """Drops the incomplete state that a failed first step left. Torch would treat it as complete."""
     names = [kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim")]
     if (last := next((_LAST_STATE[name] for name in names if name in _LAST_STATE), None)) is None:
         return
@@ -84,7 +84,7 @@ def drop_partial_state(optimizer: Any, parameters: Iterable[torch.Tensor]) -> No
 
 
 def forget(optimizer: Any, parameters: set[int]) -> None:
-    """Takes the parameters with these ids out, with their state."""
+    """Removes the parameters with these ids, and their state."""
     for named in vars(optimizer).get("param_groups", ()):
         if "param_names" in named:
             pairs = zip(named["param_names"], named["params"], strict=False)

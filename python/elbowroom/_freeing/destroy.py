@@ -1,7 +1,7 @@
 """`destroy`.
 
-It empties the object itself and lets reference counts decide the rest, so whatever is shared survives by itself. Only
-parameters that nothing but optimizers and spent graphs refer to are emptied by force.
+It empties the object itself and lets reference counts decide the rest, so whatever is shared stays alive. Only
+parameters that nothing but optimizers and finished graphs refer to are emptied by force.
 """
 
 import gc
@@ -43,13 +43,13 @@ def destroy(obj: object) -> Freed:
         detach_from_trainer(spared, obj)
     del spared
     _empty_orphans([found for found in map(weakref.ref.__call__, parameters) if found is not None])
-    # Walking takes a while on a large heap, and most often nothing is left to explain.
+    # Scan the heap only if memory is left, since that is slow.
     left = [address for address, reference in storages.items() if reference() is not None]
     return Freed(describe_freed(before - live_bytes(), Holders(_native.holders_of(left)) if left else None, notes))
 
 
 def _take_apart(obj: object) -> tuple[_Storages, Any, list[weakref.ref[nn.Parameter]], list[str]]:
-    """Returns its storages, its model and its parameters as weak references, and any reason for sparing it."""
+    """Returns weak references to its storages, model and parameters, and the reason if it was left intact."""
     target = training_object(obj, "destroy")
     modules = list(nn.Module.modules(target.model)) if target.model is not None else []
     owned = each_storage([modules[:1], [optimizer.state for optimizer in target.optimizers]])
@@ -71,7 +71,7 @@ def _take_apart(obj: object) -> tuple[_Storages, Any, list[weakref.ref[nn.Parame
 
 
 def _empty_tables(module: nn.Module) -> None:
-    """A wrapper such as `torch.compile` copies these dicts' references. A shallow copy of the model needs them."""
+    """Clears the dicts, which a `torch.compile` wrapper also refers to, unless a shallow copy of the model does."""
     others = [vars(other) for other in _native.instances(nn.Module) if other is not module]
     for name in ("_parameters", "_buffers", "_modules"):
         if isinstance(table := vars(module).get(name), dict) and all(other.get(name) is not table for other in others):
@@ -79,7 +79,7 @@ def _empty_tables(module: nn.Module) -> None:
 
 
 def _parent_of(module: object) -> str | None:
-    """The class of a live model that has `module` as a part, even through wrappers, and is no wrapper itself."""
+    """The class name of a live model that contains `module`. Wrappers such as DDP do not count."""
 
     def search() -> str | None:
         modules, parts = _native.instances(nn.Module), [module]
@@ -98,7 +98,7 @@ def _parent_of(module: object) -> str | None:
 
 
 def _only_wraps(module: nn.Module) -> bool:
-    """`module` is too common a name for a child to tell by: an `AveragedModel` keeps its own weights under it."""
+    """Whether it is DDP or a compiled model. The child's name is not enough: `AveragedModel` has a `module` too."""
     children = list(vars(module)["_modules"].keys())
     is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     return children == ["module" if is_parallel else "_orig_mod"]
@@ -121,7 +121,7 @@ def _empty_orphans(parameters: list[nn.Parameter]) -> None:
 
 
 def _is_plain(parameter: Any) -> bool:
-    """Whether no native code holds it, but for its Python object and the node that stores its gradient."""
+    """Whether only its Python object and its AccumulateGrad node refer to it in C++."""
     if parameter.layout != torch.strided or type(parameter).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     if not parameter.requires_grad:

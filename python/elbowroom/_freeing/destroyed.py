@@ -1,11 +1,11 @@
-"""What `destroy` leaves of an object."""
+"""Turns a destroyed object into one that raises an error on every use."""
 
 import types
 from typing import Any, NoReturn
 
 
 class DestroyedError(RuntimeError, AttributeError):
-    """Also an AttributeError, so that tools which probe every object with `hasattr` carry on."""
+    """It is also an AttributeError, so that `hasattr` returns False and does not raise."""
 
 
 class Destroyed:

@@ -18,7 +18,7 @@ class Freed(Result):
 
     @property
     def held(self) -> list[Holder]:
-        """What could not be freed, by its holder."""
+        """The holders of the memory that could not be freed."""
         return [Holder(fields) for fields in self._fields["held"]]
 
 
@@ -32,18 +32,18 @@ def is_capturing() -> bool:
 
 
 def has_cuda_graphs() -> bool:
-    """A graph that native code owns has no Python object, but it has a pool."""
+    """Whether any CUDA graph exists. One that C++ owns has no Python object, so this also looks for memory pools."""
     if not gpus_in_use():
         return False
     if is_capturing():
         return True
-    torch.cuda.empty_cache()  # A dead graph's pool lingers until then.
+    torch.cuda.empty_cache()  # Frees the pools of deleted graphs.
     graphs = _native.instances(torch._C._CUDAGraph)
     return bool(graphs) or any(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot())  # type: ignore[no-untyped-call]
 
 
 def live_bytes() -> int:
-    """Only differences mean anything. Beside a GPU, the CPU counts only if elbowroom is under it."""
+    """Live tensor bytes, to compare before and after. With a GPU, CPU tensors count only if elbowroom serves them."""
     gpus = gpus_in_use()
     live = sum(torch.cuda.memory_stats(index)["requested_bytes.all.current"] for index in gpus)
     if _native.serves("cpu"):

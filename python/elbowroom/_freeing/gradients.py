@@ -28,7 +28,7 @@ class _Group:
 
 
 class _Dropped:
-    """A parameter's dropped gradient. It is a hook of the parameter, and lives as long.
+    """A parameter's dropped gradient. It is registered as a hook of the parameter, and lives as long as that does.
 
     One with no gradient only tells its group that backward has begun. It has no weak reference to the parameter, since
     `swap_tensors` would then refuse that.
@@ -37,7 +37,7 @@ class _Dropped:
     def __init__(self, parameter: torch.Tensor, gradient: torch.Tensor | None, group: _Group) -> None:
         self.key, self.group = id(parameter), group
         self.had_gradient, self.is_sparse = gradient is not None, gradient is not None and gradient.is_sparse
-        # A loop that zeroes gradients with its own code shows in nothing else.
+        # This is the only sign of a loop that zeroes gradients without calling `zero_grad`.
         self.was_written_in_place = gradient is not None and not gradient.is_inference() and gradient._version > 0
         requires_grad = parameter.requires_grad
         try:
@@ -47,7 +47,7 @@ class _Dropped:
         self._hooks, self._number = handle.hooks_dict_ref, handle.id
 
     def __call__(self, parameter: torch.Tensor) -> None:
-        """A backward pass has begun without a `zero_grad` that decided on this group."""
+        """Runs when a backward pass has begun and no `zero_grad` has decided about this group."""
         with _lock:
             if not self.group.has_begun_backward:
                 self.group.has_begun_backward = True
@@ -78,7 +78,7 @@ _lock = threading.RLock()
 
 
 def drop_gradients(parameters: list[torch.Tensor], trained_with: list[torch.Tensor], has_cuda_graphs: bool) -> None:
-    """A gradient that is part of a flat buffer, or that a CUDA graph may write to, is zeroed where it is.
+    """Sets gradients to None. One that is part of a flat buffer, or that a CUDA graph may write to, is zeroed instead.
 
     The next backward pass may reach none of `parameters`, but only some of those in `trained_with`.
     """

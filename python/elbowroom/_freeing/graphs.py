@@ -15,7 +15,7 @@ _SAVED = "_raw_saved_"
 
 
 class GraphRelease:
-    """A graph that backward has used up is dropped. Any other may yet be used, so its tensors go to a file."""
+    """Drops a graph whose backward pass has run. Any other graph may still be used, so its tensors go to a file."""
 
     def __init__(self, staying: Iterable[torch.Tensor]) -> None:
         """The tensors in `staying` have other holders, so copying them would free nothing."""
@@ -40,13 +40,13 @@ class GraphRelease:
         return value
 
     def _release(self, tensor: torch.Tensor) -> bool:
-        """Returns whether its graph is used up."""
+        """Returns whether backward has already freed its graph."""
         attributes = list(_saved_attributes(tensor))
         if any(_is_freed(node, name) for node, name in attributes):
             return True
         for node, name in attributes:
             for one in _slots(node, name):
-                # It is None, or has hooks already.
+                # Torch refuses if the saved tensor is None, or has hooks already.
                 with contextlib.suppress(RuntimeError):
                     one.register_hooks(self._pack, _unpack)
         return False
@@ -55,7 +55,7 @@ class GraphRelease:
         is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
         is_plain = is_plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         storage = next(each_storage(tensor), None) if is_plain else None
-        # A slice of something larger, such as a data set, is not worth the copy of the whole.
+        # Do not copy a large storage, such as a data set, for a slice of less than 12.5% of it.
         if storage is None or storage.data_ptr() in self._staying or storage.nbytes() > 8 * tensor.nbytes:
             return _InMemory(tensor)
         try:
@@ -91,7 +91,7 @@ class _OnDisk:
 
 
 class _InMemory:
-    """Autograd does not check the version of a tensor that has hooks, so this does."""
+    """A saved tensor that stays in memory. It checks the version, which autograd skips for a tensor with hooks."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._version = tensor.detach(), tensor._version
@@ -115,7 +115,7 @@ def _unpack(packed: _Packed) -> torch.Tensor:
 def _saved_attributes(tensor: torch.Tensor) -> Iterator[tuple[Any, str]]:
     try:
         stack: list[Any] = [tensor.grad_fn]
-    except RuntimeError:  # One of several views of a weight that has changed since, as FSDP keeps.
+    except RuntimeError:  # A view of a weight that has changed since. FSDP keeps such views.
         return
     seen = set()
     while stack:

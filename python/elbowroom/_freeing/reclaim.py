@@ -25,17 +25,17 @@ class Reclaimed(Freed):
 
 
 def reclaim() -> Reclaimed:
-    """Free all that can safely be freed, and say what each measure gave and what is still held.
+    """Free all memory that is safe to free, and report where it came from and what is still held.
 
-    That is the variables in stored tracebacks, garbage, libraries' caches and workspaces, and idle pages. No variable
+    It frees the variables in stored tracebacks, garbage, libraries' caches and workspaces, and idle pages. No variable
     of a running or suspended function changes.
     """
     notes: list[str] = []
     reserved, levels = reserved_bytes(), [live_bytes()]
-    for measure in (_native.release_tracebacks, gc.collect, lambda: notes.extend(_empty_library_caches())):
-        # Otherwise garbage that one measure leaves might be put down to the next.
+    for stage in (_native.release_tracebacks, gc.collect, lambda: notes.extend(_empty_library_caches())):
+        # Pause the collector, so that garbage from one stage is not attributed to the next.
         with _native.NoCollection():
-            measure()
+            stage()
             levels.append(live_bytes())
     if not is_capturing():
         if gpus_in_use():
@@ -54,7 +54,7 @@ def reclaim() -> Reclaimed:
 
 
 def _empty_library_caches() -> list[str]:
-    """Returns why any were kept."""
+    """Returns the reasons why any cache was kept."""
     gpus = gpus_in_use()
     if has_cuda_graphs():
         return ["Library workspaces and plans were kept, since a CUDA graph may use them."]

@@ -21,7 +21,7 @@ def load_ipython_extension(shell: Any) -> None:
     cells = Cells(shell, is_quiet=settings is not None and settings.quiet)
     with contextlib.ExitStack() as undo:
         undo.enter_context(recording_origins())
-        # The free_traceback comes first, so that a cell's line shows what is left after it.
+        # The traceback is freed first, so that a cell's line shows the memory that is left after that.
         for event, callback in [
             ("pre_run_cell", cells.before),
             ("post_run_cell", after_cell),
@@ -40,5 +40,5 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    """The allocator stays, since tensors live in it."""
+    """Removes the magic and the cell hooks. The allocator stays, since it holds live tensors."""
     _loaded.pop(id(shell), contextlib.ExitStack()).close()

@@ -9,7 +9,7 @@ from elbowroom._api.holders import Holder, Holders
 from elbowroom._api.recover import is_out_of_memory_or_interrupt, release
 from elbowroom._freeing.freed import live_bytes
 
-# Less than this is not worth a word.
+# Sizes under 64 KiB are not mentioned.
 _NOTABLE = 2**16
 
 
@@ -51,7 +51,7 @@ def _what_stays(rows: list[Holder]) -> list[str]:
 
 
 def _release_last_error() -> None:
-    """Runs when memory is short. `%debug` may be showing those frames just now."""
+    """Frees the last error's frames when memory is short, unless `%debug` is showing them."""
     debugger = getattr(sys.modules.get("bdb"), "Bdb", None)
     if debugger is None or not _native.running_instances(debugger):
         _native.release_when_needed(None)

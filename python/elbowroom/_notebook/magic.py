@@ -50,7 +50,7 @@ class Magic:
             self._run_in_scope(cell, set(rest.replace(",", " ").replace("=", " ").split()) - {"--keep"})
 
     def _show(self) -> None:
-        # Displayed and not returned, which would add to Out.
+        # A returned value would be stored in Out.
         display(holders())
         for device, cells in self._cells.history.items():
             if any(peak for _, _, peak in cells):
@@ -58,7 +58,7 @@ class Magic:
 
     def _run_in_scope(self, cell: str, kept: set[str]) -> None:
         variables = self._shell.user_ns
-        # The word may also introduce the names.
+        # The user may write "keep" before the names.
         wanted, mentioned = kept - {"keep"}, set(re.findall(r"\w+", cell))
         earlier = {name: id(value) for name, value in variables.items()}
         has_failed = True
@@ -66,7 +66,7 @@ class Magic:
             self._execute(cell)
             has_failed = False
         finally:
-            # A misspelt name must not cost the user the variable that was meant, even if an earlier cell made it.
+            # Free nothing if a name to keep looks misspelt, even if an earlier cell made a variable of that name.
             untouched = {name for name in wanted - mentioned if earlier.get(name) == id(variables.get(name))}
             if missing := untouched | (wanted - variables.keys()):
                 message = f"the cell made no variable {min(missing)}, so nothing was freed."

@@ -68,7 +68,7 @@ def _counting_mappings(from_file: Callable[..., Any]) -> Callable[..., Any]:
     def map_and_count(*args: Any, **kwargs: Any) -> Any:
         mapping = from_file(*args, **kwargs)
         caller = sys._getframe().f_back
-        # `torch.load` goes on to cut a slice for each tensor, and those count.
+        # `torch.load` then takes a slice for each tensor, and the slices are counted instead.
         if _is_counting.get() and not (caller and caller.f_globals.get("__name__") == "torch.serialization"):
             _native.count_mapping(mapping)
         return mapping

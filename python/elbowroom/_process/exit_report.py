@@ -1,4 +1,4 @@
-"""Keeps the summary file fresh, starts any recording, and prints the figures at exit."""
+"""Updates the summary file, starts the recording if one is asked for, and prints the figures at exit."""
 
 import atexit
 import contextlib
@@ -78,7 +78,7 @@ class ExitReport:
         self._finished.set()
         if self._thread is not None:
             self._thread.join()
-        with contextlib.suppress(RuntimeError):  # After a CUDA error, the peaks are still worth giving.
+        with contextlib.suppress(RuntimeError):  # After a CUDA error, still report the peaks.
             sync_stock_allocator()
         self._recording.close()
         self._write()

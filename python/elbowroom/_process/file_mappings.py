@@ -15,7 +15,7 @@ class FileMapping(NamedTuple):
 
 
 def file_mappings() -> list[FileMapping]:
-    """Those of files that still have their names, in the order of their addresses."""
+    """The mappings of files that are not deleted, sorted by address."""
     found = []
     with open("/proc/self/maps", errors="surrogateescape") as lines:
         for line in lines:
@@ -27,6 +27,6 @@ def file_mappings() -> list[FileMapping]:
 
 
 def mapping_at(mappings: list[FileMapping], start: int, end: int) -> FileMapping | None:
-    """The one that contains these addresses."""
+    """The mapping that contains these addresses."""
     at = bisect.bisect_right(mappings, start, key=lambda mapping: mapping.start) - 1
     return mappings[at] if at >= 0 and end <= mappings[at].end else None

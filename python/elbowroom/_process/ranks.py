@@ -1,4 +1,4 @@
-"""Tells which processes of a job report: a lone one and ranks do, their workers do not."""
+"""Finds this process's rank, and whether it reports. A single process and ranks report; their workers do not."""
 
 import contextlib
 import multiprocessing
@@ -7,7 +7,7 @@ import sys
 
 from elbowroom._native import PARENT_VARIABLE
 
-# Each rank variable counts only with its companion: a lone task under Slurm has SLURM_PROCID=0 too.
+# Each launcher's variables for the rank and the size. The size matters: a single Slurm task has SLURM_PROCID=0 too.
 _LAUNCHERS = [
     ("RANK", None),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -21,7 +21,7 @@ def current_rank() -> int | None:
         if distributed is not None and distributed.is_initialized():
             return int(distributed.get_rank())
     except (AttributeError, RuntimeError, ValueError):
-        pass  # Built without it, or the group is being destroyed.
+        pass  # Torch is built without it, or the group is being destroyed.
     for name, size in _LAUNCHERS:
         rank = os.environ.get(name, "")
         if rank.isdecimal() and (size is None or os.environ.get(size, "1") != "1"):
@@ -40,7 +40,7 @@ def world_size() -> int | None:
 
 
 class ProcessRank:
-    """Ranks may announce themselves late, so this is asked again at each report."""
+    """This process's rank. It is looked up again for each report, since the process group may start late."""
 
     def __init__(self, *, forked: bool = False) -> None:
         parent_pid, _, parent_rank = os.environ.get(PARENT_VARIABLE, "").partition(":")

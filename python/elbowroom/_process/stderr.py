@@ -1,4 +1,4 @@
-"""Messages that must never be the cause of an error."""
+"""Writes messages to stderr, and never raises an error."""
 
 import contextlib
 import sys
@@ -11,7 +11,7 @@ def say(text: str) -> None:
 
 
 def say_if_watched(text: str) -> None:
-    """Only on a terminal or in a notebook."""
+    """Writes only on a terminal or in a notebook."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         if sys.stderr.isatty() or hasattr(sys.stderr, "parent_header"):  # Jupyter's streams have it.
             say(text)

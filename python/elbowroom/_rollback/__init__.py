@@ -1,4 +1,4 @@
-"""Saves a program's training state and puts it back, so that `fit_batch` and `summary` leave no trace."""
+"""Saves a program's training state and restores it, so that `fit_batch` and `summary` change nothing."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _SavedContainer(NamedTuple):
 
 
 class SavedState:
-    """All that a search has found, and the default random generators. It takes no tensor memory.
+    """A copy of all that a search has found, and of the default random generators. It takes no tensor memory.
 
     The values in a storage of more than `most_bytes` are saved only when `save_values` is called for it.
     """
@@ -62,7 +62,7 @@ class SavedState:
         self._generators.append(save_generator(generator))
 
     def run_and_restore(self, work: Callable[[], _Result]) -> _Result:
-        """Calls `work`, and restores the snapshot however that ends. The snapshot is then used up."""
+        """Calls `work`, and then restores the state, also after an error. It can be called only once."""
         return call_then(work, self._restore)
 
     def drop_new_gradients(self) -> None:
@@ -74,7 +74,7 @@ class SavedState:
     def _restore(self) -> None:
         with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
             torch.clear_autocast_cache()
-            # What is new goes first, which makes room for what was freed.
+            # Drop new tensors first, to make room for those that must be allocated again.
             self._restore_objects(may_allocate=False)
             for array, values in self._arrays:
                 if array.shape != values.shape:

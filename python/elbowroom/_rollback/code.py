@@ -1,4 +1,4 @@
-"""The variables that the program's own functions and classes use. Those of libraries are caches and settings."""
+"""Finds the variables that the program's own functions and classes use. Libraries' variables are left out."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _standard_directory() -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """All the names in it and in its inner functions, those that are globals, and those that it imports."""
+    """Returns all names in the code and its inner functions, then the globals among them, then the imports."""
     names, variables, imports = set(code.co_names), set(), set()
     for instruction in dis.get_instructions(code):
         if instruction.opname == "IMPORT_NAME":

@@ -1,4 +1,4 @@
-"""Everything that holds Python values, behind one way to read and write it."""
+"""One interface to read and write every kind of container: collections, globals, slots and attributes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Contents(NamedTuple):
 
 
 class Container(abc.ABC):
-    """Reading and writing run none of the program's own code."""
+    """A place that holds Python values. Reading and writing it run none of the program's own code."""
 
     def __init__(self, target: Any, name: str = "") -> None:
         self.target, self.name = target, name

@@ -17,7 +17,7 @@ Undo = Callable[[], object]
 
 
 def generator_classes() -> tuple[type, ...]:
-    """A `TokenStream`'s count of epochs is one too, since it decides the next shuffle."""
+    """The classes of random generators. A `TokenStream`'s epoch counter is one, since it decides the next shuffle."""
     numpys = (loaded_class("numpy.random", name) for name in ("RandomState", "Generator", "BitGenerator"))
     return sum(
         numpys, (torch.Generator, random.Random, *loaded_class("elbowroom._tokens.epoch_counter", "EpochCounter"))

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C out of a clean-up."""
+"""Delays Ctrl-C until a clean-up has finished."""
 
 import signal
 import threading

@@ -54,7 +54,7 @@ _PLAIN_STANDARD_CLASSES = (
     collections.UserList,
     collections.ChainMap,
 )
-# For what calls something else, the attributes that lead to it.
+# For each kind of callable that wraps another, the attributes that lead to it.
 _CALLERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),
@@ -71,7 +71,7 @@ def owner_classes() -> tuple[type, ...]:
 
 
 class StateSearch:
-    """Each finding comes with whether it is owned. Objects are judged by their types, which runs none of their code."""
+    """Collects state, and whether each item is owned. It looks only at types, so it runs none of the program's code."""
 
     def __init__(self, *, only_owned: bool = False, skips_shared: bool = True) -> None:
         """With `skips_shared`, the containers and plain objects that another thread is using are left out."""
@@ -185,7 +185,7 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def has_no_graph(tensor: torch.Tensor) -> bool:
     try:
         return tensor.is_leaf
-    except RuntimeError:  # One of several views of a weight that has changed since, as FSDP keeps.
+    except RuntimeError:  # A view of a weight that has changed since. FSDP keeps such views.
         return False
 
 
@@ -194,7 +194,7 @@ def hooks_of(tensor: torch.Tensor) -> list[Any]:
 
 
 def _variables_of_other_threads() -> Iterator[object]:
-    """The locals of their running functions, and the globals that those name."""
+    """The locals of other threads' running functions, and the globals that those functions name."""
     for thread in sys._current_frames().keys() - {threading.get_ident()}:
         for frame, variables in _native.frames_of_thread(thread):
             cells = [cell for value in variables if type(value) is types.CellType for cell in containers_of(value)]
@@ -207,7 +207,7 @@ def _is_opaque(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, _PLAIN_STANDARD_CLASSES):
         return _is_namespace(value)
-    # Torch's private packages are its compiler's, whose caches must keep what they learn.
+    # Skip torch's private packages: they are its compiler, whose caches must not be rolled back.
     is_internal = str(kind.__module__).startswith(("torch._", "torch.fx.", "triton.", "elbowroom."))
     is_a_source = _defines(kind, "__next__") or Dataset in kind.__mro__ or DataLoader in kind.__mro__
     is_a_resource = issubclass(kind, (*_RESOURCES, types.ModuleType))
@@ -223,7 +223,7 @@ def _defines(kind: type, name: str) -> bool:
 
 
 def _instances(kinds: tuple[type, ...]) -> list[Any]:
-    """Also those that the collector does not list: a `torch.Generator`, or one in a dict that holds only such."""
+    """All instances of these classes, including those that the collector does not track, such as `torch.Generator`."""
     level = gc.get_objects()
     wanted = {kind for kind in set(map(type, level)) if issubclass(kind, kinds)} | set(kinds)
     found = [value for value in level if type(value) in wanted]

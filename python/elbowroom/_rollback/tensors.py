@@ -33,7 +33,7 @@ class SavedStorage:
         self._reference, self._copies = weakref.ref(storage), copies
         self._size, self._device = storage.nbytes(), storage.device
         self._copy: Copy | None = None
-        # Held until there is a copy from which to make it again.
+        # Keeps the storage alive until it has been copied.
         self._storage: torch.UntypedStorage | None = storage
 
     def get(self) -> torch.UntypedStorage | None:
@@ -85,7 +85,7 @@ class SavedStorages:
         return saved
 
     def save_values(self, storage: torch.UntypedStorage, is_owned: bool) -> None:
-        """Leaves out what cannot be written, and data in files or shared memory that is no part of a model."""
+        """Saves its bytes, unless it is read-only, or is shared memory that no model owns."""
         if storage.device.type == "meta" or (storage.nbytes() and not storage.data_ptr()):
             return
         if storage.device.type == "cpu" and not storage.resizable():
@@ -121,7 +121,7 @@ class SavedTensor:
         return self._reference() if self._tensor is None else self._tensor
 
     def restore(self, may_allocate: bool) -> None:
-        """All but the gradient. Without `may_allocate`, a tensor whose storage was freed waits for a second call."""
+        """Restores all but the gradient. Without `may_allocate`, one with a freed storage waits for a second call."""
         if (tensor := self.get()) is not None:
             self._restore_autograd(tensor)
         if self._storage is not None and (may_allocate or self._storage.is_whole):
@@ -170,12 +170,12 @@ class SavedTensor:
             _DATA.__set__(tensor, data)
 
 
-# Past any property that a subclass puts in its place.
+# Torch's own `data` descriptor, which a subclass may have overridden.
 _DATA: Any = vars(torch._C.TensorBase)["data"]
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether it has no memory of its own. Any that it stands for is in its attributes."""
+    """Whether it is a subclass with no memory of its own, which keeps its real tensors in attributes."""
     if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         return False
     try:
@@ -193,7 +193,7 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its storage and `_view` say all about its values."""
+    """Whether its storage and `_view` fully describe its values."""
     if is_wrapper(tensor) or tensor.layout is not torch.strided or not torch._C._has_storage(tensor):
         return False
     return not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
@@ -223,7 +223,7 @@ def _places(sparse: torch.Tensor) -> list[tuple[int, torch.Size]]:
 
 
 def _is_replaceable(storage: torch.UntypedStorage) -> bool:
-    """Pinned, shared or borrowed memory is more than its bytes."""
+    """Whether a new storage with the same bytes would do. That is false for pinned, shared or borrowed memory."""
     if storage.device.type != "cpu" or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return storage.resizable()
     with no_dispatch():

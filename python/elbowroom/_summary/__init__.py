@@ -58,7 +58,7 @@ def summary(
 
 
 def _predict(step: Step) -> tuple[str, StepMemory]:
-    """By the cheapest method that the model allows. A fault in the model or the inputs is raised as it is."""
+    """Uses the cheapest method that the model allows. An error in the model or the inputs is raised unchanged."""
     try:
         return "simulated", trace_step(step, is_fake=True)
     except Exception as error:
@@ -76,7 +76,7 @@ def _predict(step: Step) -> tuple[str, StepMemory]:
         except Exception as error:
             is_fault = _failure(error) == first_failure
         if is_fault:
-            # Raises it with the true shapes. The whole batch might exhaust memory before it got that far.
+            # Raise the error again with the true shapes. A real run on the whole batch might run out of memory first.
             return "simulated", trace_step(step, is_fake=True)
     return "measured", trace_step(step, is_fake=False)
 
@@ -104,7 +104,7 @@ def _check(model: object, loss: object, target: object, optimizer: object) -> No
 
 
 def _failure(error: Exception) -> tuple[object, ...]:
-    """Its type and the lines that led to the operator, which are the same on fake tensors and on real ones."""
+    """The error's type and the lines that led to the operator. They are the same on fake and on real tensors."""
     lines = [(frame.f_globals.get("__name__", ""), line) for frame, line in traceback.walk_tb(error.__traceback__)]
     callers = itertools.takewhile(lambda place: place[0] != TracingMode.__module__, lines)
     return type(error), *(place for place in callers if not place[0].startswith("elbowroom."))

@@ -1,4 +1,4 @@
-"""What an optimizer keeps and what its step needs, from a copy that steps on fake gradients."""
+"""Measures an optimizer's state and temporaries, by stepping a copy of it on fake gradients."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ Given = Optimizer | Callable[[list[Any]], Any]
 
 
 def optimizer_bytes(step: Step, given: Given, trained: dict[int, bool]) -> tuple[int, int]:
-    """Its state, and the most that a later step takes on top of that."""
-    # A wrapper such as Lookahead steps an optimizer that it holds, of which no copy is made.
+    """Returns the bytes of its state, and the most that a later step needs on top of that."""
+    # A wrapper such as Lookahead steps an inner optimizer that is not copied, so its state must be restored.
     tracing = TracingMode(StateSearch().add([given]), is_fake=True)
     return tracing.saved_state.run_and_restore(lambda: _run(step, tracing, given, trained))
 
@@ -42,7 +42,7 @@ def _run(step: Step, tracing: TracingMode, given: Given, trained: dict[int, bool
             substitutes[key].grad = _gradient(substitutes[key], is_sparse=trained[key])
         gradient_bytes = tracker.new_bytes
         optimizer = _copy(given, substitutes) if isinstance(given, Optimizer) else given(list(substitutes.values()))
-        # Past the global step hooks, which would count these as steps of the program.
+        # Skip the global step hooks, which would count these as steps of the program.
         method: Any = type(optimizer).step
         update = method.__wrapped__ if getattr(method, "hooked", False) else method
         update(optimizer)
@@ -61,7 +61,7 @@ def _gradient(parameter: torch.Tensor, is_sparse: bool) -> torch.Tensor:
 
 
 def _copy(optimizer: Optimizer, substitutes: dict[int, torch.Tensor]) -> Optimizer:
-    """With its settings and state, but not its hooks, nor the `step` that a scheduler puts on it."""
+    """A copy with its settings and state, but without its hooks and the `step` that a scheduler puts on it."""
 
     def copied(value: Any) -> Any:
         return with_tensors(

@@ -19,11 +19,11 @@ def batch_size(step: Step) -> int:
 
 
 def extrapolate(step: Step) -> StepMemory:
-    """Each call is scaled by itself, since the peak of a small batch lies elsewhere than that of a large one."""
+    """Scales each operator call by itself, since a small batch has its peak at another call than a large one."""
     size = batch_size(step)
     few, more = (trace_step(_first_samples(step, count), is_fake=False) for count in (FEW, MORE))
     if full_sizes := _pairwise_sizes(few, more, size):
-        # Counted whole in both passes, they come through the scaling as they are.
+        # These results count at full size in both passes, so scaling leaves them unchanged.
         few, more = (trace_step(_first_samples(step, count), False, full_sizes) for count in (FEW, MORE))
 
     def scaled(at_few: int, at_more: int) -> int:
@@ -36,7 +36,7 @@ def extrapolate(step: Step) -> StepMemory:
         return [list(map(scaled, *pair)) for pair in zip(smaller, shapes, strict=True)]
 
     peaks = {call: scaled(few.peaks.get(call, peak), peak) for call, peak in more.peaks.items()}
-    # A loop over the samples has moments that only the larger pass reaches.
+    # A loop over the samples has operator calls that only the larger pass reaches.
     peaks[None, "peak", 0] = scaled(max(few.peaks.values(), default=0), max(more.peaks.values(), default=0))
     return dataclasses.replace(
         more,
@@ -52,7 +52,7 @@ def extrapolate(step: Step) -> StepMemory:
 
 
 def _pairwise_sizes(few: StepMemory, more: StepMemory, size: int) -> dict[OperatorCall, int]:
-    """The bytes, at `size` samples, of results that set samples against each other, as a contrastive loss does."""
+    """The bytes, at `size` samples, of results that compare samples with each other, as a contrastive loss does."""
     # An operator that runs once for each sample has results that cannot be matched between the passes.
     looping = {source[:2] for source in few.results.keys() ^ more.results.keys()}
     pairs = {source: (at, more.results[source]) for source, at in few.results.items() if source[:2] not in looping}
@@ -60,7 +60,7 @@ def _pairwise_sizes(few: StepMemory, more: StepMemory, size: int) -> dict[Operat
     most_pairs = max((more.results[source][0].numel() for source, power in powers.items() if power > 1), default=0)
     sizes = {}
     for source, ((_, at_few), (shape, at_more)) in pairs.items():
-        # What is flattened or picked from such a result shows only by its growth.
+        # A flattened or indexed copy of such a result can be recognised only by how fast it grows.
         if shape.numel() <= most_pairs and at_more >= 3 * at_few > 0:
             # A sample's share is a constant, plus a multiple of the number of its pairs, triples or more.
             low, high, full = (count ** max(powers[source] - 1, 1) for count in (FEW, MORE, size))

@@ -1,4 +1,4 @@
-"""One forward and backward pass, traced."""
+"""Traces one forward and backward pass."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from elbowroom._summary.storage_tracker import OperatorCall, StorageTracker
 from elbowroom._summary.substitutes import substitute_tensors, tensors_of, with_tensors
 from elbowroom._summary.tracing import TracingMode
 
-# No layer has this name, since the dots in a layer's name stand between its parts.
+# The name under which the loss is counted. No layer's name starts with a dot.
 LOSS = ".loss"
 
 
@@ -26,7 +26,7 @@ class Step:
     # Positional inputs, keyword inputs, and what the loss takes after the output.
     batch: tuple[tuple[Any, ...], dict[str, Any], tuple[Any, ...]]
     loss: Callable[..., torch.Tensor] | None
-    # Where meta tensors are taken to be.
+    # The device that meta tensors are assumed to be on.
     device: torch.device
 
 
@@ -134,14 +134,14 @@ def _tracking_layers(model: nn.Module, tracker: StorageTracker, result: StepMemo
 
 @contextlib.contextmanager
 def _after_autocast(device: torch.device) -> Iterator[None]:
-    """As in a real step, whose autocast block ends before backward."""
+    """Leaves autocast, as a real step does before backward."""
     torch.clear_autocast_cache()
     with torch.autocast(device.type, enabled=False):
         yield
 
 
 def _default_loss(output: Any) -> torch.Tensor:
-    """The model's own loss. Failing that, one with the memory of a cross-entropy over each output."""
+    """The model's own loss if it has one. Otherwise a cross-entropy over each output, for its memory use."""
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(own, torch.Tensor):
         return own if own.numel() == 1 else own.mean()

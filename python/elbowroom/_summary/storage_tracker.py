@@ -1,4 +1,4 @@
-"""Follows the life of every storage in a traced step."""
+"""Tracks when each storage of a traced step is allocated and freed."""
 
 from __future__ import annotations
 
@@ -11,29 +11,29 @@ import torch
 
 from elbowroom._torch.tensors import tensors_in
 
-# A phase or a layer's name, an operator, and how often the two have met before.
+# A phase or a layer's name, an operator, and a count of that operator's calls there.
 OperatorCall = tuple[str | None, object, int]
 
 
 @dataclasses.dataclass
 class Block:
     size: int
-    # Whether the step allocated it, as against finding it there.
+    # Whether the step allocated it. If not, it existed before.
     is_new: bool
-    # The layer that made it, until one saves it.
+    # The layer that saved it for backward, or else the one that made it.
     layer: str | None = None
     is_saved: bool = False
     is_weight: bool = False
     # Whether its real bytes are the ones that the step would see.
     is_known: bool = True
-    # The operator's result that it is, if it is new.
+    # The operator call that made it, if it is new.
     source: OperatorCall | None = None
     watch: object = None
 
 
 class StorageTracker:
     def __init__(self, stated_sizes: Mapping[OperatorCall, int]) -> None:
-        """The results in `stated_sizes` count as that many bytes, whatever they have."""
+        """A result in `stated_sizes` counts as that many bytes, whatever its real size."""
         self.blocks: dict[int, Block] = {}
         self.new_bytes = 0
         self.found_bytes = 0
@@ -48,7 +48,7 @@ class StorageTracker:
         self._result_counts: collections.Counter[tuple[str | None, object]] = collections.Counter()
 
     def find(self, tensors: Iterable[torch.Tensor], is_weight: bool = False) -> int:
-        """Enters tensors that were there before the step. A slice of a data set counts as the slice. Returns bytes."""
+        """Records tensors from before the step, and returns their bytes. A slice of a data set counts as the slice."""
         views: dict[torch.UntypedStorage, dict[object, int]] = {}
         for storage, tensor in _parts(tensors):
             if id(storage) not in self.blocks:
@@ -61,7 +61,7 @@ class StorageTracker:
         return self.found_bytes - before
 
     def make(self, operator: object, tensors: Iterable[torch.Tensor]) -> None:
-        """Enters an operator's results, which may be views of its arguments, or those grown in place."""
+        """Records an operator's results. They may be views of its arguments, or arguments resized in place."""
         for storage, tensor in _parts(tensors):
             if (block := self.blocks.get(id(storage))) is None:
                 self._result_counts[self.layer, operator] += 1
@@ -100,7 +100,7 @@ class StorageTracker:
 
 
 def is_wrapper(kind: type[torch.Tensor]) -> bool:
-    """Whether such a tensor turns operators into others, on tensors that it holds."""
+    """Whether it is a subclass that runs its operators on other tensors, which it holds."""
     plain = (torch.Tensor.__torch_dispatch__, torch._subclasses.FakeTensor.__torch_dispatch__)
     return kind.__torch_dispatch__ not in plain
 

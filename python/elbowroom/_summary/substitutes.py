@@ -1,4 +1,4 @@
-"""Puts stand-ins in the place of a model's tensors and of its inputs."""
+"""Replaces a model's tensors and its inputs with substitutes, so that a trace changes neither."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ Replace = Callable[[torch.Tensor], torch.Tensor]
 
 
 def substitute_tensors(roots: list[object], reachable: StateSearch, substitute: Replace) -> None:
-    """Swaps in a stand-in for each tensor that the roots own. A saved_state of `reachable` undoes it.
+    """Replaces each tensor that the roots own with a substitute. A `SavedState` of `reachable` undoes it.
 
-    Any other tensor gets one only if it has a graph, which the tracing's backward pass would otherwise use up.
+    Any other tensor gets one only if it has a graph, which the trace's backward pass would otherwise free.
     """
     owned = StateSearch(only_owned=True).add(roots, are_owned=True).containers
 
@@ -31,7 +31,7 @@ def substitute_tensors(roots: list[object], reachable: StateSearch, substitute: 
     def cut(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if has_no_graph(tensor) else substitute(tensor)
 
-    # A subclass such as DTensor keeps its parts in its attributes, and gets its stand-in as a whole.
+    # A subclass such as DTensor keeps its parts in its attributes, and is replaced as a whole.
     shared = {id(vars(tensor)) for tensor, _ in reachable.tensors.values()}
     for identity, (container, _) in reachable.containers.items():
         if id(container.target) not in shared:
@@ -75,7 +75,7 @@ def with_tensors(value: Any, replace: Replace) -> Any:
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
-    """In order, wherever `with_tensors` would find them."""
+    """The tensors in an input, in the order in which `with_tensors` finds them."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, dict | collections.UserDict):

@@ -1,4 +1,4 @@
-"""Runs torch code so that its allocations are seen and its effects are not."""
+"""Runs torch code under a dispatch mode that records its allocations, and that lets its effects be undone."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from elbowroom._summary.storage_tracker import OperatorCall, StorageTracker, is_
 from elbowroom._summary.workspaces import UNSIZED, widen, workspace
 from elbowroom._torch.tensors import tensors_in
 
-# Masks, positions and counters steer a model's control flow, and cost little to compute.
+# Tensors up to 1 MiB get real values: masks, positions and counters decide a model's control flow.
 _MOST_COMPUTED_BYTES = 2**20
 
 
 class TracingMode(TorchDispatchMode):
-    """Enters each operator's results in a tracker.
+    """Records each operator's results in a `StorageTracker`.
 
     When `is_fake`, an operator on weights or on anything large gives fake tensors, which have shapes and no memory.
     Run it inside `saved_state.run_and_restore`, which restores what `reachable` found and what operators overwrite.
@@ -46,7 +46,7 @@ class TracingMode(TorchDispatchMode):
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
 
     def substitute(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """A leaf on the same memory, with its own gradient and no hooks. A meta tensor's is a fake one on `device`."""
+        """A leaf on the same memory, with its own gradient and no hooks. A meta tensor gets a fake one on `device`."""
         with torch._C.DisableTorchFunctionSubclass():
             if tensor.is_meta:
                 result = self._fake(tensor, device)
@@ -64,7 +64,7 @@ class TracingMode(TorchDispatchMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Afterwards, every leaf has its gradient back."""
+        """Turns the mode on. Afterwards, every leaf has its old gradient back."""
         log = logging.getLogger(fake_tensor.__name__)
         was_disabled, log.disabled = log.disabled, True
         try:
@@ -134,7 +134,7 @@ class TracingMode(TorchDispatchMode):
         return FakeTensor(self._fakes, shape, device)
 
     def _set_gradients_aside(self, tensors: list[torch.Tensor]) -> None:
-        """Backward also reaches leaves that have no stand-in, such as the parameters of a loss."""
+        """Hides the gradients of leaves that have no substitute, such as a loss's parameters, until the trace ends."""
         for tensor in tensors:
             if not (tensor.requires_grad and tensor.is_leaf) or isinstance(tensor, FakeTensor):
                 continue

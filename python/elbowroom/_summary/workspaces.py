@@ -11,9 +11,9 @@ import torch
 
 _aten = torch.ops.aten
 
-# Their results include a reserve for backward, whose size only the real kernel knows.
+# These operators return a buffer for backward, whose size only the real kernel knows.
 UNSIZED = ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn")
-# They reduce from a tensor as large as their input. In older torches their one number sits in a second such.
+# These losses make a temporary as large as their input. In older torches their result's storage is as large too.
 _WIDE_LOSSES = (_aten.mse_loss.default, _aten.smooth_l1_loss.default)
 _INDEXERS = (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default, _aten._index_put_impl_.default)
 _FLOAT_LANES = {"AVX2": 8, "AVX512": 16}
@@ -46,12 +46,12 @@ def workspace(func: Any, args: Any, result: Any) -> int:
 
 
 def _sets_one_value(func: Any, args: Any) -> bool:
-    """Torch does that through the mask itself."""
+    """Whether it assigns one value. Torch then uses the mask directly, and makes no list of indices."""
     return func is not _aten.index.Tensor and args[2].numel() == 1
 
 
 def _listed_bytes(index: torch.Tensor | None) -> int:
-    """A mask is turned into the coordinates of what it picks. A fake one does not say how many they are."""
+    """The bytes of the indices that torch makes from a mask. For a fake mask this is unknown, and counts as 0."""
     if type(index) is not torch.Tensor or index.dtype is not torch.bool:
         return 0
     return int(index.count_nonzero()) * index.dim() * torch.int64.itemsize
@@ -59,7 +59,7 @@ def _listed_bytes(index: torch.Tensor | None) -> int:
 
 @functools.cache
 def _lstm_backward_copies() -> int:
-    """In sizes of its output, as measured: oneDNN 3.7, in torch 2.9, takes far more than later ones."""
+    """The LSTM's scratch space, in multiples of its output. oneDNN 3.7 (torch 2.9) needs far more than later ones."""
     return 22 if re.search(r"DNN v3\.[0-7]\.", torch.__config__.show()) else 5
 
 
@@ -88,7 +88,7 @@ def _convolution(
         return 0
     is_strided = max(stride) > 1
     backend = torch._C._select_conv_backend(source, weight, None, *geometry).name
-    # By exclusion, since torch has no name for oneDNN's transposed kernel.
+    # Anything else is oneDNN. Torch has no name for its transposed kernel.
     if not backend.startswith("Slow"):
         # oneDNN copies into blocked layouts of its own, unless channels are last.
         if is_last:
@@ -97,7 +97,7 @@ def _convolution(
         # While the kernel runs, its blocked result stands in for the plain one.
         copies = blocked_source + blocked_output + weight.nbytes
         if wanted is None:
-            # An image's few channels are read where they are.
+            # A source with few channels, such as an image, is not copied.
             unmade = blocked_source if source.shape[1] < 8 and not is_transposed else 0
             doubled = 2 * output.nbytes * (is_strided and is_transposed)
             return max(copies - unmade - output.nbytes, blocked_output, doubled)

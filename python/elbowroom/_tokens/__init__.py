@@ -33,7 +33,7 @@ class TokenStream(IterableDataset[Batch]):
     ) -> None:
         if isinstance(texts, str | Mapping) or (not isinstance(texts, Iterable) and not hasattr(texts, "__getitem__")):
             raise TypeError(f"texts must be a sequence of token arrays, not a {type(texts).__name__}.")
-        # A copy of the list alone would outweigh the index.
+        # Do not copy the list, which would take more memory than the index.
         self._texts: Any = texts if hasattr(texts, "__getitem__") and hasattr(texts, "__len__") else list(texts)
         self._length, self._batch_size = _whole("length", length, 1), _whole("batch_size", batch_size, 1)
         self._seed = _whole("seed", seed, 0) if shuffle else None
@@ -44,7 +44,7 @@ class TokenStream(IterableDataset[Batch]):
         return self._index.batches
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass that epoch, in workers too. Later passes count on from it."""
+        """Sets the epoch of the next pass, in workers too. Later passes count up from it."""
         self._epochs.set(_whole("epoch", epoch, 0))
 
     def __iter__(self) -> Iterator[Batch]:
@@ -90,7 +90,7 @@ class TokenStream(IterableDataset[Batch]):
             tokens[filled : filled + len(piece)] = piece
             filled += len(piece)
         rows = tokens.reshape(self._batch_size, -1)
-        # Apart and contiguous, so that `view` works and masking the targets leaves the inputs alone.
+        # Separate contiguous copies, so that `view` works and masking the targets leaves the inputs alone.
         return torch.from_numpy(rows[:, :-1].copy()), torch.from_numpy(rows[:, 1:].copy())
 
 
@@ -105,7 +105,7 @@ def _whole(name: str, value: int, least: int) -> int:
 
 
 def _checked_length(text: Any, number: int) -> int:
-    """Reads no token of an array, which may be on disk."""
+    """Checks a text and returns its length. It reads no token of an array, which may be on disk."""
     if isinstance(text, str):
         raise TypeError(f"texts[{number}] is a string. Tokenize it first, and pass the token ids.")
     if isinstance(text, torch.Tensor) and not text.is_cpu:

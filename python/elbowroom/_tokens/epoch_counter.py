@@ -19,13 +19,13 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-# Passes that some worker has yet to join. One that was killed while starting never does.
+# The most passes that may wait for a worker to join. A worker that was killed while starting never joins.
 _MOST_OPEN_PASSES = 32
 _CLOSE_ON_EXEC = 1
 
 
 def _file_in_memory() -> int:
-    """Conda's Python has no `os.memfd_create`, though any C library that torch runs on has."""
+    """Calls `memfd_create` in the C library, since Conda's Python has no `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"elbowroom-epochs", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -66,7 +66,7 @@ class EpochCounter:
             return int(ours["epoch"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A process that is being started shares the file. Any other copy counts on by itself."""
+        """A process that is being started shares the file. Any other copy gets a counter of its own."""
         upcoming = self.upcoming()
         if multiprocessing.context.get_spawning_popen() is None:
             return EpochCounter, (upcoming,)
@@ -74,7 +74,7 @@ class EpochCounter:
 
     @contextlib.contextmanager
     def _count(self) -> Iterator[dict[str, Any]]:
-        """That of the process that takes the batches, so that ranks forked from one parent each have their own."""
+        """Locks and yields the count of the process that takes the batches. Each forked rank has its own."""
         parent = multiprocessing.parent_process()
         reader = parent.pid if parent and get_worker_info() else os.getpid()
         fcntl.lockf(self._file, fcntl.LOCK_EX)

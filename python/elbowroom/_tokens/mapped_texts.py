@@ -1,4 +1,4 @@
-"""Pickles memory-mapped texts as places in their files. NumPy and torch would both copy the tokens."""
+"""Pickles memory-mapped texts as a path and an offset. NumPy and torch would both copy the tokens."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def portable(texts: Any) -> Any:
     """What to pickle in place of `texts`. A sequence of the user's own class is left to pickle itself."""
     if not isinstance(texts, list | tuple | np.ndarray | torch.Tensor):
         return texts
-    # The kernel is asked, since a slice of a `np.memmap` reports its parent's offset, and a tensor knows no file.
+    # Ask the kernel, since a slice of a `np.memmap` reports its parent's offset, and a tensor does not know its file.
     mappings = [mapping for mapping in file_mappings() if mapping.is_shared]
     sources: dict[tuple[str, str], int] = {}
     places, unmapped = np.zeros(len(texts), _PLACE), {}
@@ -69,7 +69,7 @@ def portable(texts: Any) -> Any:
                 continue
             text = array
         unmapped[number] = text
-    # A worker must read the very files that its parent does. A stream that is saved may meet copies of them.
+    # A worker must read the same files as its parent. A saved stream may be opened with copies of them.
     is_for_a_worker = multiprocessing.context.get_spawning_popen() is not None
     inodes = {path: os.stat(path).st_ino for path, _ in sources} if is_for_a_worker else {}
     return MappedTexts(list(sources), places, unmapped, inodes) if sources else list(unmapped.values())

@@ -1,4 +1,4 @@
-"""Copies of storages that take no tensor memory, so that no device and no budget counts them."""
+"""Copies storages to host memory or to a file. The copies count against no device and no budget."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ from torch.utils._mode_utils import no_dispatch
 from elbowroom import _native
 
 _CHUNK_BYTES = 2**23
-# Beyond this the copies go to a file.
+# Beyond 32 MiB, the copies go to a file.
 _MOST_BYTES_IN_MEMORY = 2**25
 # Left free, for checkpoints and logs.
 _DISK_HEADROOM = 2**30
@@ -24,7 +24,7 @@ Copy = list[bytearray | int]
 
 
 class HostCopies:
-    """The file has no name, and goes when this object does."""
+    """A set of copies. Their temporary file has no name, and is deleted with this object."""
 
     def __init__(self) -> None:
         self._bytes_in_memory = 0
@@ -49,7 +49,7 @@ class HostCopies:
                     chunk.copy_(torch.frombuffer(saved, dtype=torch.uint8))
 
     def fill(self, storage: torch.UntypedStorage, copy: Copy) -> None:
-        """The same for a new storage."""
+        """Writes the whole copy into a new storage."""
         with torch._C.DisableTorchFunction(), no_dispatch():
             for chunk, saved in self._pairs(storage, copy):
                 chunk.copy_(torch.frombuffer(saved, dtype=torch.uint8))
@@ -82,17 +82,17 @@ class HostCopies:
         assert self._file is not None
         data = bytearray(size)
         if os.preadv(self._file.fileno(), [data], offset) != size:
-            raise OSError(errno.EIO, f"elbowroom's copy of a tensor in {self._directory} is cut short. Check that disk")
+            raise OSError(errno.EIO, f"elbowroom's copy of a tensor in {self._directory} is truncated. Check that disk")
         return data
 
 
 def new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
-    """On the CPU, `UntypedStorage(size)` would go past an installed allocator."""
+    """Allocates through a tensor, since on the CPU `UntypedStorage(size)` ignores an installed allocator."""
     return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
 
 
 def _chunks(storage: torch.UntypedStorage) -> Iterator[torch.Tensor]:
-    """Views with a version counter of their own. Work that any stream has queued on the storage comes first."""
+    """Views of 8 MiB, which leave the tensor's version counter alone. It first waits for all CUDA streams."""
     if storage.device.type == "cuda":
         torch.cuda.synchronize(storage.device)
     whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

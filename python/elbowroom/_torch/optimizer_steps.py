@@ -1,4 +1,4 @@
-"""Tells elbowroom of each optimizer step, and in a plain run warns once if memory keeps growing."""
+"""Reports each optimizer step to the allocator. Under `elbowroom run`, it warns once if memory keeps growing."""
 
 import contextlib
 
@@ -27,7 +27,7 @@ def stop_growth_warning() -> None:
 
 
 def _is_a_step() -> bool:
-    """An optimizer inside the backward pass steps once for each parameter."""
+    """False in compiled code, and inside a backward pass, where an optimizer steps once for each parameter."""
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == -1
 
 
@@ -43,7 +43,7 @@ def _after_step(optimizer: object, *_: object) -> None:
     _native.mark_step()
     _native.note_optimizer(id(optimizer), False)
     if _watch is not None:
-        with contextlib.suppress(Exception):  # A warning is never worth the job.
+        with contextlib.suppress(Exception):  # A failed check must not stop the job.
             if warning := _watch.note_step():
                 _watch = None
                 say(warning)

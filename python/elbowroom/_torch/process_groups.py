@@ -6,7 +6,7 @@ import torch
 
 
 def backends(device_type: str) -> set[str]:
-    """Those of every process group, not only the default one."""
+    """The backends of every process group, not only of the default one."""
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized()):
         return set()

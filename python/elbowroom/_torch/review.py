@@ -31,7 +31,7 @@ _idle_models = IdleModelFinder()
 
 def review(after_backward: bool) -> None:
     if torch._C._current_graph_task_id() != -1:
-        return  # Inside another backward, whose threads are still at work.
+        return  # This is a nested backward pass, and the outer one's threads are still running.
     idle: list[int] = []
     if after_backward:
         _native.end_pass()

@@ -9,7 +9,7 @@ SUPPORTED_TYPES = (torch.Tensor, nn.Module, torch.optim.Optimizer, Mapping, list
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    """For a module its parameters, their gradients and its buffers; for an optimizer its state."""
+    """A module gives its parameters, their gradients and its buffers. An optimizer gives its state."""
     if isinstance(value, torch.Tensor) and value.is_sparse:
         yield from (value._indices(), value._values())
     elif isinstance(value, torch.Tensor):

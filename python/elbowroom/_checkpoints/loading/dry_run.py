@@ -20,10 +20,10 @@ def dry_run_load(model: nn.Module, state: State) -> tuple[list[str], list[str]] 
     trial = State(state)
     vars(trial).update(copy.deepcopy(vars(state)))
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That copying to the meta device does nothing.
+        warnings.simplefilter("ignore")  # Torch warns that copying to the meta device does nothing.
         try:
             keys = nn.Module.load_state_dict(_meta_copy(model), trial, strict=False)
-        except Exception:  # The hooks are the user's.
+        except Exception:  # The user's hooks can raise anything.
             return None
     return keys.missing_keys, keys.unexpected_keys
 

@@ -1,4 +1,4 @@
-"""`load`: read and check everything, then fill while signals wait."""
+"""`load`: reads and checks everything first, and then copies it in while signals are delayed."""
 
 import contextlib
 import dataclasses
@@ -109,7 +109,7 @@ def _training_part(target: TrainingObject, checkpoint: Checkpoint, key: str | No
 
 @contextlib.contextmanager
 def _noting(note: str | None) -> Iterator[None]:
-    """Adds a line to an error from the program's own hooks, whose type must stay as it is."""
+    """Adds a note to an error from the program's own hooks, without changing the error's type."""
     try:
         yield
     except BaseException as error:
@@ -154,7 +154,7 @@ def _matched(target: TrainingObject, checkpoint: Checkpoint, found: list[Any]) -
 
 
 def _schedules(target: TrainingObject, checkpoint: Checkpoint) -> list[tuple[Any, Mapping[str, Any]]]:
-    """A trainer's schedulers with their saved state. Left as they were, they would undo the loaded learning rate."""
+    """Pairs a trainer's schedulers with their saved states. If not loaded, they would undo the loaded learning rate."""
     schedulers = target.schedulers()
     contents = checkpoint.contents if isinstance(checkpoint.contents, dict) else {}
     saved = next((contents[key] for key in _SCHEDULER_KEYS if contents.get(key)), None)

@@ -10,7 +10,7 @@ from elbowroom._checkpoints.shards import shard_problems
 from elbowroom._checkpoints.trees import Route, mappings_in, unreadable
 from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
 
-# State with an element for each of the parameter's. Other state may be factored, flattened or quantised.
+# State that has the parameter's shape. Other state may be factored, flattened or quantised.
 _ELEMENTWISE = {"acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"}
 _ELEMENTWISE |= {"momentum_buffer", "prev", "sqr_avg", "square_avg", "step_size", "sum"}
 
@@ -28,7 +28,7 @@ def groups_of(optimizer: Any) -> list[list[torch.Tensor]]:
 
 
 class OptimizerState:
-    """Making one changes nothing."""
+    """A saved state, checked against an optimizer. Making one changes nothing."""
 
     def __init__(self, optimizer: Any, saved: Mapping[str, Any]) -> None:
         self.optimizer, self.saved = optimizer, saved
@@ -59,7 +59,7 @@ class OptimizerState:
                 yield f"it has groups of {sizes} parameters, not {own_sizes}"
                 return
             states = [saved["state"].get(key, {}) for group in settings for key in group["params"]]
-            # Switches are left out, since torch gives a default to those that an older version lacked.
+            # Boolean options are left out, since torch gives a default to those that an older version lacked.
             needed = {
                 name
                 for name, value in self.optimizer.defaults.items()

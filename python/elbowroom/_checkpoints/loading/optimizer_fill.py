@@ -1,4 +1,4 @@
-"""Replaces an optimizer's state without holding two, and so that any failure leaves the old state or the new."""
+"""Replaces an optimizer's state without holding both in memory. Any failure leaves the old state or the new one."""
 
 import contextlib
 import traceback
@@ -16,7 +16,7 @@ from elbowroom._torch.tensors import storages_in
 
 
 class OptimizerFiller:
-    """`wrapper` is what the user holds, which for fastai's Lookahead has state too."""
+    """Loads one optimizer's state. `wrapper` is what the user holds, which may have state of its own."""
 
     def __init__(self, checked: OptimizerState, wrapper: Any, drop_gradients: Callable[[], None]) -> None:
         self._optimizer, self._saved = checked.optimizer, checked.saved
@@ -33,7 +33,7 @@ class OptimizerFiller:
         return [*tensors(list(self._optimizer.state.values())), *self._slow_weights]
 
     def fill(self) -> None:
-        """The old state is dropped as late as possible. After that, a failure finishes the load before it is raised."""
+        """Drops the old state as late as possible. A later error is raised only once the load has finished."""
         try:
             self._fill_torch() if self._is_torch else self._fill_fastai()
             self._copy_out_of_file()
@@ -61,7 +61,7 @@ class OptimizerFiller:
             self._saved = {**self._saved, **state}  # As the program's own hooks have left it.
             self._drop()
 
-        # The optimizer knows each entry's device and type. It keeps the file's tensor where they are right already.
+        # Torch moves each entry to its device and type. If both are right already, it keeps the file's tensor.
         with contextlib.ExitStack() as hooks:
             with contextlib.suppress(AttributeError):  # A wrapper that skips `Optimizer.__init__` takes no hooks.
                 hooks.enter_context(optimizer.register_load_state_dict_pre_hook(last_hook))

@@ -16,7 +16,7 @@ from elbowroom._checkpoints.state_names import State, bare, bare_path, view_of
 from elbowroom._checkpoints.trees import Route, children, dotted, leaves, mappings_in
 from elbowroom._frameworks import lightning, mmengine
 
-# Words in a key. An average is never the model's own state. The other copies give way only to a usual key.
+# Words in a key. An average is never the model's own state. Other copies are passed over only if a usual key exists.
 _AVERAGE = re.compile(r"\b((model|net|g)?(ema|swa)s?(model|net|state|weights)?|avg|averag(e|ed|ing)|shadow|polyak)\b")
 _NOT_AN_AVERAGE = re.compile(r"\b(no|non|not|without|wo|before|pre) (ema|swa|avg|averaged?|averaging)\b")
 _OTHER_COPY = re.compile(r"\b(teachers?|target|momentum|slow|best|ref|reference)\b")
@@ -86,7 +86,7 @@ def find_state(checkpoint: Checkpoint, own: Mapping[str, Any], key: str | None) 
             f"{listed([repr(key) for key in keys if key], 8)}. Nothing was changed. Choose one with key=, as in "
             f"load(model, path, key={next(filter(None, keys))!r})."
         )
-    # A LightningModule keeps its network in an attribute. Other files must be asked for a part by its key.
+    # A LightningModule keeps its network in an attribute. For other files, the user must name a part with `key`.
     if chosen.is_part and not lightning.is_checkpoint(top):
         return next(it.state for it in candidates if it.route == chosen.route[:-1])
     return chosen.state
@@ -169,7 +169,7 @@ def _fit(state: Mapping[str, Any], shapes: Mapping[str, object]) -> tuple[int, i
 
 
 def _prefixes(state: Mapping[str, Any], shapes: Mapping[str, object]) -> list[str]:
-    """Those under which the state has all of the model's names."""
+    """The prefixes under which the state has all of the model's names."""
     names, ending = set(map(bare, state)), f".{next(iter(shapes))}"
     prefixes = sorted(name.removesuffix(ending) for name in names if name.endswith(ending))
     return [prefix for prefix in prefixes if all(f"{prefix}.{name}" in names for name in shapes)]

@@ -19,7 +19,7 @@ from elbowroom._torch.tensors import storages_in
 
 
 class Weights:
-    """Making one checks everything and changes nothing."""
+    """A checkpoint's weights, checked against a model. Making one changes nothing."""
 
     def __init__(
         self, model: nn.Module, checkpoint: Checkpoint, key: str | None, read_again: Callable[[], Checkpoint]
@@ -79,7 +79,7 @@ def _translated(state: State, model: nn.Module, checkpoint: Checkpoint) -> tuple
 
 
 def _problems(model: nn.Module, own: Mapping[str, Any], state: State, optional: set[str]) -> tuple[list[str], bool]:
-    """What does not fit, and whether the model's load hooks had to be asked."""
+    """Returns what does not fit, and whether a dry run of the model's load hooks was needed."""
     missing = [name for name in own if name not in state and name not in optional]
     unexpected = [name for name in state if name not in own]
     pairs = [(name, own[name], saved) for name, saved in state.items() if isinstance(own.get(name), torch.Tensor)]
@@ -106,7 +106,7 @@ def _shape_problems(name: str, own: torch.Tensor, saved: object) -> Iterator[str
 
 
 def _copy_problems(name: str, own: torch.Tensor, saved: object) -> Iterator[str]:
-    """What `copy_` would refuse halfway through the model, or lose."""
+    """The problems on which `copy_` would fail halfway through the model, or lose data."""
     if not isinstance(saved, torch.Tensor) or nn.parameter.is_lazy(own):
         return
     yield from shard_problems(name, own, saved)
@@ -119,12 +119,12 @@ def _copy_problems(name: str, own: torch.Tensor, saved: object) -> Iterator[str]
 
 
 def _strides(tensor: torch.Tensor) -> Iterator[tuple[int, bool]]:
-    """Each stride, and whether it is ever taken."""
+    """Each stride, and whether its dimension has more than one element."""
     return ((stride, size > 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def _copy_out_of_file(model: nn.Module, state: State) -> None:
-    """A module that loads in its own way may have kept the file's tensor instead of copying it."""
+    """Copies any tensor that still lies in the mapped file. A module with its own loading code may have kept one."""
     plain = nn.Module._load_from_state_dict
     if all(type(it)._load_from_state_dict is plain and not it._load_state_dict_pre_hooks for it in model.modules()):
         return

@@ -16,7 +16,7 @@ _CHUNK = 256 << 10
 
 
 def has_checksums(archive: zipfile.ZipFile) -> bool:
-    """After `torch.serialization.set_crc32_options(False)`, every CRC is 0."""
+    """False for a file that was written after `set_crc32_options(False)`, in which every CRC is 0."""
     return any(record.CRC for record in archive.infolist())
 
 
@@ -40,7 +40,7 @@ def verify(archive: zipfile.ZipFile, file: BinaryIO) -> None:
 
 
 def _verify_in_parallel(mapping: mmap.mmap, records: list[zipfile.ZipInfo], threads: int) -> None:
-    """zlib releases the GIL. The collector is paused, or it could run the program's finalizers on these threads."""
+    """Checks on several threads. The collector is paused, or it could run the program's finalizers on them."""
     shares = [records[start :: 4 * threads] for start in range(4 * threads)]
     pool, collects = ThreadPoolExecutor(threads, "elbowroom-crc"), gc.isenabled()
     try:

@@ -29,7 +29,7 @@ def read_directory(target: TrainingObject, directory: Path) -> Checkpoint:
 
 
 def _whole_checkpoint(directory: Path) -> Path:
-    """On a file system without links, a save that was killed may have left the weights in its draft."""
+    """Where the whole checkpoint is. Without links, a save that was killed may have left it in its draft."""
     for side in filter(
         None, (DirectorySwitch(draft, directory).whole_side() for draft in drafts.drafts_of(directory, "."))
     ):

@@ -43,7 +43,7 @@ def _version(path: Path) -> object:
 
 
 def read(path: Path) -> Checkpoint:
-    """The format is told from the first bytes, whatever the suffix."""
+    """Detects the format from the first bytes, whatever the suffix is."""
     if not path.exists():
         raise FileNotFoundError(f"there is no checkpoint at {path.absolute()}. Check the path.")
     start = _first_bytes(path)
@@ -58,7 +58,7 @@ def _first_bytes(path: Path) -> bytes:
 
 
 def _is_safetensors(start: bytes) -> bool:
-    """It begins with its header's length, whose first byte can be any other format's."""
+    """Looks past the header's length, whose first byte can equal that of any other format."""
     return start[5:9] == b"\0\0\0{"
 
 
@@ -87,7 +87,7 @@ def _reporting_damage(path: Path) -> Iterator[None]:
     except (CheckpointError, ImportError, MemoryError):
         raise
     except Exception as error:  # A parser can fail in any way on damaged bytes.
-        # torch wraps its reason in advice to switch the protection off.
+        # Keep only torch's reason, without its advice to turn the protection off.
         reason = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
         raise CheckpointError(f"{path} is truncated or corrupt ({type(error).__name__}: {reason}). {_REMEDY}") from None
 

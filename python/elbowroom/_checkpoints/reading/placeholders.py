@@ -1,4 +1,4 @@
-"""Inert replacements for the classes that `torch.load(weights_only=True)` would refuse."""
+"""Harmless replacements for the classes that `torch.load(weights_only=True)` would refuse."""
 
 import struct
 from collections import OrderedDict
@@ -11,7 +11,7 @@ from elbowroom._checkpoints.reading.pickle_scan import Use
 from elbowroom._checkpoints.results import CheckpointError, listed
 from elbowroom._frameworks.fastai import optimizer as fastai_optimizer
 
-# Safety does not rest on these, since no name is ever looked up. They mark a file that its owner should hear about.
+# A file that names one of these is refused with a warning. Safety does not depend on it: no name is ever imported.
 _HOSTILE_MODULES = {"importlib", "nt", "os", "posix", "pty", "runpy", "shutil", "socket", "subprocess", "sys"}
 _HOSTILE_NAMES = {"io.open", "_io.open", *(f"builtins.{name}" for name in ("__import__", "eval", "exec", "open"))}
 

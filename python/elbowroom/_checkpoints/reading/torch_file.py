@@ -30,7 +30,7 @@ def read_zip(path: Path, verify: bool) -> tuple[Any, list[str]]:
         pickled = _pickle_in(archive)
     _check_protocol(pickled, path)
     scan_pickle(io.BytesIO(pickled), scan)
-    # With mmap, torch takes the pickle's word for each length, and would read on into the next record.
+    # Check each length: with mmap, torch trusts the pickle, and would read on into the next record.
     for key, size in _storage_bytes(scan).items():
         if f"data/{key}" not in records or records[f"data/{key}"].file_size < size:
             raise EOFError(f"the data of storage {key} is missing or short")

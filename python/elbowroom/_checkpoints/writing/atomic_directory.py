@@ -49,13 +49,13 @@ def _drafts_of(target: Path) -> list[Path]:
 
 
 def _new_switch(path: Path, target: Path, stack: contextlib.ExitStack) -> DirectorySwitch:
-    """The draft goes inside a directory that exists, which may be a mount point or have a read-only parent."""
+    """Makes and locks a draft, inside the target if that exists: it may be a mount point, or its parent read-only."""
     while True:
         draft = drafts.new_draft(target, ".") if target.exists() else drafts.new_draft(target.parent, target.name)
         switch = DirectorySwitch(draft, target)
         stack.callback(_finish, path, switch)
         draft.mkdir()
-        # Another writer may take it for abandoned before it is locked.
+        # Another writer may remove it as abandoned before it is locked.
         with contextlib.suppress(BlockingIOError, FileNotFoundError):
             stack.enter_context(drafts.locked(draft / "lock"))
             return switch
@@ -77,7 +77,7 @@ def _finish_abandoned(target: Path) -> None:
 
 @contextlib.contextmanager
 def _sole_writer(target: Path) -> Iterator[None]:
-    """Two processes that switched the same files at once would mix their checkpoints."""
+    """Locks the directory. Two processes that switched the same files at once would mix their checkpoints."""
     with contextlib.ExitStack() as stack:
         while target.exists():
             with contextlib.suppress(BlockingIOError):
@@ -106,7 +106,7 @@ def _is_cut_short(path: Path) -> bool:
 
 
 def _create(new: Path, target: Path) -> bool:
-    """False if the directory exists, perhaps because another process has just made it."""
+    """Renames the draft into place. Returns False if the directory exists, perhaps made just now by another process."""
     if target.exists():
         return False
     try:

@@ -14,7 +14,7 @@ from elbowroom._checkpoints.writing import drafts
 
 
 class _Sink:
-    """torch's writer aborts the process if it meets a failed file while being destroyed, so it is never shown one."""
+    """A file that keeps write errors for later. Torch's writer aborts the process if one reaches its destructor."""
 
     def __init__(self, file: Any) -> None:
         self.file = file
@@ -105,7 +105,7 @@ def _draft(target: Path) -> Iterator[tuple[int, Path]]:
 
 def _named_draft(target: Path, stack: contextlib.ExitStack) -> tuple[int, Path]:
     while True:
-        with contextlib.suppress(BlockingIOError):  # Another writer took it for abandoned before it was locked.
+        with contextlib.suppress(BlockingIOError):  # Another writer removed it as abandoned before the lock.
             source = stack.enter_context(_temporary_name(target))
             return stack.enter_context(drafts.locked(source)), source
 
@@ -122,7 +122,7 @@ def _temporary_name(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _buffered(descriptor: int) -> Iterator[BinaryIO]:
-    """Closing writes what is left in the buffer, and a failure of that must not hide the first one, or Ctrl-C."""
+    """Opens a buffered file. If the write fails, a second error on closing does not hide the first, or Ctrl-C."""
     with open(descriptor, "wb", closefd=False) as file:
         try:
             yield file
@@ -140,7 +140,7 @@ def _fill(file: BinaryIO, write: Callable[[Any], object]) -> int:
 
 
 def _create(source: Path, target: Path) -> bool:
-    """Unlike a rename, this fails if the target exists. It also fails on a file system without hard links."""
+    """Links the file into place. Returns False if the target exists, or the file system has no hard links."""
     try:
         # Python follows the link in /proc only if given a directory's descriptor, which an absolute path ignores.
         os.link(source, target, src_dir_fd=0)

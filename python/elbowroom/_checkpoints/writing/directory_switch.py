@@ -28,7 +28,7 @@ _NO_LINKS = {errno.EACCES, errno.EINVAL, errno.EMLINK, errno.ENOSYS, errno.ENOTS
 
 
 def files_in(directory: Path) -> list[Path]:
-    """At any depth, relative to `directory`."""
+    """The files at any depth, relative to `directory`."""
     return [Path(folder, name).relative_to(directory) for folder, _, names in os.walk(directory) for name in names]
 
 
@@ -123,7 +123,7 @@ class DirectorySwitch:
         return True
 
     def _link_text(self, name: Path) -> str:
-        """Relative, so that the directory can be moved or copied."""
+        """The link's target. It is relative, so that the directory can be moved or copied."""
         return os.path.relpath(self._current / name, (self.target / name).parent.resolve())
 
     def _is_our_link(self, name: Path) -> bool:

@@ -34,7 +34,7 @@ def drafts_of(directory: Path, name: str) -> list[Path]:
 
 
 def _prefix(name: str) -> str:
-    """With a hash, because the name may already have the greatest length allowed."""
+    """The start of a draft's name. It uses a hash, because `name` may already have the greatest length allowed."""
     return f".elbowroom-{zlib.crc32(os.fsencode(name)):08x}-"
 
 
@@ -55,7 +55,7 @@ def locked(path: Path, *, wait: bool = False) -> Iterator[int]:
 
 
 def lock(descriptor: int, *, wait: bool = False) -> bool:
-    """False if the file system has no locks."""
+    """Locks the file. Returns False if the file system has no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
@@ -98,7 +98,7 @@ def make_directories(path: Path) -> None:
 
 
 def require_writable(path: Path) -> None:
-    """A rename would replace a file that its owner has made read-only."""
+    """Refuses a read-only file, which a rename would replace without asking."""
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(
             f"cannot write {path}: it is read-only. Choose another path, or allow writing with chmod."
@@ -106,7 +106,7 @@ def require_writable(path: Path) -> None:
 
 
 def copy_permissions(old: Path, new: Path) -> None:
-    """The owner, group, mode and access control list, as far as this user and this file system allow."""
+    """Copies the owner, group, mode and access control list, as far as this user and this file system allow."""
     if old.exists():
         status = old.stat()
         for owner in ((-1, status.st_gid), (status.st_uid, -1)):

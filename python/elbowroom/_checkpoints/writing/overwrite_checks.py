@@ -1,4 +1,4 @@
-"""Refuses to replace a file that holds what the new one could not give back."""
+"""Refuses to overwrite a file if that would lose optimizer state, or another rank's shards."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from elbowroom._checkpoints.trees import tensors
 
 
 def refuse_optimizer_state(path: Path) -> None:
-    """For `export`, which writes none."""
+    """Refuses to `export` over a file that holds optimizer state."""
     if not path.is_file():
         return
     try:
@@ -27,7 +27,7 @@ def refuse_optimizer_state(path: Path) -> None:
 
 
 def refuse_other_shards(path: Path, contents: object) -> None:
-    """For a write of this rank's shards. This also covers ranks on several machines, and ranks that save in turn."""
+    """Refuses to write this rank's shards over other data, also from another machine or an earlier save."""
     if not path.is_file():
         return
     if owner := shards.owner_of(path):

@@ -59,7 +59,7 @@ def _is_storable(value: object) -> bool:
 
 
 def _write_tensor(tensor: torch.Tensor, file: IO[bytes]) -> None:
-    # Copying a strided tensor would first pack it on the device, so the span that it covers is copied as it lies.
+    # Copy the whole span that a strided tensor covers. Copying only its elements would first pack it on the device.
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     on_host = tensor.as_strided((span,), (1,)).cpu().as_strided(tensor.shape, tensor.stride())
     packed = on_host.resolve_conj().resolve_neg().contiguous()

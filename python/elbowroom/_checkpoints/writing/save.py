@@ -32,7 +32,7 @@ def write(obj: Any, given: object, action: Action) -> tuple[str, int]:
     target.require_model()
     is_safetensors = path.suffix == ".safetensors"
     if is_safetensors and action == "save" and not isinstance(target, PlainModel):
-        raise ValueError(f"{path} could hold no optimizer state. Save to a .pt file, or export the weights alone.")
+        raise ValueError(f"{path} cannot hold optimizer state. Save to a .pt file, or export the weights alone.")
     is_sharded = shards.holds_shards(target)
     if model is None:
         return str(path), (_write_shards if is_sharded else write_torch_file)(path, obj.state_dict())
@@ -63,7 +63,7 @@ def write(obj: Any, given: object, action: Action) -> tuple[str, int]:
 def _require_format_for_shards(model: nn.Module, path: Path, is_directory: bool) -> None:
     if (is_directory and not gathers_own_shards(model)) or path.suffix == ".safetensors":
         raise ValueError(
-            f"this model is divided among the ranks, and {path} could not hold its shards. Save a .pt file for each "
+            f"this model is divided among the ranks, and {path} cannot hold its shards. Save a .pt file for each "
             "rank, or use torch.distributed.checkpoint."
         )
 
@@ -97,7 +97,7 @@ def _write_shards(path: Path, state: object) -> int:
 
 
 def _require_data(model: nn.Module) -> None:
-    """Such a file could not be loaded, and might replace one that could."""
+    """Refuses a model without values. Its file could not be loaded, and might replace a good one."""
     named = (*model.named_parameters(), *model.named_buffers())
     if empty := [name for name, tensor in named if nn.parameter.is_lazy(tensor) or tensor.is_meta]:
         raise ValueError(
@@ -107,7 +107,7 @@ def _require_data(model: nn.Module) -> None:
 
 
 def _unwrapped_state(model: nn.Module) -> Mapping[str, Any]:
-    """Under the names that the model has without `torch.compile` and DistributedDataParallel."""
+    """The state under the names that the model has without `torch.compile` and DistributedDataParallel."""
     kinds = (nn.DataParallel, nn.parallel.DistributedDataParallel)
     compiled = loaded_class("torch._dynamo.eval_frame", "OptimizedModule")
     inner = {

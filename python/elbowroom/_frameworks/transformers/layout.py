@@ -1,4 +1,4 @@
-"""The kinds of file in a Transformers or PEFT directory: which a new checkpoint replaces, and which it cannot join."""
+"""The files in a Transformers or PEFT directory: which ones a save replaces, and which ones make it refuse."""
 
 import filecmp
 import json
@@ -48,7 +48,7 @@ def stale_files(target: Path, new: Path) -> list[Path]:
 
 
 def refuse_training_state(target: Path, *, is_export: bool, step: int | None) -> None:
-    """For a write of weights alone. Old training state could be neither removed nor left beside them.
+    """Refuses to write weights alone beside old training state, which would no longer match them.
 
     `step` is that of the Trainer being exported, which may have saved its own trainer_state.json here.
     """
@@ -67,7 +67,7 @@ def refuse_training_state(target: Path, *, is_export: bool, step: int | None) ->
 
 
 def refuse_other_weights(target: Path, new: Path) -> None:
-    """A model and an adapter can share a directory, except where a loader would then not return what was saved."""
+    """Refuses to put a model beside a PEFT adapter, or the reverse, if a loader would then return other weights."""
     if first_present(new, MODEL_FILES):
         weights = _matching(new, _SAFETENSORS) + _matching(new, _PICKLED)
         has_adapter = (target / ADAPTER_CONFIG).is_file() and not (new / ADAPTER_CONFIG).exists()

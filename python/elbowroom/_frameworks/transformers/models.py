@@ -36,7 +36,7 @@ def from_pretrained(state: Mapping[str, Any], model: Any) -> tuple[dict[str, Any
 
 
 def _with_or_without_head(names: Mapping[str, str], prefix: str) -> dict[str, str]:
-    """A model with a head keeps its base model under `prefix`, and each takes the other's file."""
+    """Adds or removes `prefix`, so that a model with a head and its base model can load each other's files."""
     if any(name.startswith(prefix) for name in names):
         return {name.removeprefix(prefix): own_name for name, own_name in names.items()}
     return {prefix + name: own_name for name, own_name in names.items()}
@@ -52,6 +52,6 @@ def _ending(name: str) -> tuple[str, ...]:
 
 
 def _as_stored(model: Any, own: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Transformers has had a table of conversions only since version 5."""
+    """The state under the names that a file has. Transformers converts names only since version 5."""
     revert = getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
     return own if revert is None else revert(model, dict(own))

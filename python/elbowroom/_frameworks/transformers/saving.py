@@ -44,7 +44,7 @@ def write_pretrained(obj: Any, path: Path, *, is_export: bool) -> int:
 
 
 def post_random_state(trainer: Any) -> None:
-    """Each rank resumes from a random state of its own, but one rank writes the checkpoint."""
+    """Sends this rank's random state to the rank that writes the checkpoint."""
     rank, count = rank_exchange.this_rank()
     if count > 1 and trainer.args.world_size > 1:
         with tempfile.TemporaryDirectory() as directory:
@@ -66,7 +66,7 @@ def _write_weights(obj: Any, directory: Path) -> None:
             model: Any = obj
             model.save_pretrained(str(directory))
         else:
-            obj.save_model(str(directory), _internal_call=True)  # Or it would also push to the Hub.
+            obj.save_model(str(directory), _internal_call=True)  # Without the flag it also pushes to the Hub.
     finally:
         if shows_progress:
             logging.enable_progress_bar()
@@ -81,7 +81,7 @@ def _write_training_state(trainer: Any, directory: Path) -> None:
     if rank_exchange.this_rank()[1] > 1 and trainer.args.world_size > 1:
         for rank, contents in rank_exchange.collect(trainer.state.global_step).items():
             (directory / f"rng_state_{rank}.pth").write_bytes(contents)
-    # The trainer's state has its callbacks, such as early stopping, as they were at its own last checkpoint.
+    # Update the callbacks' states, such as early stopping's: `trainer.state` has those of its last checkpoint.
     progress = copy.copy(trainer.state)
     progress.stateful_callbacks = {**progress.stateful_callbacks, **_callback_states(trainer)}
     progress.save_to_json(str(directory / "trainer_state.json"))
