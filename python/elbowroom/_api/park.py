@@ -32,7 +32,7 @@ def park(*objects: object) -> Moved:
     reasons = {
         "it shares pages with tensors that must stay (you did not pass them, they were sent to another process, or a "
         "network card uses them), or the spill limit is reached": left,
-        "elbowroom did not allocate it: it was made before install(), is mapped from a file, or is in a pool": foreign,
+        "elbowroom did not allocate it: it is older than install(), mapped from a file, or in a pool": foreign,
     }
     return Moved(moved, left + foreign, tuple(reason for reason, size in reasons.items() if size))
 

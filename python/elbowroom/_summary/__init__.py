@@ -51,7 +51,7 @@ def summary(
                 state, temporary = optimizer_bytes(step, optimizer, traced.trained)
             except Exception as error:
                 raise ValueError(
-                    f"summary could not step the optimizer on fake tensors: {_first_line(error)}. StepMemory one with "
+                    f"summary could not step the optimizer on fake tensors: {_first_line(error)}. Pass one with "
                     "similar state, such as optimizer=torch.optim.SGD, or optimizer=None to leave it out."
                 ) from error
     return make_summary(model, traced, method, state, temporary)
@@ -66,7 +66,7 @@ def _predict(step: Step) -> tuple[str, StepMemory]:
     if any(tensor.is_meta for tensor in (*step.model.parameters(), *tensors_of(step.batch))):
         raise ValueError(
             f"summary could not run the model on fake tensors ({obstacle}), and meta tensors have no values to run it "
-            "on. StepMemory a real model and real inputs."
+            "on. Pass a real model and real inputs."
         )
     if batch_size(step) > MORE:
         try:
@@ -89,7 +89,7 @@ def _check(model: object, loss: object, target: object, optimizer: object) -> No
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the model's output, not a {type(loss).__name__}.")
     if loss is None and target is not None:
-        raise TypeError("target is for the loss. StepMemory loss= too, such as torch.nn.functional.cross_entropy.")
+        raise TypeError("target is for the loss. Pass loss= too, such as torch.nn.functional.cross_entropy.")
     if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer) or callable(optimizer)):
         raise TypeError(
             f"optimizer must be a torch optimizer, a function from parameters to an optimizer, or None, not a "
@@ -98,9 +98,7 @@ def _check(model: object, loss: object, target: object, optimizer: object) -> No
     if isinstance(optimizer, torch.optim.Optimizer):
         stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if stepped.isdisjoint(map(id, model.parameters())):
-            raise ValueError(
-                "the optimizer's parameters are not the model's. StepMemory its own optimizer, or a class."
-            )
+            raise ValueError("the optimizer's parameters are not the model's. Pass its own optimizer, or a class.")
 
 
 def _failure(error: Exception) -> tuple[object, ...]:

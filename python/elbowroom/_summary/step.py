@@ -147,7 +147,7 @@ def _default_loss(output: Any) -> torch.Tensor:
         return own if own.numel() == 1 else own.mean()
     outputs = [tensor for tensor in tensors_of(output) if tensor.requires_grad]
     if not tensors_of(output):
-        raise TypeError(f"the model returns a {type(output).__name__} with no tensor to train on. StepMemory loss=.")
+        raise TypeError(f"the model returns a {type(output).__name__} with no tensor to train on. Pass loss=.")
     losses = [tensor for tensor in outputs if tensor.dim() == 0] or map(_cross_entropy, outputs)
     return sum(losses, torch.zeros(()))
 
