@@ -1,4 +1,4 @@
-"""Puts the allocator under torch. Torch is imported only when asked, so that `import elbowroom` stays light."""
+"""Installs the allocator in torch. Torch is imported only then, so that `import elbowroom` stays fast."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import os
 import sys
 
 from elbowroom import _native
-from elbowroom._following import follow_torch, narrow_mem_get_info
-from elbowroom._mapped import follow_mapped_files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +17,7 @@ _keeps_origins = False
 
 
 class TorchBuild:
-    """What the shim is built against."""
+    """The facts about this torch that the shim is built for."""
 
     def __init__(self) -> None:
         import torch
@@ -39,18 +37,18 @@ def install(
     device: str | None = None,
     origins: bool | None = None,
 ) -> None:
-    """Serve this process's new tensors from elbowroom, before or after CUDA has started.
+    """Allocate this process's new tensors with elbowroom. It works before or after CUDA has started.
 
     Calling it again is safe: it changes the settings given and keeps the others.
 
     Args:
         budget: The most memory to reserve on each device: bytes, or a size such as "8GiB" or "80%".
         spill: How much of what does not fit may be kept off the device: "auto", "off" or a size.
-        device: Whose tensors to manage: "cuda", "cpu", "all", or "auto" for the GPU if there is one.
-        origins: Whether to note the source line that makes each tensor.
+        device: Which tensors to manage: "cuda", "cpu", "all", or "auto" for the GPU if there is one.
+        origins: Whether to record the source line that makes each tensor.
 
     Raises:
-        ValueError: A setting makes no sense. Nothing has changed.
+        ValueError: A setting is not valid. Nothing has changed.
         RuntimeError: The shim cannot be built or loaded. The message gives the remedy.
     """
     if not isinstance(origins, bool | None):
@@ -61,10 +59,7 @@ def install(
 def install_with(settings: _native.Settings, origins: bool | None) -> None:
     global _keeps_origins
     _native.install(settings, TorchBuild())
-    follow_torch()
-    follow_mapped_files()
-    if _native.manages("cuda"):
-        narrow_mem_get_info()
+    _connect_to_torch()
     if origins is not None and origins != _keeps_origins:
         _native.set_origins(origins)
         _keeps_origins = origins
@@ -72,26 +67,60 @@ def install_with(settings: _native.Settings, origins: bool | None) -> None:
 
 @functools.cache
 def install_to_watch() -> None:
-    """Goes under both CPU and GPU tensors. A device that the user has not asked for gets no budget and never spills."""
+    """Installs for measuring, on the CPU and the GPU. A device that the user did not choose never spills."""
     _native.install_to_watch(TorchBuild())
-    follow_torch()
-    follow_mapped_files()
+    _connect_to_torch()
     adopt_cpu_tensors()
 
 
 @functools.cache
 def adopt_cpu_tensors() -> None:
-    """Has the frees of CPU tensors from before the install measured too."""
+    """Starts tracking the CPU tensors from before the install, so that freeing them is measured too."""
     _native.adopt_cpu_tensors()
 
 
 @contextlib.contextmanager
-def noting_origins() -> Iterator[None]:
+def recording_origins() -> Iterator[None]:
     _native.set_origins(True)
     try:
         yield
     finally:
         _native.set_origins(False)
+
+
+def receive_cuda_handle(handle: bytes) -> bytes:
+    """Runs in a process that receives a CUDA tensor from elbowroom, which only elbowroom can open."""
+    if not _native.serves("cuda"):
+        install_to_watch()
+    return handle
+
+
+def _connect_to_torch() -> None:
+    from elbowroom._patches import cpu_storages, runtime
+    from elbowroom._torch.review import review
+
+    runtime.review_after_backward(review)
+    runtime.observe_native_methods()
+    runtime.note_pinned_memory()
+    runtime.complete_out_of_memory_message()
+    if _native.serves("cpu"):
+        cpu_storages.count_mapped_files()
+        cpu_storages.allocate_bare_storages()
+    if _native.manages("cuda"):
+        runtime.limit_mem_get_info_to_budget()
+    _register_hooks()
+
+
+@functools.cache
+def _register_hooks() -> None:
+    import atexit
+
+    from elbowroom._torch.optimizer_steps import register_step_hooks
+    from elbowroom._torch.sharing import register_reducers
+
+    register_step_hooks()
+    register_reducers(receive_cuda_handle)
+    atexit.register(_native.prepare_for_exit)
 
 
 def _as_text(setting: object) -> str | None:

@@ -11,9 +11,9 @@ from typing import Any
 import pytest
 
 from elbowroom import _native
-from elbowroom._install import install_to_watch, noting_origins
-from elbowroom._leaks import STEPS, TOLERANCE, Search
-from elbowroom._measuring import start_meter, stop_meter
+from elbowroom._api.leaks import STEPS, TOLERANCE, LeakCheck
+from elbowroom._api.measure import start_meter, stop_meter
+from elbowroom._install import install_to_watch, recording_origins
 
 _FIGURES = pytest.StashKey[tuple[int, int]]()
 _USAGE = 'memory(limit="200MiB", check_leaks=True, steps=40, tolerance="1KiB")'
@@ -27,46 +27,45 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{_USAGE}: fail if the test's tensors pass the limit, or keep growing")
+    config.addinivalue_line("markers", f"{_USAGE}: fail if the test's tensors exceed the limit, or keep growing")
 
 
 class _Check:
-    """What one test's markers ask for. The nearest marker wins, setting by setting."""
+    """The checks that one test's markers ask for. For each setting, the nearest marker wins."""
 
     def __init__(self, item: pytest.Item) -> None:
         settings: dict[str, Any] = {}
         for marker in reversed(list(item.iter_markers("memory"))):
             settings |= ({"limit": marker.args[0]} if marker.args else {}) | dict(marker.kwargs)
         if unknown := settings.keys() - {"limit", "check_leaks", "steps", "tolerance"}:
-            raise ValueError(f"it takes no {min(unknown)}")
+            raise ValueError(f"it has no option {min(unknown)}")
         limit = settings.get("limit")
         self._item = item
-        self._undo_lengths: dict[int, int] = {}
         self._limit = None if limit is None else _native.parse_size("limit", str(limit))
         steps, tolerance = settings.get("steps", STEPS), settings.get("tolerance", TOLERANCE)
-        self._search = Search(steps, tolerance) if settings.get("check_leaks") else None
-        self.is_empty = self._limit is None and self._search is None
+        self._leak_check = LeakCheck(steps, tolerance) if settings.get("check_leaks") else None
+        self.is_empty = self._limit is None and self._leak_check is None
 
     def wrap(self, body: Callable[..., Any]) -> Callable[..., Any]:
         code = getattr(inspect.unwrap(body), "__code__", None)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            with self._checking() as turns:
-                for turn in turns:
-                    with self._turn(turn, code):
-                        # pytest warns of a test that returns something, and needs to see it once.
-                        if (value := body(*args, **kwargs)) is not None and self._search is None:
+            with self._checking() as runs:
+                for run_number in runs:
+                    with self._one_run(run_number, code, kwargs) as fixtures:
+                        # pytest warns about a test that returns a value, so it must see that value.
+                        if (value := body(*args, **fixtures)) is not None and self._leak_check is None:
                             return value
                         del value
             return None
 
         async def wait(*args: Any, **kwargs: Any) -> None:
             __tracebackhide__ = True
-            with self._checking() as turns:
-                for turn in turns:
-                    with self._turn(turn, code):
-                        await body(*args, **kwargs)
+            with self._checking() as runs:
+                for run_number in runs:
+                    with self._one_run(run_number, code, kwargs) as fixtures:
+                        await body(*args, **fixtures)
 
         return functools.wraps(body)(wait if inspect.iscoroutinefunction(body) else run)
 
@@ -78,31 +77,33 @@ class _Check:
             _native.suspend_relief(True)
             stack.callback(_native.suspend_relief, False)
             if self._limit is not None:
-                stack.enter_context(noting_origins())
-            yield stack.enter_context(self._search.watching()) if self._search else range(1)
-        if self._search and self._search.result.leaking:
-            self._problems.append(str(self._search.result))
+                stack.enter_context(recording_origins())
+            yield stack.enter_context(self._leak_check.watching()) if self._leak_check else range(1)
+        if self._leak_check and self._leak_check.result.leaking:
+            self._problems.append(str(self._leak_check.result))
         if self._problems:
             pytest.fail("\n".join(self._problems), pytrace=False)
 
     @contextlib.contextmanager
-    def _turn(self, turn: int, code: object) -> Iterator[None]:
-        with self.measuring(code) if turn == 0 else contextlib.nullcontext():
-            yield
-        if self._search:
+    def _one_run(self, run_number: int, code: object, fixtures: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """One run of the test's body. Yields the fixtures to pass to it."""
+        if run_number == 0:
+            with self.measuring(code):
+                yield fixtures
+        else:
+            # `monkeypatch` keeps every value that it replaces, so each later run gets one of its own.
+            with pytest.MonkeyPatch.context() as own:
+                yield {name: own if isinstance(it, pytest.MonkeyPatch) else it for name, it in fixtures.items()}
+        if self._leak_check:
             self._forget_what_pytest_keeps(code)
-            self._search.note_step()
+            self._leak_check.note_step()
 
     def _forget_what_pytest_keeps(self, code: object) -> None:
-        """Its own records of a turn are no leak of the test's."""
+        """Drops pytest's own records of a run, which are not a leak in the test."""
         for handler in logging.root.handlers:
             if type(handler).__module__ == "_pytest.logging" and hasattr(handler, "records"):
                 handler.records.clear()
-        # The first turn's entries are enough to undo every turn's.
-        for patch in getattr(self._item, "funcargs", {}).values():
-            for undo in (patch._setattr, patch._setitem) if isinstance(patch, pytest.MonkeyPatch) else ():
-                del undo[self._undo_lengths.setdefault(id(undo), len(undo)) :]
-        # `pytest.raises(...) as caught` ties the test's frame into a cycle. Nothing has been collected, so it is young.
+        # `pytest.raises(...) as caught` puts the test's frame in a cycle, which is still in generation 0.
         if "raises" in getattr(code, "co_names", ()):
             for caught in gc.get_objects(0):
                 if type(caught) is pytest.ExceptionInfo and caught._excinfo is not None:
@@ -141,7 +142,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
             pytest.fail(message, pytrace=False)
 
     item.obj = wrapper
-    # unittest runs an async method by its name, whatever pytest has been given.
+    # unittest finds an async method by its name, and ignores `item.obj`.
     is_by_name = item.instance is not None and inspect.iscoroutinefunction(body)
     own = vars(item.instance) if is_by_name else {}
     own[item.name] = wrapper
@@ -162,11 +163,11 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if not config.getoption("elbowroom"):
         return
     reports = [report for group in terminalreporter.stats.values() for report in group if hasattr(report, "elbowroom")]
-    reports = list({report.nodeid: report for report in reports}.values())  # Subtests repeat their test's.
+    reports = list({report.nodeid: report for report in reports}.values())  # A subtest repeats its test's report.
     reports.sort(key=lambda report: (-report.elbowroom[1], report.nodeid))
     rows = [
         [_native.size_text(report.elbowroom[1]), _native.size_text(report.elbowroom[0], True), report.nodeid]
         for report in reports[:_ROWS]
     ]
-    terminalreporter.section("elbowroom: tensor memory of the hungriest tests")
+    terminalreporter.section("elbowroom: the tests that use the most tensor memory")
     terminalreporter.write_line(_native.Shown("{}", [[["Peak", "Net", "Test"], *rows]]).text or "No test was measured.")

@@ -1,10 +1,11 @@
 """The callback for fastai."""
 
-from elbowroom._batches import drop_fastai_batch
-from elbowroom._epochs import COLUMN, Epochs, Guard
+from elbowroom._api.recover import is_out_of_memory_or_interrupt
+from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor
+from elbowroom._frameworks.fastai.learner import EPOCH_METHOD, drop_batch
 from elbowroom._native import is_running
 from elbowroom._optional import needing
-from elbowroom._recovering import needs_no_debugging
+from elbowroom._patches.temporary import ErrorGuard
 
 with needing("fastai", "elbowroom.fastai"):
     from fastai.callback.core import Callback, CancelEpochException, CancelFitException
@@ -21,11 +22,11 @@ class MemoryCallback(Callback):  # type: ignore[misc]
     remove_on_fetch = True
 
     def __init__(self) -> None:
-        self._epochs = Epochs()
+        self._epochs = EpochMonitor()
 
     def before_fit(self) -> None:
         self._epochs.begin_fit()
-        Guard(self.learn, "_do_epoch", self._fail)
+        ErrorGuard(self.learn, EPOCH_METHOD, self._fail)
         if (recorder := vars(self.learn).get("recorder")) is not None:
             recorder.metric_names.insert(len(recorder.metric_names) - recorder.add_time, COLUMN)
 
@@ -38,17 +39,17 @@ class MemoryCallback(Callback):  # type: ignore[misc]
 
     def after_validate(self) -> None:
         # Predicting validates too, outside any epoch.
-        guard, recorder = map(vars(self.learn).get, ("_do_epoch", "recorder"))
+        guard, recorder = map(vars(self.learn).get, (EPOCH_METHOD, "recorder"))
         if guard is not None and is_running(guard) and recorder is not None:
             recorder.log.append(self._epochs.peak_mib())
 
     def after_fit(self) -> None:
-        Guard.remove(self.learn, "_do_epoch")
+        ErrorGuard.remove(self.learn, EPOCH_METHOD)
         self._epochs.end_fit()
 
     def _fail(self, error: BaseException) -> None:
         if not isinstance(error, CancelEpochException | CancelFitException):
-            Guard.remove(self.learn, "_do_epoch")
+            ErrorGuard.remove(self.learn, EPOCH_METHOD)
             self._epochs.fail(error)
-            if needs_no_debugging(error):
-                drop_fastai_batch(self.learn)
+            if is_out_of_memory_or_interrupt(error):
+                drop_batch(self.learn)

@@ -5,14 +5,14 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from elbowroom._epochs import COLUMN, Epochs
+from elbowroom._frameworks.epoch_monitor import COLUMN, EpochMonitor
 from elbowroom._optional import needing
 
 __all__ = ["MemoryCallback"]
 
 
 def _base() -> Any:
-    """A trainer takes only its own package's callbacks, so the one that the program has imported wins."""
+    """The `Callback` class of the package that the program has imported. A trainer accepts only its own package's."""
     is_old = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
     is_old = is_old or (not find_spec("lightning") and find_spec("pytorch_lightning") is not None)
     with needing("lightning", "elbowroom.lightning"):
@@ -23,7 +23,7 @@ class MemoryCallback(_base()):  # type: ignore[misc]
     """Logs each epoch's peak, frees a failed or interrupted step, and warns of a leak."""
 
     def __init__(self) -> None:
-        self._epochs = Epochs()
+        self._epochs = EpochMonitor()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._epochs.begin_fit()

@@ -1,4 +1,4 @@
-"""Keeps the shards of a model that is divided among ranks from being overwritten, or taken for another rank's."""
+"""Stops a rank from overwriting or loading another rank's shards of a model."""
 
 import os
 import re
@@ -11,37 +11,39 @@ from typing import Any
 import torch
 from torch import nn
 
-from elbowroom._checkpoints.outcomes import CheckpointError
-from elbowroom._checkpoints.ranks import exchange, this_rank
-from elbowroom._optimizers import parameters_of
-from elbowroom._parts import Parts, loaded_class
+from elbowroom._checkpoints.rank_exchange import exchange, this_rank
+from elbowroom._checkpoints.results import CheckpointError
+from elbowroom._frameworks import deepspeed
+from elbowroom._frameworks.base import Trainer, TrainingObject
+from elbowroom._frameworks.optimizers import parameters_of
+from elbowroom._optional import loaded_class
 
 _REMEDY = "Use torch.distributed.checkpoint, or the framework's own saving."
 _OWN_PATH = "Put the rank in the file's name, or use torch.distributed.checkpoint for one whole checkpoint."
 
 
-def holds_shards(obj: object, parts: Parts) -> bool:
+def holds_shards(target: TrainingObject) -> bool:
     """Whether the object's state is only this rank's part. Raises if no file could hold that."""
     if this_rank()[1] == 1:
         return False
-    weights: list[torch.Tensor] = [] if parts.model is None else list(parts.model.parameters())
-    weights += [weight for optimizer in parts.optimizers for weight in parameters_of(optimizer)]
-    if any(hasattr(weight, "ds_id") for weight in weights):
+    weights: list[torch.Tensor] = [] if target.model is None else list(target.model.parameters())
+    weights += [weight for optimizer in target.optimizers for weight in parameters_of(optimizer)]
+    if any(map(deepspeed.is_partitioned, weights)):
         raise ValueError(f"DeepSpeed has divided this model among the ranks, and its weights are empty here. {_REMEDY}")
     has_shards = any(shard_of(weight) for weight in weights)
     flat = loaded_class("torch.distributed.fsdp", "FlatParameter")
     is_flat = any(isinstance(weight, flat) or getattr(weight, "_fsdp_flattened", False) for weight in weights)
-    wrappers = _fsdp_wrappers(parts.model)
-    # One rank writes for a trainer. It would lack the others' shards, or wait for them for ever.
-    if parts.framework not in ("module", "optimizer") and (has_shards or is_flat or wrappers):
-        raise ValueError(f"this {type(obj).__name__}'s model is divided among the ranks. {_REMEDY}")
+    wrappers = _fsdp_wrappers(target.model)
+    # Only one rank writes for a trainer. It would miss the other ranks' shards, or wait for them forever.
+    if isinstance(target, Trainer) and (has_shards or is_flat or wrappers):
+        raise ValueError(f"this {type(target.obj).__name__}'s model is divided among the ranks. {_REMEDY}")
     # The older FSDP gathers a module's state, unless told not to.
     is_gathered = bool(wrappers) and all(it._state_dict_type.name == "FULL_STATE_DICT" for it in wrappers)
     return has_shards or (is_flat and not is_gathered)
 
 
 def is_gathered_elsewhere(model: nn.Module) -> bool:
-    """With `rank0_only`, the older FSDP gives the other ranks a state without the weights."""
+    """Whether another rank has the weights. With `rank0_only`, the older FSDP gives them only to rank 0."""
     return any(it.rank and getattr(it._state_dict_config, "rank0_only", False) for it in _fsdp_wrappers(model))
 
 
@@ -63,14 +65,14 @@ def shard_of(tensor: Any) -> str | None:
     return " and ".join(parts) or None
 
 
-def shard_faults(name: str, own: torch.Tensor, saved: torch.Tensor) -> Iterator[str]:
-    """`copy_` compares only the whole tensors' shapes."""
+def shard_problems(name: str, own: torch.Tensor, saved: torch.Tensor) -> Iterator[str]:
+    """Checks that both are the same shard. `copy_` compares only the shapes of the whole tensors."""
     if (theirs := shard_of(saved)) != (ours := shard_of(own)):
         yield f"{name} is {theirs or 'whole'} in the file and {ours or 'whole'} on this rank"
 
 
 def owner_comment() -> bytes:
-    """Goes in the zip's comment, where torch.load ignores it. The older FSDP's shards look like whole tensors."""
+    """The zip comment that names this rank. It is needed because the older FSDP's shards look like whole tensors."""
     return b"elbowroom: shards of rank %d of %d" % this_rank()
 
 
@@ -83,7 +85,7 @@ def owner_of(path: Path) -> tuple[int, int] | None:
 
 
 def require_own_shards(path: Path, saved: Iterable[torch.Tensor]) -> None:
-    """For `load`. DTensors say which shard they are, and are compared one by one instead."""
+    """Refuses to load another rank's file. DTensors say which shard they are, and are checked one by one instead."""
     if (owner := owner_of(path)) and owner != this_rank() and not any(map(shard_of, saved)):
         rank, count = this_rank()
         raise CheckpointError(
@@ -93,7 +95,7 @@ def require_own_shards(path: Path, saved: Iterable[torch.Tensor]) -> None:
 
 
 def require_own_path(path: Path) -> None:
-    """Ranks that save together compare their paths first, so that all refuse and none has written anything."""
+    """Refuses a path that another rank is saving to. All ranks refuse together, before any has written."""
     mine = os.fsencode(f"{socket.gethostname()}:{os.path.realpath(path)}")
     paths = exchange(mine)
     if len(set(paths)) < len(paths):

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from elbowroom._checkpoints.stand_ins import Items, Unread
+from elbowroom._checkpoints.reading.placeholders import Unread
+from elbowroom._frameworks.fastai.optimizer import SavedList
 
 Route = tuple[Any, ...]
 
@@ -32,7 +33,7 @@ def mappings_in(root: object) -> Iterator[tuple[Route, Mapping[Any, Any]]]:
 
 
 def leaves(root: object) -> Iterator[Any]:
-    """A container that holds itself is entered once."""
+    """Every value that is not a container. A container that holds itself is entered once."""
     stack, seen = [root], set()
     while stack:
         value = stack.pop()
@@ -48,18 +49,18 @@ def tensors(value: object) -> Iterator[torch.Tensor]:
 
 
 def unreadable(value: object) -> list[str]:
-    """The faults of a part of the file that is needed, and so may hold no stand-in and no tensor without data."""
-    faults = set()
+    """The reasons why this part of a file cannot be loaded: it holds a placeholder, or a tensor without data."""
+    problems = set()
     for leaf in leaves(value):
         kind = leaf if isinstance(leaf, type) else type(leaf)
         if issubclass(kind, Unread):
-            faults.add(
+            problems.add(
                 f"needs {kind.name}, which is not plain data; if you trust the file, allow it with "
                 "torch.serialization.add_safe_globals"
             )
         elif isinstance(leaf, torch.Tensor) and leaf.is_meta:
-            faults.add("was saved from the meta device, without data")
-    return sorted(faults)
+            problems.add("was saved from the meta device, without data")
+    return sorted(problems)
 
 
 def mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -71,7 +72,7 @@ def mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         for key, child in value.items():
             copy[key] = mapped(child, change)
         return copy
-    if type(value) in (list, Items):
+    if type(value) in (list, SavedList):
         return [mapped(child, change) for child in value]
     return tuple(mapped(child, change) for child in value) if type(value) is tuple else value
 
@@ -82,5 +83,5 @@ def owned(value: Any) -> Any:
 
 
 def dotted(route: Route) -> str:
-    """As `load` takes it for `key`."""
+    """The keys joined by dots, as `load` takes them for `key`."""
     return ".".join(map(str, route))
