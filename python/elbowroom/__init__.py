@@ -3,6 +3,7 @@
 Importing it changes nothing: call `install`, use `elbowroom run` or `%load_ext elbowroom`, or set `ELBOWROOM=1`.
 """
 
+from elbowroom import _callbacks, _native
 from elbowroom._api.holders import holders, why
 from elbowroom._api.measure import measure
 from elbowroom._api.no_spill import no_spill
@@ -76,6 +77,7 @@ _ON_FIRST_USE = {
 }
 _CALLBACK_MODULES = ("fastai", "lightning", "transformers")
 
+_native.set_callbacks(_callbacks)
 _register_old_modules()
 
 if not TYPE_CHECKING:

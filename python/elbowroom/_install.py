@@ -96,9 +96,11 @@ def receive_cuda_handle(handle: bytes) -> bytes:
 
 
 def _connect_to_torch() -> None:
+    from elbowroom._frameworks import accelerate, lightning
     from elbowroom._patches import cpu_storages, runtime
     from elbowroom._torch.review import review
 
+    _native.set_batch_size_searches([accelerate.BATCH_SIZE_SEARCH, lightning.BATCH_SIZE_SEARCH])
     runtime.review_after_backward(review)
     runtime.observe_native_methods()
     runtime.note_pinned_memory()

@@ -74,8 +74,8 @@ class _Check:
         self._problems: list[str] = []
         with contextlib.ExitStack() as stack:
             install_to_watch()
-            _native.suspend_relief(True)
-            stack.callback(_native.suspend_relief, False)
+            _native.suspend_spilling_and_collecting(True)
+            stack.callback(_native.suspend_spilling_and_collecting, False)
             if self._limit is not None:
                 stack.enter_context(recording_origins())
             yield stack.enter_context(self._leak_check.watching()) if self._leak_check else range(1)

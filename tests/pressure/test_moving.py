@@ -1,8 +1,10 @@
 """A block's pages move only if the move cannot be seen, or if all who can reach it are stopped."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
+import torch
 
 PRELUDE = """
 import ctypes, queue
@@ -156,6 +158,41 @@ threading.Thread(target=libc.pthread_spin_lock, args=[ctypes.byref(lock)], daemo
 has_gone = goes_out()
 libc.pthread_spin_unlock(ctypes.byref(lock))
 assert not has_gone
+"""
+    shell.run(GOING_OUT + source, "--budget=130MiB")
+
+
+EXTENSION = """
+#include <unistd.h>
+#include <thread>
+extern "C" long wait_here(int pipe) {
+  char byte;
+  return read(pipe, &byte, 1) + 1;
+}
+#ifdef own_thread
+extern "C" void start(int pipe) { std::thread(wait_here, pipe).detach(); }
+#endif
+"""
+WAYS_TO_WAIT = {
+    "own_thread": "extension.start(reader)",
+    "blocking_call": "threading.Thread(target=extension.wait_here, args=[reader], daemon=True).start()",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_WAIT)
+def test_nothing_moves_while_a_thread_sleeps_inside_an_extension_of_torch(shell, way):
+    if not Path("/proc/self/syscall").exists():
+        pytest.skip("this kernel does not show where a thread's stack is")
+    libraries = Path(torch.__file__).with_name("lib")
+    flags = ["-shared", "-fPIC", "-pthread", f"-D{way}", "-o", "extension.so", "-Wl,--no-as-needed", f"-L{libraries}"]
+    shell.call("c++", shell.write(EXTENSION, "extension.cpp"), *flags, "-lc10")
+    source = f"""
+extension, (reader, writer) = ctypes.CDLL("./extension.so"), os.pipe()
+threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+{WAYS_TO_WAIT[way]}
+assert not goes_out()
+os.write(writer, b"!")
+assert any(goes_out() for _ in range(20))
 """
     shell.run(GOING_OUT + source, "--budget=130MiB")
 

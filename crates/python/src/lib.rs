@@ -18,8 +18,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         bindings::{
-            backward::{ReviewedBackward, end_pass, end_step, finish_collecting, is_strained, mark_step},
-            batch_search::{BatchSearch, suspend_relief, suspend_spilling},
+            backward::{ReviewedBackward, end_pass, end_step, finish_collecting, last_pass_did_not_fit, mark_step},
+            batch_search::{BatchSearch, suspend_spilling, suspend_spilling_and_collecting},
             command::main,
             holders::{
                 NoCollection, complete_diagnosis, holders, holders_of, nearby_holders, set_origins, unheld, why,
@@ -31,20 +31,20 @@ mod _native {
             leaks::{GrowthWatch, LeakSearch},
             mapped_files::{adopt_cpu_tensors, count_mapping, count_slice},
             meter::Meter,
-            moves::{call_with_threads_stopped, foreign_bytes, has_captured, is_managed, park, rebalance, resume},
+            moves::{call_with_threads_stopped, has_captured, is_managed, park, rebalance, resume, stock_bytes},
             recorder::{Recorder, mark, note_optimizer},
             report::{plot_cells, report},
             shown::Shown,
             sizes::{parse_size, size_text},
             snapshot::{directory_on_disk, frames_of_thread},
-            status::{cuda_order, freest_device, probe_driver, survey_devices},
+            status::{cuda_order, device_status, freest_device, probe_driver},
             summary::{SummaryWriter, summary_json, summary_text},
             tokens::{TokenEpoch, TokenIndex},
-            usage::{Room, context_bytes, release_idle_pages, rooms, within_budget},
+            usage::{DeviceUsage, context_bytes, device_usage, release_idle_pages, within_budget},
         },
         callbacks::set_callbacks,
         cpython::{
-            frames::{is_running, running_instances},
+            frames::{is_running, running_instances, set_batch_size_searches},
             gc::instances,
             tracebacks::{locals_of, related_errors, release_frames, release_tracebacks},
         },

@@ -71,7 +71,7 @@ def devices() -> Devices:
     It is empty if there is no GPU or driver. It does not import torch or start CUDA.
     """
     sync_stock_allocator()
-    return Devices(_native.survey_devices(sys.executable or ""))
+    return Devices(_native.device_status(sys.executable or ""))
 
 
 def freest_device() -> str:

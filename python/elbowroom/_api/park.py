@@ -60,7 +60,7 @@ def _blocks(objects: tuple[object, ...]) -> tuple[list[int] | None, int]:
             )
     if not objects:
         sync_stock_allocator()
-        return None, _native.foreign_bytes()
+        return None, _native.stock_bytes()
     storages = storages_in(objects)
     foreign = [
         size for at, (size, device) in storages.items() if _native.manages(device.type) and not _native.is_managed(at)

@@ -18,7 +18,7 @@ _FATAL |= {signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
 _ALL = sorted(map(int, signal.valid_signals()), key=lambda number: number != signal.SIGINT)
 
 _sigaction = ctypes.CDLL(None).sigaction
-_Action = ctypes.c_size_t * 32  # Room for a `struct sigaction`, whose first field is the handler.
+_Action = ctypes.c_size_t * 32  # DeviceUsage for a `struct sigaction`, whose first field is the handler.
 
 
 class _Terminated(BaseException):

@@ -29,7 +29,7 @@ class EpochMonitor:
 
     def begin_epoch(self) -> None:
         self._meter = start_meter()
-        self._start = {name: room.live_bytes for name, room in _native.rooms().items()}
+        self._start = {name: room.live_bytes for name, room in _native.device_usage().items()}
 
     def end_step(self) -> None:
         if self._watch is not None:

@@ -13,6 +13,8 @@ from elbowroom._torch.grad_scaler import reset_grad_scaler
 
 # The attribute in which its optimizer wrapper keeps the real optimizer.
 INNER_OPTIMIZER = "_optimizer"
+# The file and the function that search for the largest batch. Nothing spills while it runs.
+BATCH_SIZE_SEARCH = ("tuner/batch_size_scaling.py", "_scale_batch_size")
 
 
 class LightningTrainer(Trainer):

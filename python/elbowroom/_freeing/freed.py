@@ -48,7 +48,7 @@ def live_bytes() -> int:
     live = sum(torch.cuda.memory_stats(index)["requested_bytes.all.current"] for index in gpus)
     if _native.serves("cpu"):
         adopt_cpu_tensors()
-        return int(live + _native.rooms()["cpu"].live_bytes)
+        return int(live + _native.device_usage()["cpu"].live_bytes)
     if gpus:
         return int(live)
     found = holders()
@@ -56,7 +56,7 @@ def live_bytes() -> int:
 
 
 def reserved_bytes() -> int:
-    cpu = _native.rooms().get("cpu")
+    cpu = _native.device_usage().get("cpu")
     return sum(map(torch.cuda.memory_reserved, gpus_in_use())) + (cpu.reserved_bytes if cpu else 0)
 
 

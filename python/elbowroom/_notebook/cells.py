@@ -41,7 +41,7 @@ class Cells:
         code = getattr(info, "transformed_cell", None) or self._shell.transform_cell(info.raw_cell)
         _native.name_file(self._shell.compile.get_code_name(info.raw_cell, code, number), f"In[{number}]")
         sync_stock_allocator()
-        live = {name: room.live_bytes for name, room in _native.rooms().items()}
+        live = {name: room.live_bytes for name, room in _native.device_usage().items()}
         self._starts.append(_Start(number, live, _native.Meter(), _resident_bytes(), time.perf_counter()))
 
     def after(self, _result: Any) -> None:
@@ -49,7 +49,7 @@ class Cells:
             return
         seconds, readings = time.perf_counter() - start.time, stop_meter(start.meter).read()
         parts = []
-        for name, room in _native.rooms().items():
+        for name, room in _native.device_usage().items():
             net, rise = readings.get(name, (0, 0))
             peak = start.live.get(name, 0) + rise
             self.history.setdefault(name, []).append((start.number, room.live_bytes, peak))

@@ -147,9 +147,9 @@ def _is_called(module: Any, name: str, action: Callable[[], object]) -> bool:
 
 def _is_counted(make: Callable[[], object]) -> bool:
     """Whether the 1 MiB that `make` returns counts as live CPU memory."""
-    before = _native.rooms()["cpu"].live_bytes
+    before = _native.device_usage()["cpu"].live_bytes
     _kept = make()
-    return _native.rooms()["cpu"].live_bytes - before >= _MIB
+    return _native.device_usage()["cpu"].live_bytes - before >= _MIB
 
 
 def _cuda_seed() -> object:

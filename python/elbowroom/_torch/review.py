@@ -37,7 +37,7 @@ def review(after_backward: bool) -> None:
         _native.end_pass()
         if _native.is_offloading():
             note_checkpointed_inputs()
-        idle = _idle_models.end_pass(_native.is_strained())
+        idle = _idle_models.end_pass(_native.last_pass_did_not_fit())
     if _native.end_step() or idle:
         optimizers = _optimizers.find()
         parameters = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]

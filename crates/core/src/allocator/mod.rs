@@ -24,8 +24,8 @@ use rustc_hash::FxHashMap;
 pub use events::{AllocatorEvent, AllocatorListener};
 pub use inspect::{BlockState, LiveBlock, Segment, SegmentBlock};
 pub use ipc::Share;
+pub(crate) use pins::Permit;
 pub use pins::{Exposure, Stopped};
-pub(crate) use relocate::Permit;
 use transfer::Transfer;
 
 use crate::{

@@ -2,7 +2,7 @@
 //!
 //! A block moves only if the move cannot be seen, or if all who can reach it are known to be stopped.
 
-use super::{Allocator, relocate::Permit};
+use super::Allocator;
 use crate::{Address, Tier};
 
 /// It only rises, until the block is freed.
@@ -28,6 +28,21 @@ pub enum Stopped {
     Framework,
     /// Those too that may have a bare address.
     Everybody,
+}
+
+/// How pages may move.
+#[derive(Clone, Copy)]
+pub(crate) struct Permit {
+    /// The highest exposure whose users are all stopped, or cannot see the move.
+    pub(super) up_to: Exposure,
+    /// Other threads are running, so only `Backend::return_unseen` will do.
+    pub(super) is_unseen: bool,
+}
+
+impl Permit {
+    pub(crate) fn stopped(up_to: Exposure) -> Self {
+        Self { up_to, is_unseen: false }
+    }
 }
 
 impl Allocator {

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use rustc_hash::FxHashSet;
 
-use super::{Allocator, Block, Body, Exposure};
+use super::{Allocator, Block, Body, Exposure, Permit};
 use crate::{
     Address, Fault, Page, Tier,
     movement::driver::Driver,
@@ -27,21 +27,6 @@ struct PageUsers {
     contents: Vec<(Range<Address>, u64)>,
     /// That of the most exposed block.
     exposure: Exposure,
-}
-
-/// How pages may move.
-#[derive(Clone, Copy)]
-pub(crate) struct Permit {
-    /// The highest exposure whose users are all stopped, or cannot see the move.
-    pub(super) up_to: Exposure,
-    /// Other threads are running, so only `Backend::return_unseen` will do.
-    pub(super) is_unseen: bool,
-}
-
-impl Permit {
-    pub(crate) fn stopped(up_to: Exposure) -> Self {
-        Self { up_to, is_unseen: false }
-    }
 }
 
 impl Allocator {

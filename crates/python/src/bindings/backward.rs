@@ -68,7 +68,7 @@ pub fn mark_step() {
 
 /// Whether the last pass did not fit.
 #[pyfunction]
-pub fn is_strained() -> bool {
+pub fn last_pass_did_not_fit() -> bool {
     devices().all().any(|managed| managed.lock().last_pass_did_not_fit())
 }
 

@@ -16,7 +16,7 @@ pub fn suspend_spilling(suspend: bool, _error: &Bound<'_, pyo3::types::PyTuple>)
 
 /// The same for both spilling and collecting, so that a test sees what the program itself does.
 #[pyfunction]
-pub fn suspend_relief(suspend: bool) -> PyResult<()> {
+pub fn suspend_spilling_and_collecting(suspend: bool) -> PyResult<()> {
     devices().configure(|config| count(&mut config.tests, suspend)).map_err(device_error)
 }
 

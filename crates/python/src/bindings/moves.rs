@@ -41,6 +41,6 @@ pub fn is_managed(address: Address) -> bool {
 
 /// The live bytes that the stock allocator holds on devices that elbowroom manages.
 #[pyfunction]
-pub fn foreign_bytes() -> u64 {
+pub fn stock_bytes() -> u64 {
     devices().all().map(|managed| managed.lock().stock_usage().live()).sum()
 }

@@ -16,7 +16,7 @@ fn read_status(python: &Path) -> MachineStatus {
 }
 
 #[pyfunction]
-pub fn survey_devices(py: Python<'_>, python: PathBuf) -> Shown {
+pub fn device_status(py: Python<'_>, python: PathBuf) -> Shown {
     py.detach(|| read_status(&python).answer().into())
 }
 

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::torch::errors::device_error;
 
 #[pyclass(frozen, get_all)]
-pub struct Room {
+pub struct DeviceUsage {
     /// With the CPU's older tensors, if they have been adopted.
     live_bytes: u64,
     reserved_bytes: u64,
@@ -19,14 +19,14 @@ pub struct Room {
 }
 
 #[pyfunction]
-pub fn rooms() -> BTreeMap<String, Room> {
+pub fn device_usage() -> BTreeMap<String, DeviceUsage> {
     let live = runtime().live_bytes();
     let room = |(device, live_bytes): (Device, u64)| {
         let mut allocator = devices().get(device)?.lock();
         let (reserved_bytes, spilled_bytes) =
             (allocator.counters().reserved.current, allocator.counters().spilled.current);
         let free_bytes = allocator.device_room().unwrap_or(0) + allocator.cached();
-        Some((device.to_string(), Room { live_bytes, reserved_bytes, spilled_bytes, free_bytes }))
+        Some((device.to_string(), DeviceUsage { live_bytes, reserved_bytes, spilled_bytes, free_bytes }))
     };
     live.into_iter().filter_map(room).collect()
 }

@@ -1,15 +1,21 @@
 //! What the process's Python threads are doing. Nothing here runs Python code, so the GIL is never given up.
 
+use std::sync::OnceLock;
+
 use pyo3::{prelude::*, types::PyDict};
 
 use super::{frame_layout, gc::CollectorPause, interned::intern, objects};
 
 /// The end of a file's path, and a function in it.
-type Site = (&'static str, &'static str);
+type Site = (String, String);
 
-/// These find the largest batch by catching the out-of-memory error.
-const SEARCHES: &[Site] =
-    &[("accelerate/utils/memory.py", "decorator"), ("tuner/batch_size_scaling.py", "_scale_batch_size")];
+static BATCH_SIZE_SEARCHES: OnceLock<Vec<Site>> = OnceLock::new();
+
+/// Names the frameworks' functions that find the largest batch by catching the out-of-memory error.
+#[pyfunction]
+pub fn set_batch_size_searches(sites: Vec<Site>) {
+    BATCH_SIZE_SEARCHES.get_or_init(|| sites);
+}
 
 fn is_at(frame: &Bound<'_, PyAny>, sites: &[Site]) -> PyResult<bool> {
     let py = frame.py();
@@ -18,7 +24,7 @@ fn is_at(frame: &Bound<'_, PyAny>, sites: &[Site]) -> PyResult<bool> {
     let function = function.extract::<&str>()?;
     for (file, _) in sites.iter().filter(|site| site.1 == function) {
         // Not `str`, which would run signal handlers.
-        if objects::text(&code.getattr(intern!(py, "co_filename"))?).is_some_and(|path| path.ends_with(file)) {
+        if objects::text(&code.getattr(intern!(py, "co_filename"))?).is_some_and(|path| path.ends_with(file.as_str())) {
             return Ok(true);
         }
     }
@@ -72,5 +78,6 @@ pub fn is_running(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 pub fn is_searching_for_a_batch_size(py: Python<'_>) -> bool {
-    all_frames(py).is_ok_and(|mut frames| frames.any(|frame| is_at(&frame, SEARCHES).unwrap_or(false)))
+    let Some(sites) = BATCH_SIZE_SEARCHES.get() else { return false };
+    all_frames(py).is_ok_and(|mut frames| frames.any(|frame| is_at(&frame, sites).unwrap_or(false)))
 }
