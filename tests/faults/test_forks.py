@@ -128,6 +128,22 @@ def test_fork_while_a_warning_waits_for_a_full_pipe(shell):
     assert "warning" in run(shell, FORKING, source).stderr
 
 
+def test_a_warning_into_a_full_pipe_does_not_block_the_python_thread_that_reads_it(shell):
+    source = """
+    elbowroom.install(budget="16MiB")
+    real, (reader, writer) = os.dup(2), os.pipe2(os.O_NONBLOCK)
+    filler = os.write(writer, bytes(MiB))
+    os.set_blocking(writer, True)
+    os.dup2(writer, 2)
+    kept = block(18)
+    assert figures()["spilled_bytes"]
+    os.dup2(real, 2), os.close(writer)
+    with open(reader, "rb") as pipe:
+        assert pipe.read()[filler:].startswith(b"elbowroom: warning: cpu is full")
+    """
+    run(shell, FORKING, source)
+
+
 def test_a_fork_that_cannot_isolate_spilled_tensors_never_shares_them(shell):
     source = """
     elbowroom.install(budget="16MiB")

@@ -35,7 +35,7 @@ def defining_module(path, module, uses):
         elif (*module, name) in uses:
             module = (*module, name)
         else:
-            exports = [export for public, export in uses[module] if public and export[-1] == name]
+            exports = [export for public, export in uses[module] if public and export[1:][-1:] == [name]]
             return defining_module(exports[0], module, uses) if exports else module
     return module
 

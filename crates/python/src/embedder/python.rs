@@ -1,8 +1,11 @@
 //! Answers the runtime's questions. Inside an allocation, Python's heap is read through the helper thread.
 
+use std::{sync::mpsc, thread, time::Duration};
+
 use elbowroom_core::Device;
 use elbowroom_holders::Moment;
 use elbowroom_runtime::{Chore, Embedder};
+use elbowroom_system::write_to_stderr;
 use elbowroom_trace::Phase;
 
 use super::{collection, review};
@@ -51,6 +54,20 @@ impl Embedder for PythonEmbedder {
         match chore {
             Chore::Collect => collection::ON_MAIN_THREAD.queue(),
             Chore::Review => review::ON_MAIN_THREAD.queue(),
+        }
+    }
+
+    /// Stderr may be a full pipe whose reader needs the GIL, as in Jupyter. So the GIL's holder waits only briefly.
+    fn warn(&self, text: &str) {
+        let ((done, has_ended), own) = (mpsc::channel::<()>(), text.to_owned());
+        let write = move || {
+            write_to_stderr(&own);
+            drop(done);
+        };
+        if helper_thread::holds_the_gil() && thread::Builder::new().name("elbowroom warn".into()).spawn(write).is_ok() {
+            let _ = has_ended.recv_timeout(Duration::from_secs(1));
+        } else {
+            write_to_stderr(text);
         }
     }
 }
