@@ -25,7 +25,7 @@ def works():
 def keep_real_shims():
     elbowroom.install()
     for path in {line.split(maxsplit=5)[5].strip() for line in open("/proc/self/maps") if "/shim-" in line}:
-        shutil.copy(path, "cpu.so" if hasattr(ctypes.CDLL(path), "elbowroom_install") else "autograd.so")
+        shutil.copy(path, "cpu.so" if hasattr(ctypes.CDLL(path), "elbowroom_install") else "seam.so")
 assert finish(start(keep_real_shims)) == 0
 
 def compiler(first="", only="cpu"):
@@ -66,7 +66,7 @@ def test_eight_ranks_share_one_real_build_from_paths_with_spaces(run):
     Path("tôrch here").symlink_to(Path(torch.__file__).parent)
     torch.__file__ = os.path.abspath("tôrch here/__init__.py")
     assert [finish(rank) for rank in [start(works) for _ in range(8)]] == [0] * 8
-    assert builds() == builds("autograd") == 1
+    assert builds() == builds("seam") == 1
     """)
 
 
@@ -119,7 +119,7 @@ def test_each_torch_has_its_own_shim(run):
 def test_a_home_that_cannot_be_written_is_passed_over(run):
     run("""
     home.touch()  # Unlike a mode, this stops root too.
-    assert [finish(start(works)), finish(start(works))] == [0, 0] and builds() == builds("autograd") == 1
+    assert [finish(start(works)), finish(start(works))] == [0, 0] and builds() == builds("seam") == 1
     assert len(list(spare.glob("*.so"))) == 2
     """)
 

@@ -81,7 +81,7 @@ def test_fork_while_another_thread_installs(shell):
     def keep_real_shims():
         elbowroom.install()
         for path in {line.split(maxsplit=5)[5].strip() for line in open("/proc/self/maps") if "/shim-" in line}:
-            shutil.copy(path, "cpu.so" if hasattr(ctypes.CDLL(path), "elbowroom_install") else "autograd.so")
+            shutil.copy(path, "cpu.so" if hasattr(ctypes.CDLL(path), "elbowroom_install") else "seam.so")
     assert in_a_child(keep_real_shims) == 0  # A thread's first fork also waits for any library that is loading.
     # These shims stand in front of the real ones, say when they are being loaded, and take their time.
     reader, writer = os.pipe()
@@ -137,7 +137,7 @@ def test_a_warning_into_a_full_pipe_does_not_block_the_python_thread_that_reads_
     os.dup2(writer, 2)
     kept = block(18)
     assert figures()["spilled_bytes"]
-    os.dup2(real, 2), os.close(writer)
+    os.dup2(real, 2), os.close(writer), os.set_blocking(reader, True)
     with open(reader, "rb") as pipe:
         assert pipe.read()[filler:].startswith(b"elbowroom: warning: cpu is full")
     """

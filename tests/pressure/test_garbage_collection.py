@@ -229,7 +229,7 @@ gc.unfreeze()
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 with pytest.raises(torch.OutOfMemoryError):
     block(70)
-(helper,) = [name for name in glob.glob("/proc/self/task/*") if open(f"{name}/comm").read() == "elbowroom look\\n"]
+(helper,) = [name for name in glob.glob("/proc/self/task/*") if open(f"{name}/comm").read() == "elbowroom scan\\n"]
 os.setpriority(os.PRIO_PROCESS, int(os.path.basename(helper)), 19)
 hog = subprocess.Popen(["timeout", "1.5", "sh", "-c", "while :; do :; done"])
 Cycle(40)

@@ -179,8 +179,9 @@ WAYS_TO_WAIT = {
 }
 
 
+@pytest.mark.parametrize("has_left", [False, True])
 @pytest.mark.parametrize("way", WAYS_TO_WAIT)
-def test_nothing_moves_while_a_thread_sleeps_inside_an_extension_of_torch(shell, way):
+def test_nothing_moves_while_a_thread_sleeps_inside_an_extension_of_torch(shell, way, has_left):
     if not Path("/proc/self/syscall").exists():
         pytest.skip("this kernel does not show where a thread's stack is")
     libraries = Path(torch.__file__).with_name("lib")
@@ -190,9 +191,9 @@ def test_nothing_moves_while_a_thread_sleeps_inside_an_extension_of_torch(shell,
 extension, (reader, writer) = ctypes.CDLL("./extension.so"), os.pipe()
 threading.Thread(target=time.sleep, args=[600], daemon=True).start()
 {WAYS_TO_WAIT[way]}
-assert not goes_out()
-os.write(writer, b"!")
-assert any(goes_out() for _ in range(20))
+if {has_left}:
+    os.write(writer, b"!")
+assert goes_out() == {has_left}
 """
     shell.run(GOING_OUT + source, "--budget=130MiB")
 

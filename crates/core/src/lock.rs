@@ -1,8 +1,8 @@
 //! The allocator's lock. It is nearly always free and held for nanoseconds, so what matters is that unlocking is a
 //! plain store: `std::sync::Mutex` needs a second atomic exchange, 10% of the cost of an allocation.
 //!
-//! `parking_lot` is no faster, alone or contended, and is not safe across `fork`: unlocking in the child may hand the
-//! lock to a waiting thread that exists only in the parent.
+//! `parking_lot` is as fast with one thread, 70% slower with two on two cores, and 15% faster with eight. It is also
+//! not safe across `fork`: unlocking in the child may hand the lock to a thread that exists only in the parent.
 
 #[cfg(feature = "shuttle")]
 pub use shuttle::sync::{Mutex, MutexGuard};
