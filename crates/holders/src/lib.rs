@@ -32,5 +32,5 @@ pub use kind::Kind;
 pub use path::{Key, Link, Names};
 pub use running_step::step_input;
 pub use scan::{Block, Class, Origin, Scan, Shape, Tensor};
-pub use trend::{Sample, growth_per_step};
+pub use trend::{Sample, growth_per_step, one_off};
 pub use why::why;

@@ -4,6 +4,8 @@
 const LONGEST_PERIOD: usize = 10;
 /// Noise passes this many standard deviations of the Mann-Kendall test once in two thousand runs.
 const SIGNIFICANT: f64 = 3.3;
+/// An amount this many times the next largest happened once, and says nothing about the rate.
+const ONE_OFF_RATIO: u64 = 4;
 
 /// What was live after a step.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,6 +34,31 @@ pub fn growth_per_step(samples: &[Sample], kept_per_step: impl FnOnce() -> u64) 
         None if stop(bytes).is_none() && slope(&blocks).is_some() => kept_per_step(),
         None => 0,
     }
+}
+
+/// The position of the one amount that is far larger than all the others, if there are others.
+pub fn one_off(amounts: impl Iterator<Item = u64>) -> Option<usize> {
+    let (mut at, mut largest, mut second) = (0, 0, 0);
+    for (index, amount) in amounts.enumerate() {
+        if amount > largest {
+            (at, largest, second) = (index, amount, largest);
+        } else {
+            second = second.max(amount);
+        }
+    }
+    (second > 0 && largest / ONE_OFF_RATIO > second).then_some(at)
+}
+
+/// The series with a usual rise in place of a single jump.
+fn without_jump(series: &[i64]) -> Vec<i64> {
+    let mut rises: Vec<_> = series.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    let mut series = series.to_vec();
+    if let Some(at) = one_off(rises.iter().map(|rise| rise.unsigned_abs())).filter(|&at| rises[at] > 0) {
+        let (jump, middle) = (rises[at], (rises.len() - 1) / 2);
+        let excess = jump - *rises.select_nth_unstable(middle).1;
+        series[at + 1..].iter_mut().for_each(|bytes| *bytes -= excess);
+    }
+    series
 }
 
 fn climbs(series: &[i64]) -> bool {
@@ -96,6 +123,7 @@ fn drift(series: &[i64]) -> f64 {
 
 /// Exact where the series is regular, and otherwise the median of all slopes.
 fn rate(series: &[i64]) -> f64 {
+    let series = &without_jump(series);
     if let Some(rate) = exact_rate(series) {
         return rate;
     }
@@ -154,6 +182,18 @@ mod tests {
         for start in 5..33 {
             assert_eq!(growth(40, |step| (1000 * step.saturating_sub(start), step.saturating_sub(start))), 1000);
         }
+    }
+
+    #[test]
+    fn one_jump_does_not_change_the_rate_but_repeated_jumps_do() {
+        for jump in 1..40 {
+            let extra = |step| u64::from(step >= jump) << 28;
+            assert_eq!(growth(40, |step| (2048 * step + extra(step), step)), 2048, "a jump at {jump}");
+            // The jump may hide one of the stairs.
+            let rate = growth(40, |step| (3000 * (step / 3) + extra(step), step / 3));
+            assert!((880..=1000).contains(&rate), "{rate} with a jump at {jump}");
+        }
+        assert!(growth(40, |step| (4 * step + ((step / 12) << 28), step)) > 1 << 23);
     }
 
     #[test]

@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use elbowroom_holders::one_off;
+
 use super::{
     AddressMap, At, Breakdown, Kind, Moment, Point, Reason, Share, Span,
     breakdown::{Grouping, by_site},
@@ -144,11 +146,16 @@ impl<'a> BreakdownPass<'a> {
     /// At the last step's end, finds what was made after the warm-up and before that step.
     fn find_kept(&mut self) {
         let middle = (self.stage.steps / 4).max(1)..self.stage.steps;
-        for DeviceState { tracker, breakdowns, .. } in &mut self.devices {
+        for (DeviceState { tracker, breakdowns, .. }, seen) in self.devices.iter_mut().zip(&self.first_pass.devices) {
             let kept = || tracker.blocks().filter(|(_, made)| middle.contains(&made.stage.steps));
-            let total = saturate(kept().map(|&(bytes, _)| u128::from(bytes)).sum());
+            let left_out = one_off(kept().map(|&(bytes, _)| bytes));
+            let repeated = kept().enumerate().filter(|&(at, _)| Some(at) != left_out);
+            let total = saturate(repeated.map(|(_, &(bytes, _))| u128::from(bytes)).sum());
             breakdowns.kept_per_step = total / middle.end.saturating_sub(middle.start).max(1);
-            let tallies = by_site(kept().map(|&(bytes, made)| (made.site, bytes)));
+            // A block much larger than all that the run has grown by is not the cause of the growth.
+            let grown = seen.steps.growth(breakdowns.kept_per_step).saturating_mul(self.stage.steps);
+            let causes = kept().filter(|(bytes, _)| bytes / 2 <= grown);
+            let tallies = by_site(causes.map(|&(bytes, made)| (made.site, bytes)));
             breakdowns.kept_by_line = self.lines.shares(&tallies, SHARES_ELSEWHERE);
         }
     }

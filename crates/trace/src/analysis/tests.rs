@@ -117,6 +117,33 @@ fn growth_is_measured_per_step_however_long_the_run() {
 }
 
 #[test]
+fn a_large_tensor_that_is_kept_once_is_not_growth() {
+    let gap = Skipped { events: 9, steps: 1000, ..Skipped::default() };
+    for (kept_at, has_gap, is_noisy) in
+        [(400, true, false), (400, false, false), (300, true, false), (300, false, true), (400, false, true)]
+    {
+        let device = Job::training(400, |job, step| {
+            job.alloc(2048, 7);
+            if has_gap && step == 50 {
+                job.add(Change::Skipped(gap));
+            }
+            if step == kept_at {
+                job.alloc(200 * MIB, 8);
+            }
+            if is_noisy {
+                let is_batch = |event: &Event| matches!(event.change, Change::Alloc { site: 9, .. });
+                job.0.iter().rposition(is_batch).into_iter().for_each(|id| job.free(id as u64));
+                job.alloc((1 + step * step * 7919 % 1009) * MIB, 9);
+            }
+        })
+        .main();
+        let growth = device.growth.unwrap();
+        let found = (growth.per_step_bytes, in_mib(&growth.by_line)[0].0);
+        assert_eq!(found, (2048, "gpt/train.py:7 in step"), "{kept_at} {has_gap} {is_noisy}");
+    }
+}
+
+#[test]
 fn thinning_keeps_a_surge_of_one_event_and_each_peak_of_the_other_series() {
     let analysis = Job::training(30_000, |job, step| match step {
         17_123 => {
