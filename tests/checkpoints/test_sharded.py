@@ -155,6 +155,13 @@ def test_a_trainers_checkpoint_has_each_ranks_random_state(shell):
         trainer._load_rng_state("run")
         assert torch.equal(torch.rand(4), expected)
         torch.distributed.barrier()
+    if rank == 0:
+        trainer.state.global_step = 3
+        with pytest.warns(RuntimeWarning, match="run was saved without the random state of rank 1,") as caught:
+            elbowroom.save(trainer, "run")
+        assert caught[0].filename == __file__
+        assert [name for name in os.listdir("run") if name.startswith("rng")] == ["rng_state_0.pth"]
+    torch.distributed.barrier()
     if child == 0:
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0

@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from elbowroom._checkpoints import rank_exchange
+from elbowroom._checkpoints.results import listed
 from elbowroom._checkpoints.writing.atomic_directory import write_directory
 from elbowroom._checkpoints.writing.atomic_file import write_through
 from elbowroom._frameworks.transformers import layout
@@ -20,6 +22,7 @@ def write_pretrained(obj: Any, path: Path, *, is_export: bool) -> int:
     """Returns the bytes written."""
     is_trainer = not isinstance(obj, nn.Module)
     is_resumable = is_trainer and not is_export
+    missing_ranks: list[int] = []
 
     def refuse_training_state() -> None:
         if not is_resumable:
@@ -32,6 +35,7 @@ def write_pretrained(obj: Any, path: Path, *, is_export: bool) -> int:
             (draft / "README.md").unlink(missing_ok=True)
         if is_resumable:
             _write_training_state(obj, draft)
+            missing_ranks.extend(_write_other_random_states(obj, draft))
         else:
             (draft / "training_args.bin").unlink(missing_ok=True)
 
@@ -40,7 +44,15 @@ def write_pretrained(obj: Any, path: Path, *, is_export: bool) -> int:
         layout.refuse_other_weights(path, draft)
         return layout.stale_files(path, draft)
 
-    return write_directory(path, write, find_stale)
+    size = write_directory(path, write, find_stale)
+    if missing_ranks:  # Only now, because a filter may turn the warning into an error.
+        warnings.warn(
+            f"elbowroom: {path} was saved without the random state of rank {listed(list(map(str, missing_ranks)))}, "
+            "so a resumed run will draw other random numbers. Call save() on every rank, at about the same time.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return size
 
 
 def post_random_state(trainer: Any) -> None:
@@ -78,13 +90,21 @@ def _write_training_state(trainer: Any, directory: Path) -> None:
             write_through(file, functools.partial(torch.save, state))
     trainer._save_scaler(str(directory))
     trainer._save_rng_state(str(directory))
-    if rank_exchange.this_rank()[1] > 1 and trainer.args.world_size > 1:
-        for rank, contents in rank_exchange.collect(trainer.state.global_step).items():
-            (directory / f"rng_state_{rank}.pth").write_bytes(contents)
     # Update the callbacks' states, such as early stopping's: `trainer.state` has those of its last checkpoint.
     progress = copy.copy(trainer.state)
     progress.stateful_callbacks = {**progress.stateful_callbacks, **_callback_states(trainer)}
     progress.save_to_json(str(directory / "trainer_state.json"))
+
+
+def _write_other_random_states(trainer: Any, directory: Path) -> list[int]:
+    """Returns the ranks that sent none."""
+    own, count = rank_exchange.this_rank()
+    if count == 1 or trainer.args.world_size == 1:
+        return []
+    states = rank_exchange.collect(trainer.state.global_step)
+    for rank, contents in states.items():
+        (directory / f"rng_state_{rank}.pth").write_bytes(contents)
+    return [rank for rank in range(count) if rank != own and rank not in states]
 
 
 def _callback_states(trainer: Any) -> dict[str, Any]:
