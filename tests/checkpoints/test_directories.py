@@ -7,8 +7,13 @@ def test_export_keeps_a_files_optimizer_state(shell):
     code = """
     model, optimizer = trained()
     contents = collections.OrderedDict(model=model.state_dict(), run={"optimizer": optimizer.state_dict()})
-    for options in ({}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4}):
-        torch.save(contents, "run.pt", **options)
+    import argparse, functools, itertools, pickle
+    forms = [contents, {"model": model, "optimizer": optimizer}, argparse.Namespace(**contents)]
+    formats = ({}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4})
+    writers = [functools.partial(torch.save, **options) for options in formats] + [pickle.dump]
+    for form, write in itertools.product(forms, writers):
+        with open("run.pt", "wb") as file:
+            write(form, file)
         before = Path("run.pt").read_bytes()
         with pytest.raises(ValueError, match="would delete its optimizer state"):
             elbowroom.export(model, "run.pt", destroy=True)

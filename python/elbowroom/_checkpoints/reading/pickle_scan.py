@@ -16,7 +16,10 @@ class PickleScan:
 
 
 class _Probe(dict[Any, Any]):
-    """Takes the place of every class and function, and of whatever they would return. It keeps a mapping's items."""
+    """Takes the place of every class and function, and of whatever they would return.
+
+    It keeps a mapping's items, and an object's attributes.
+    """
 
     name: ClassVar[str]
     uses: ClassVar[dict[str, Use]]
@@ -28,8 +31,9 @@ class _Probe(dict[Any, Any]):
     def __call__(self, *_: object) -> "_Probe":
         return self
 
-    def __setstate__(self, _: object) -> None:
-        pass
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            self.update(state)
 
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)

@@ -41,14 +41,19 @@ def read_zip(path: Path, verify: bool) -> tuple[Any, list[str]]:
 
 
 def outline(path: Path) -> Any:
-    """The file's containers and plain values, without its tensors and objects. It takes any pickle protocol."""
+    """The file's containers and plain values, with each object as a dict of its attributes, and no tensor data.
+
+    It takes any pickle protocol, and plain pickles too.
+    """
     with path.open("rb") as file:
         start = file.peek(4)
         if start.startswith(b"PK\3\4"):
             with zipfile.ZipFile(file) as archive:
                 return scan_pickle(io.BytesIO(_pickle_in(archive)), PickleScan())
-        if not start.startswith(pickle.PROTO) or scan_pickle(file, PickleScan()) != torch.serialization.MAGIC_NUMBER:
+        if not start.startswith(pickle.PROTO):
             return None
+        if (first := scan_pickle(file, PickleScan())) != torch.serialization.MAGIC_NUMBER:
+            return first
         *_version_and_platform, contents = (scan_pickle(file, PickleScan()) for _ in range(3))
         return contents
 
