@@ -171,7 +171,11 @@ def zero_by_hand(model, _):
 def drop_by_hand(model, _):
     for parameter in model.parameters():
         parameter.grad = None
-clears = [drop_by_hand, zero_by_hand]
+def zero_data(_, optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        if parameter.grad is not None:
+            parameter.grad.data.zero_()
+clears = [drop_by_hand, zero_by_hand, zero_data]
 for to_none in (True, False):
     clears.append(lambda model, _, to_none=to_none: model.zero_grad(to_none))
     clears.append(lambda _, optimizer, to_none=to_none: optimizer.zero_grad(set_to_none=to_none))
@@ -194,7 +198,7 @@ elbowroom.install(budget="200MiB")
 plain = torch.optim.Optimizer.zero_grad
 for loop in itertools.product(clears, (True, False), (True, False)):
     # Until a loop has written to a gradient, nothing shows that its own code will zero it.
-    purges_at = [2] if loop == (zero_by_hand, True, False) else [0, 1]
+    purges_at = [2] if loop[0] in (zero_by_hand, zero_data) and loop[1] and not loop[2] else [0, 1]
     assert train(*loop, purges_at) == train(*loop, []), loop
 for clear in clears:
     assert train(clear, False, False, [0, 1], part=0) == train(clear, False, False, []), clear

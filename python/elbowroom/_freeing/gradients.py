@@ -38,7 +38,7 @@ class _Dropped:
         self.key, self.group = id(parameter), group
         self.had_gradient, self.is_sparse = gradient is not None, gradient is not None and gradient.is_sparse
         # This is the only sign of a loop that zeroes gradients without calling `zero_grad`.
-        self.was_written_in_place = gradient is not None and not gradient.is_inference() and gradient._version > 0
+        self.was_written_in_place = gradient is not None and _was_written_in_place(gradient)
         requires_grad = parameter.requires_grad
         try:
             handle = parameter.requires_grad_().register_post_accumulate_grad_hook(self)  # type: ignore[no-untyped-call]
@@ -114,6 +114,19 @@ def save_undecided() -> Callable[[], None]:
                 dropped.remember()
 
     return restore
+
+
+def _was_written_in_place(gradient: torch.Tensor) -> bool:
+    if gradient.is_inference():
+        return False
+    if gradient._version > 0:
+        return True
+    # `grad.data.zero_()` leaves the version alone. A subclass is not read, because that may need the other ranks.
+    if type(gradient) is torch.Tensor:
+        with contextlib.suppress(RuntimeError):  # It has no values, or the device is completely full.
+            values = gradient._values() if gradient.is_sparse else gradient.detach()
+            return not values.numel() or not torch.linalg.vector_norm(values, torch.inf)
+    return False
 
 
 def _forget(parameters: Iterable[torch.Tensor]) -> None:
