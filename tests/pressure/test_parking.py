@@ -32,6 +32,7 @@ def test_what_cannot_move_is_reported(shell, device):
     named, neighbour = block(9, 2), block(1, 3)
     parked = elbowroom.park([early, {"key": named}])
     assert parked[:2] == (8 * MiB, 7 * MiB) and "shares pages" in str(parked) and "older" in str(parked)
+    assert str(parked._replace(left_bytes=496)).startswith("moved 8.0 MiB; 496 bytes stayed")
     named += 1
     ballast = block((64 * MiB - figures()["reserved_bytes"]) / MiB - 2)
     resumed = elbowroom.resume(named)

@@ -17,8 +17,8 @@ class Moved(namedtuple("Moved", "moved_bytes left_bytes reasons")):
     reasons: tuple[str, ...]
 
     def __str__(self) -> str:
-        left = f"; {self.left_bytes / 2**20:.1f} MiB stayed: {'; '.join(self.reasons)}" if self.left_bytes else ""
-        return f"moved {self.moved_bytes / 2**20:.1f} MiB{left}"
+        left = f"; {_native.size_text(self.left_bytes)} stayed: {'; '.join(self.reasons)}" if self.left_bytes else ""
+        return f"moved {_native.size_text(self.moved_bytes)}{left}"
 
 
 def park(*objects: object) -> Moved:
