@@ -175,7 +175,14 @@ def zero_data(_, optimizer):
     for parameter in optimizer.param_groups[0]["params"]:
         if parameter.grad is not None:
             parameter.grad.data.zero_()
-clears = [drop_by_hand, zero_by_hand, zero_data]
+def drop_if_present(model, _):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad = None
+def delete(model, _):
+    for parameter in model.parameters():
+        del parameter.grad
+clears = [drop_by_hand, zero_by_hand, zero_data, drop_if_present, delete]
 for to_none in (True, False):
     clears.append(lambda model, _, to_none=to_none: model.zero_grad(to_none))
     clears.append(lambda _, optimizer, to_none=to_none: optimizer.zero_grad(set_to_none=to_none))
@@ -197,9 +204,7 @@ def train(clear, clears_first, clips, purges_at, then=lambda model: None, part=s
 elbowroom.install(budget="200MiB")
 plain = torch.optim.Optimizer.zero_grad
 for loop in itertools.product(clears, (True, False), (True, False)):
-    # Until a loop has written to a gradient, nothing shows that its own code will zero it.
-    purges_at = [2] if loop[0] in (zero_by_hand, zero_data) and loop[1] and not loop[2] else [0, 1]
-    assert train(*loop, purges_at) == train(*loop, []), loop
+    assert train(*loop, [0, 1]) == train(*loop, []), loop
 for clear in clears:
     assert train(clear, False, False, [0, 1], part=0) == train(clear, False, False, []), clear
 def look(heads):
@@ -207,7 +212,7 @@ def look(heads):
     elbowroom.fit_batch(lambda n: (heads.zero_grad(), heads[0](torch.ones(n, 4, device=device))), largest=1)
     copy.deepcopy(heads)
 assert train(clears[-1], True, False, [0], look) == train(clears[-1], True, False, [])
-assert torch.optim.Optimizer.zero_grad is plain and "__setattr__" not in vars(nn.Parameter)
+assert torch.optim.Optimizer.zero_grad is plain and not {"__setattr__", "grad"} & vars(nn.Parameter).keys()
 """
     shell.python(source)
 

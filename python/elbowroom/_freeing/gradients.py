@@ -2,7 +2,7 @@
 
 An optimizer skips a parameter whose gradient is None, but steps one whose gradient is zero. So a loop that zeroes its
 gradients in place must get the dropped ones back as zeros, and a loop that sets them to None must not. Which it does
-shows only at its next `zero_grad`, so that and assignments to `grad` are watched while any gradient is undecided.
+shows only at its next `zero_grad`, so that and the uses of `grad` are watched while any gradient is undecided.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class _Dropped:
     def __init__(self, parameter: torch.Tensor, gradient: torch.Tensor | None, group: _Group) -> None:
         self.key, self.group = id(parameter), group
         self.had_gradient, self.is_sparse = gradient is not None, gradient is not None and gradient.is_sparse
-        # This is the only sign of a loop that zeroes gradients without calling `zero_grad`.
+        # A sign of a loop that zeroes gradients in a way that the watch does not see.
         self.was_written_in_place = gradient is not None and _was_written_in_place(gradient)
         requires_grad = parameter.requires_grad
         try:

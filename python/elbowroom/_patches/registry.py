@@ -124,7 +124,12 @@ PATCHES = (
     ),
     Patch(
         name="zero_grad",
-        targets=("nn.Module.zero_grad", "Optimizer.zero_grad (torch's and fastai's)", "nn.Parameter.__setattr__"),
+        targets=(
+            "nn.Module.zero_grad",
+            "Optimizer.zero_grad (torch's and fastai's)",
+            "nn.Parameter.__setattr__",
+            "nn.Parameter.grad",
+        ),
         apply=temporary.watch_gradient_resets,
         reason="after purge(), to learn whether the loop expects zeros or None as its next gradients",
         probe=probes.gradient_resets,

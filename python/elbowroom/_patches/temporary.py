@@ -1,15 +1,25 @@
 """Patches that are in place only while a feature needs them."""
 
 import contextlib
+import dis
 import functools
+import itertools
+import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 OnParameters = Callable[[Iterable[torch.Tensor]], None]
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ZEROING_METHODS = frozenset({"zero_", "fill_", "_foreach_zero_"})
+# Enough for the body of a `zero_grad` that is written by hand.
+_MOST_INSTRUCTIONS = 100
 
 
 class ZeroGrad(NamedTuple):
@@ -26,6 +36,7 @@ def watch_gradient_resets(
     """Reports how the program resets gradients, until `undo` is closed. It does nothing if it is watching already.
 
     `on_replace` gets the parameters whose `grad` is assigned, and `on_zero` those whose `grad` is about to be zeroed.
+    Code that clears gradients by hand skips those that are None, so `on_zero` is also called when such code reads one.
     """
     if "__setattr__" in vars(nn.Parameter):
         return
@@ -35,9 +46,38 @@ def watch_gradient_resets(
         if name == "grad":
             on_replace([parameter])
 
+    plain: Any = torch.Tensor.grad
+
+    def read_gradient(parameter: nn.Parameter) -> Any:
+        if (gradient := plain.__get__(parameter)) is None:
+            reader = sys._getframe(1)
+            if _goes_on_to_clear(reader.f_code, reader.f_lasti):
+                on_zero([parameter])
+                return plain.__get__(parameter)
+        return gradient
+
+    def delete_gradient(parameter: nn.Parameter) -> None:
+        plain.__delete__(parameter)
+        on_replace([parameter])
+
     _replace(undo, nn.Parameter, "__setattr__", set_attribute)
+    _replace(undo, nn.Parameter, "grad", property(read_gradient, plain.__set__, delete_gradient))
     for watched in classes:
         _replace(undo, watched.kind, "zero_grad", _reporting_zero_grad(watched, on_replace, on_zero))
+
+
+@functools.lru_cache(256)
+def _goes_on_to_clear(code: CodeType, offset: int) -> bool:
+    """Whether the code soon after `offset` zeroes a tensor, or assigns or deletes a gradient."""
+    if code.co_filename.startswith(_OWN_FOLDER):
+        return False
+    later = (step for step in dis.get_instructions(code) if step.offset > offset)
+    for step in itertools.islice(later, _MOST_INSTRUCTIONS):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _ZEROING_METHODS:
+            return True
+        if step.opname in ("STORE_ATTR", "DELETE_ATTR") and step.argval == "grad":
+            return True
+    return False
 
 
 def _reporting_zero_grad(watched: ZeroGrad, on_replace: OnParameters, on_zero: OnParameters) -> Callable[..., Any]:
