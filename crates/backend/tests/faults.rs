@@ -81,14 +81,14 @@ fn moves_that_visit_many_live_blocks_are_spaced_out() {
     let mut reviews = 0;
     for freed in blocks.chunks(4096).take(20) {
         freed.iter().for_each(|&block| _ = allocator.free(block));
-        if allocator.long_lived().end_step().unwrap() {
+        if allocator.end_step().unwrap() {
             reviews += 1;
             allocator.long_lived().rebalance(&Roles::default(), Stopped::Everybody).unwrap();
         }
     }
     assert_eq!(reviews, 1);
     backend.device().calls += 10_000_000;
-    assert!(allocator.long_lived().end_step().unwrap());
+    assert!(allocator.end_step().unwrap());
 }
 
 #[test]

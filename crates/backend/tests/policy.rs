@@ -123,7 +123,7 @@ fn a_job_spills_while_another_process_has_the_card_and_moves_back_afterwards() {
     let spilled_after_some_steps = || {
         let mut allocator = allocator.lock();
         for _ in 0..4 {
-            if allocator.long_lived().end_step().unwrap() {
+            if allocator.end_step().unwrap() {
                 allocator.long_lived().rebalance(&Roles::default(), Stopped::Framework).unwrap();
             }
         }

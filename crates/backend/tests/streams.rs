@@ -126,7 +126,7 @@ fn nothing_waits_behind_a_pending_collective_while_it_can_spill() {
             allocator.activations().recall_saved(Some(serial), true, MAIN).unwrap();
             assert!(activation.0.load(Relaxed) == saved && backend.device().holds(MAIN, saved..saved + 64 * MIB, 7));
             allocator.end_pass().unwrap();
-            if allocator.long_lived().end_step().unwrap() {
+            if allocator.end_step().unwrap() {
                 allocator.long_lived().rebalance(&Roles::default(), Stopped::Everybody).unwrap();
             }
             assert!(!backend.device().follows(MAIN, collective), "the stream that the peer waits for is stuck");

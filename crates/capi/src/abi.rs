@@ -3,9 +3,11 @@
 
 use std::ffi::{c_char, c_void};
 
-use elbowroom_core::{Address, Gauge, Peaks, SegmentBlock, SizeClass, StockRequest, StockStep, StockUsage, Stream};
+use elbowroom_core::{
+    Address, Gauge, Operand, OperatorKind, Peaks, SegmentBlock, SizeClass, StockRequest, StockStep, StockUsage, Stream,
+};
 
-pub const ABI_VERSION: u32 = 2;
+pub const ABI_VERSION: u32 = 3;
 /// The CPU's number among devices.
 pub const CPU_DEVICE: i32 = -1;
 pub const MOST_GPUS: usize = 128;
@@ -46,6 +48,7 @@ pub struct AllTypes {
     seam: Seam,
     listener: Listener,
     op: Operator,
+    operand: Operand,
     node: NodeKey,
 }
 
@@ -238,7 +241,10 @@ pub struct NodeKey {
 pub struct Operator {
     pub name: *const c_char,
     pub tensors: *const Pointer,
+    /// One for each tensor.
+    pub operands: *const Operand,
     pub tensor_count: usize,
+    pub kind: OperatorKind,
     /// Gradients are being recorded, and some argument has a node.
     pub has_graph: bool,
     /// No kernel of this thread is running, so torch could call Python here too.
@@ -250,6 +256,9 @@ pub struct Listener {
     pub enter: unsafe extern "C" fn(op: &Operator),
     pub leave: extern "C" fn(),
     pub enter_node: extern "C" fn(node: NodeKey, keeps_graph: bool),
+    /// Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
+    pub stage: extern "C" fn(operand: Operand, is_part_of_a_write: bool) -> Address,
+    pub unstage: extern "C" fn(copy: Address),
 }
 
 /// Returns whether to go on to the nodes that come before this one.
@@ -262,6 +271,8 @@ pub type ObjectVisitor = unsafe extern "C" fn(context: *mut c_void, object: *mut
 pub struct Seam {
     /// Null ends it. Calls must not overlap, and must alternate between a listener and null.
     pub listen: unsafe extern "C" fn(listener: Option<&'static Listener>),
+    /// From now on products call `stage`. It follows `listen`, and calls must not overlap.
+    pub stage_operands: unsafe extern "C" fn(),
     pub is_in_backward: extern "C" fn() -> bool,
     pub autograd_position: extern "C" fn(position: &mut AutogradPosition),
     pub storage_of: unsafe extern "C" fn(tensor: Pointer) -> Pointer,

@@ -70,6 +70,13 @@ impl Framework for Tables {
         }
     }
 
+    fn stage_operands(&self) {
+        if let Some((seam, _)) = self.seam.get().filter(|_| self.is_listening.load(Relaxed)) {
+            // SAFETY: the runtime's calls do not overlap, and the shim has its listener.
+            unsafe { (seam.stage_operands)() };
+        }
+    }
+
     fn is_in_backward(&self) -> bool {
         self.seam.get().is_some_and(|(seam, _)| (seam.is_in_backward)())
     }

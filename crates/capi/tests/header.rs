@@ -8,12 +8,13 @@ use cbindgen::{Builder, Config, DocumentationStyle};
 use elbowroom_capi::{abi::ABI_VERSION, load_inspector};
 
 /// Within `crates`. The others have the core's types that `abi.rs` uses.
-const SOURCES: [&str; 5] = [
+const SOURCES: [&str; 6] = [
     "capi/src/abi.rs",
     "core/src/allocator/inspect.rs",
     "core/src/backend.rs",
     "core/src/counters.rs",
     "core/src/ladder/stock.rs",
+    "core/src/policy/weights/operator.rs",
 ];
 
 fn crates() -> &'static Path {

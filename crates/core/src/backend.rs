@@ -165,6 +165,9 @@ pub trait Backend: Send {
     /// The backend's own stream for copies to `tier`. The two directions run at the same time.
     fn copy_stream(&mut self, to: Tier) -> Result<Stream, Fault>;
 
+    /// A further stream of the backend's own, for copies that must never wait behind those on a `copy_stream`.
+    fn staging_stream(&mut self) -> Result<Stream, Fault>;
+
     /// Queues a copy between ranges that do not overlap. They need no alignment.
     ///
     /// # Safety

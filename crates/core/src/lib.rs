@@ -33,6 +33,7 @@ pub use policy::{
     batch_search::BatchSearch,
     garbage::{CollectionOutcome, Garbage},
     long_lived::{LongLived, Roles},
+    weights::{Operand, OperatorKind, SMALLEST_WEIGHT, Weights},
 };
 pub use shared::{ManagerGuard, Poisoned, SharedManager};
 pub use size::{Budget, Bytes, GIB, MIB, Size, SizeError};

@@ -13,6 +13,7 @@ use crate::{
         history::History,
         long_lived::{LongLived, Schedule},
         residence::Residence,
+        weights::{Streaming, Weights},
     },
 };
 
@@ -25,23 +26,32 @@ pub struct Manager {
     saved: Saved,
     offloading: Switch,
     schedule: Schedule,
+    streaming: Streaming,
 }
 
 impl Manager {
     pub fn new(backend: Box<dyn Backend>, limits: Limits) -> Result<Self, Fault> {
-        let (history, garbage, residence, saved, offloading, schedule) = Default::default();
+        let (history, garbage, residence, saved, offloading, schedule, streaming) = Default::default();
         let allocator = Allocator::new(backend, limits)?;
-        Ok(Self { allocator, history, garbage, residence, saved, offloading, schedule })
+        Ok(Self { allocator, history, garbage, residence, saved, offloading, schedule, streaming })
     }
 
     pub fn activations(&mut self) -> Activations<'_> {
-        let Self { saved, allocator, history, residence, .. } = self;
-        Activations { saved, allocator, history, residence }
+        let Self { saved, allocator, history, residence, streaming, .. } = self;
+        Activations { saved, allocator, history, residence, streaming }
     }
 
     pub fn long_lived(&mut self) -> LongLived<'_> {
-        let Self { schedule, allocator, history, residence, saved, offloading, .. } = self;
-        LongLived { schedule, allocator, history, residence, saved, offloading }
+        self.weights().mover
+    }
+
+    pub fn weights(&mut self) -> Weights<'_> {
+        let Self { schedule, allocator, history, residence, saved, offloading, streaming, .. } = self;
+        let is_streaming = streaming.is_active();
+        Weights {
+            streaming,
+            mover: LongLived { schedule, allocator, history, residence, saved, offloading, is_streaming },
+        }
     }
 
     pub fn garbage(&mut self) -> &mut Garbage {
@@ -51,7 +61,7 @@ impl Manager {
     /// Frees a block and returns its allocated size, or `None` if no block starts at `address`.
     #[inline]
     pub fn free(&mut self, address: Address) -> Option<u64> {
-        if self.residence.is_in_use() || !self.saved.is_empty() {
+        if self.residence.is_in_use() || !self.saved.is_empty() || self.streaming.is_active() {
             self.forget(address);
         }
         self.allocator.free(address)
@@ -84,16 +94,33 @@ impl Manager {
     /// Waits for the device, then gives back every page with no live block on it. Does nothing during capture.
     pub fn empty_cache(&mut self) -> Result<(), Fault> {
         self.history.take_recent_peak(&mut self.allocator);
+        self.release_staging();
         let emptied = self.allocator.empty_cache();
         self.residence.clear_if_nothing_is_spilled(&self.allocator);
         emptied
     }
 
+    /// Gives back the memory that holds copies of spilled operands, unless one is being read or a graph captured.
+    pub fn release_staging(&mut self) {
+        if !self.is_capturing() {
+            self.streaming.close_ring(&mut self.allocator);
+        }
+    }
+
+    /// Ends a step. Returns whether `LongLived::rebalance` has anything to do.
+    pub fn end_step(&mut self) -> Result<bool, Fault> {
+        if !self.is_capturing() {
+            self.weights().end_step();
+        }
+        self.long_lived().end_step()
+    }
+
     /// Ends a forward and backward pass. Returns whether the next should report what it saves.
     pub fn end_pass(&mut self) -> Result<bool, Fault> {
-        let Self { saved, allocator, history, residence, offloading, .. } = self;
+        self.weights().end_pass();
+        let Self { saved, allocator, history, residence, streaming, offloading, .. } = self;
         let was_on = offloading.is_on();
-        let ended = offloading.end_pass(Activations { saved, allocator, history, residence });
+        let ended = offloading.end_pass(Activations { saved, allocator, history, residence, streaming });
         if was_on != self.offloading.is_on() {
             self.long_lived().forget_earlier_steps();
         }
@@ -140,6 +167,7 @@ impl Manager {
     fn forget(&mut self, address: Address) {
         self.allocator.live_block(address).into_iter().for_each(|block| self.saved.forget(block.serial));
         self.residence.forget(address);
+        self.streaming.forget(address);
     }
 }
 

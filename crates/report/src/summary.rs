@@ -25,6 +25,7 @@ pub struct DeviceSummary {
     spilled_bytes: u64,
     peak_spilled_bytes: u64,
     spill_moved_bytes: u64,
+    staged_bytes: u64,
     collections: u64,
     overflow_bytes: u64,
     lost_seconds: f64,
@@ -48,6 +49,7 @@ impl DeviceSummary {
             spilled_bytes: counters.spilled.current,
             peak_spilled_bytes: peaks.spilled,
             spill_moved_bytes: counters.spill_moved_bytes,
+            staged_bytes: counters.staged_bytes,
             collections: counters.collections,
             overflow_bytes: counters.overflow_bytes,
             lost_seconds: counters.time_lost().as_secs_f64(),
@@ -92,7 +94,7 @@ impl Summary {
                     "  peak spilled {}, {} copied to and from the device, garbage collections: {}, \
                      time lost: about {:.1} s\n",
                     Bytes(device.peak_spilled_bytes),
-                    Bytes(device.spill_moved_bytes),
+                    Bytes(device.spill_moved_bytes + device.staged_bytes),
                     device.collections,
                     device.lost_seconds,
                 );

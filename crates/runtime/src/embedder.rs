@@ -68,6 +68,9 @@ pub trait Framework: Sync {
     /// Starts or ends the calls of `Operators::enter` and `leave`. Calls do not overlap, but may repeat a state.
     fn watch_operators(&self, _is_on: bool) {}
 
+    /// From now on, has each product call `Runtime::stage` for its operands. Calls do not overlap, but may repeat.
+    fn stage_operands(&self) {}
+
     /// Whether this thread is running a backward pass.
     fn is_in_backward(&self) -> bool {
         false

@@ -20,7 +20,11 @@ impl Runtime {
         let is_isolated = devices.managers.iter_mut().all(|(_, manager)| manager.backend().prepare_for_fork().is_ok());
         let observers = &self.observers;
         let last = (self.collection.lock(), self.failures.lock(), observers.meters.lock(), observers.recorder.lock());
-        ForkGuard { runtime: self, locks: Box::new((last, devices, second, first)), is_isolated }
+        ForkGuard {
+            runtime: self,
+            locks: Box::new((self.extensions.lock(), last, devices, second, first)),
+            is_isolated,
+        }
     }
 }
 

@@ -20,6 +20,7 @@ pub enum Rank {
     Failures,
     Meters,
     Recorder,
+    Extensions,
 }
 
 thread_local!(static HELD: Cell<u32> = const { Cell::new(0) });

@@ -12,7 +12,7 @@ use crate::{
     out_of_memory::RecentFailures,
     pressure::{CollectionState, ReviewState},
     steps::StepMarks,
-    threads::{Operators, Stopper},
+    threads::{Extensions, Operators, Stopper},
 };
 
 pub struct Runtime {
@@ -20,6 +20,7 @@ pub struct Runtime {
     pub(crate) observers: Observers,
     pub(crate) operators: Operators,
     pub(crate) stopper: Stopper,
+    pub(crate) extensions: Extensions,
     pub(crate) review: ReviewState,
     pub(crate) collection: CollectionState,
     pub(crate) failures: RecentFailures,
@@ -43,6 +44,7 @@ impl Runtime {
             observers: Observers::default(),
             operators: Operators::new(framework),
             stopper: Stopper::default(),
+            extensions: Extensions::default(),
             review: ReviewState::default(),
             collection: CollectionState::default(),
             failures: RecentFailures::default(),

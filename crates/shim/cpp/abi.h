@@ -12,7 +12,7 @@ using Pointer = void*;
 
 namespace elbowroom {
 
-constexpr static const uint32_t ABI_VERSION = 2;
+constexpr static const uint32_t ABI_VERSION = 3;
 
 // The CPU's number among devices.
 constexpr static const int32_t CPU_DEVICE = -1;
@@ -43,6 +43,17 @@ enum class Mapping : uint8_t {
   SharedFile,
   // It has been given to `watch_storage`.
   Watched,
+};
+
+// What an operator does with the tensors that it does not write.
+enum class OperatorKind : uint8_t {
+  // It reads none of their memory, or only a few rows, as a view or an embedding does.
+  ReadsLittle,
+  ReadsOnce,
+  // A matrix product, convolution or attention, which reads each byte many times.
+  Product,
+  // It is not torch's own, and may do anything with them, also later.
+  Unknown,
 };
 
 // What a shim says of the header that it was compiled with.
@@ -261,10 +272,23 @@ struct AutogradPosition {
   bool is_running;
 };
 
+// A tensor that an operator is given.
+struct Operand {
+  // Where its storage starts.
+  Address storage;
+  // The range of the storage that its elements lie in.
+  uint64_t offset;
+  uint64_t bytes;
+  bool is_written;
+};
+
 struct Operator {
   const char *name;
   const Pointer *tensors;
+  // One for each tensor.
+  const Operand *operands;
   size_t tensor_count;
+  OperatorKind kind;
   // Gradients are being recorded, and some argument has a node.
   bool has_graph;
   // No kernel of this thread is running, so torch could call Python here too.
@@ -281,6 +305,9 @@ struct Listener {
   void (*enter)(const Operator *op);
   void (*leave)();
   void (*enter_node)(NodeKey node, bool keeps_graph);
+  // Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
+  Address (*stage)(Operand operand, bool is_part_of_a_write);
+  void (*unstage)(Address copy);
 };
 
 // Returns whether to go on to the nodes that come before this one.
@@ -292,6 +319,8 @@ using ObjectVisitor = void(*)(void *context, void *object);
 struct Seam {
   // Null ends it. Calls must not overlap, and must alternate between a listener and null.
   void (*listen)(const Listener *listener);
+  // From now on products call `stage`. It follows `listen`, and calls must not overlap.
+  void (*stage_operands)();
   bool (*is_in_backward)();
   void (*autograd_position)(AutogradPosition *position);
   Pointer (*storage_of)(Pointer tensor);
@@ -336,6 +365,7 @@ struct AllTypes {
   Seam seam;
   Listener listener;
   Operator op;
+  Operand operand;
   NodeKey node;
 };
 

@@ -5,7 +5,7 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "entry_points.h"
+#include "operator_kinds.h"
 
 namespace torch::autograd {
 // From graph_task.h, which takes seconds to compile.
@@ -20,32 +20,54 @@ inline const Listener* listener = nullptr;
 
 inline bool is_in_backward() noexcept { return torch::autograd::get_current_graph_task_id() != -1; }
 
-inline void add_tensors(const c10::IValue& value, c10::SmallVector<void*, 16>& tensors, bool& has_node) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    const auto* autograd = torch::autograd::impl::get_autograd_meta(value.toTensor());
-    has_node |= autograd != nullptr && autograd->grad_fn_;
-    tensors.push_back(value.unsafeToTensorImpl());
-  } else if (value.isList() && !value.isIntList()) {
-    for (const c10::IValue& item : value.toListRef()) add_tensors(item, tensors, has_node);
-  }
-}
+// How many of the operators that this thread is in may write to a tensor.
+inline thread_local int writes_under_way = 0;
 
-struct Entered : at::ObserverContext {};
+struct Arguments {
+  c10::SmallVector<void*, 16> tensors;
+  c10::SmallVector<Operand, 16> operands;
+  bool has_node = false;
+
+  void add(const c10::IValue& value, bool is_written) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      const auto* autograd = torch::autograd::impl::get_autograd_meta(value.toTensor());
+      has_node |= autograd != nullptr && autograd->grad_fn_;
+      tensors.push_back(value.unsafeToTensorImpl());
+      operands.push_back(to_operand(*value.unsafeToTensorImpl(), is_written));
+    } else if (value.isList() && !value.isIntList()) {
+      for (const c10::IValue& item : value.toListRef()) add(item, is_written);
+    }
+  }
+};
+
+struct Entered : at::ObserverContext {
+  explicit Entered(bool may_write) : may_write(may_write) {}
+  const bool may_write;
+};
 
 inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& call) {
   // Such a range may end on another thread.
   if (call.isAsync()) return nullptr;
-  c10::SmallVector<void*, 16> tensors;
-  bool has_node = false;
-  for (const c10::IValue& input : call.inputs()) add_tensors(input, tensors, has_node);
-  const bool is_above_kernels = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
-  const Operator op{call.name(), tensors.data(), tensors.size(), has_node && c10::GradMode::is_enabled(), is_above_kernels};
+  const Effects effects = effects_of(call);
+  Arguments arguments;
+  size_t index = 0;
+  for (const c10::IValue& input : call.inputs()) arguments.add(input, effects.written >> std::min<size_t>(index++, 63) & 1);
+  const Operator op{call.name(),
+                    arguments.tensors.data(),
+                    arguments.operands.data(),
+                    arguments.tensors.size(),
+                    effects.kind,
+                    arguments.has_node && c10::GradMode::is_enabled(),
+                    !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality)};
   listener->enter(&op);
-  return std::make_unique<Entered>();
+  writes_under_way += effects.may_write();
+  return std::make_unique<Entered>(effects.may_write());
 }
 
 inline void leave_operator(const at::RecordFunction&, at::ObserverContext* entered) {
-  if (entered != nullptr) listener->leave();
+  if (entered == nullptr) return;
+  writes_under_way -= static_cast<Entered*>(entered)->may_write;
+  listener->leave();
 }
 
 inline std::unique_ptr<at::ObserverContext> enter_node(const at::RecordFunction& call) {

@@ -1,11 +1,12 @@
 // The operator seam. It is a shim of its own because autograd's headers compile slowly.
 #include "nodes.h"
-#include "operators.h"
+#include "products.h"
 #include "seals.h"
 
 void elbowroom_seam(elbowroom::Seam* seam) {
   using namespace elbowroom;
   *seam = {.listen = &listen,
+           .stage_operands = &stage_operands,
            .is_in_backward = &is_in_backward,
            .autograd_position = &autograd_position,
            .storage_of = &storage_of,

@@ -15,7 +15,7 @@ mod usage_file;
 
 pub use gpu_presence::{has_gpu, has_nvidia_card};
 pub use host_memory::{commit_limit, fair_share, memory_available, memory_total};
-pub use libraries::{LoadedLibrary, for_each_library};
+pub use libraries::{LoadedLibrary, for_each_library, libraries_loaded};
 pub use nvml::{Gpu, GpuClient, GpuMemory, GpuProcess, Nvml, NvmlError, other_gpu_processes};
 pub use open_files::OpenFiles;
 pub use processes::{Process, python_pids};

@@ -34,6 +34,19 @@ impl LoadedLibrary<'_> {
     }
 }
 
+/// How many libraries have ever been loaded.
+pub fn libraries_loaded() -> u64 {
+    unsafe extern "C" fn first(info: *mut libc::dl_phdr_info, _: usize, count: *mut c_void) -> c_int {
+        // SAFETY: the loader's description is valid, and the other pointer is the count below.
+        unsafe { *count.cast::<u64>() = (*info).dlpi_adds };
+        1
+    }
+    let mut count = 0;
+    // SAFETY: the count outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
+    count
+}
+
 /// No library can be unloaded during a visit, and `visit` must load none.
 pub fn for_each_library(mut visit: impl FnMut(&LoadedLibrary)) {
     type Visit<'a> = &'a mut dyn FnMut(&LoadedLibrary);

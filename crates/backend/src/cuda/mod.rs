@@ -70,7 +70,7 @@ pub struct Cuda {
     host_node: i32,
     peers: Vec<i32>,
     /// By the tier copied to, made on first use.
-    copy_streams: [Handle; 2],
+    copy_streams: [Handle; 3],
     /// A word on the device that nothing reads, made on first use.
     sink: Address,
     reservation: Range<Address>,
@@ -108,7 +108,7 @@ impl Cuda {
             exportable: [attribute(api::ATTRIBUTE_DESCRIPTORS) != 0; 2],
             host_node: attribute(api::ATTRIBUTE_HOST_NUMA_ID).max(0),
             peers: Vec::new(),
-            copy_streams: [0; 2],
+            copy_streams: [0; 3],
             sink: 0,
             reservation: 0..0,
             contexts: HashMap::new(),
@@ -129,6 +129,14 @@ impl Cuda {
         let mut count = 0;
         let devices = call!(self.api, cuDeviceGetCount(&mut count)).map_or(1, |()| count as u64);
         fair_share(memory_available(), devices).min(self.geometry.capacity)
+    }
+
+    fn own_stream(&mut self, index: usize) -> Result<Stream, Fault> {
+        if self.copy_streams[index] == 0 {
+            let _entered = self.enter(self.ordinal)?;
+            call!(self.api, cuStreamCreate(&mut self.copy_streams[index], api::STREAM_NON_BLOCKING))?;
+        }
+        Ok(Stream { handle: self.copy_streams[index], device: self.ordinal, transient: false })
     }
 
     fn enter(&mut self, ordinal: i32) -> Result<Entered, Fault> {
@@ -280,11 +288,11 @@ impl Backend for Cuda {
     }
 
     fn copy_stream(&mut self, to: Tier) -> Result<Stream, Fault> {
-        if self.copy_streams[to as usize] == 0 {
-            let _entered = self.enter(self.ordinal)?;
-            call!(self.api, cuStreamCreate(&mut self.copy_streams[to as usize], api::STREAM_NON_BLOCKING))?;
-        }
-        Ok(Stream { handle: self.copy_streams[to as usize], device: self.ordinal, transient: false })
+        self.own_stream(to as usize)
+    }
+
+    fn staging_stream(&mut self) -> Result<Stream, Fault> {
+        self.own_stream(2)
     }
 
     unsafe fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {

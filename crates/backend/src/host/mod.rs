@@ -182,6 +182,10 @@ impl Backend for Host {
         Ok(Stream::new(u64::MAX))
     }
 
+    fn staging_stream(&mut self) -> Result<Stream, Fault> {
+        self.copy_stream(Tier::Device)
+    }
+
     unsafe fn copy(&mut self, _: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
         self.assert_owns(from, bytes);
         self.assert_owns(to, bytes);

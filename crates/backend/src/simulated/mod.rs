@@ -134,6 +134,10 @@ impl Backend for Simulated {
         Ok(Stream::new(u64::MAX - to as u64))
     }
 
+    fn staging_stream(&mut self) -> Result<Stream, Fault> {
+        Ok(Stream::new(u64::MAX - 2))
+    }
+
     unsafe fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
         let mut device = self.stream_call()?;
         let contents = device.read(stream, from..from + bytes);

@@ -181,6 +181,7 @@ impl Backend for Audited {
         fn add_peer(device: i32) -> ();
         fn prepare_for_fork() -> Result<(), Fault>;
         fn copy_stream(to: Tier) -> Result<Stream, Fault>;
+        fn staging_stream() -> Result<Stream, Fault>;
         fn is_done(event: Event) -> Result<bool, Fault>;
         fn hold(stream: Stream, event: Event) -> Result<(), Fault>;
         fn finish(event: Event) -> Result<(), Fault>;

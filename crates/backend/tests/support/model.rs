@@ -277,7 +277,7 @@ impl Model {
                 self.allocator.set_stock_usage(StockUsage { reserved: self.stock, ..StockUsage::default() });
             }
             Operation::EndPass => _ = self.allocator.end_pass()?,
-            Operation::EndStep(bits) if self.allocator.long_lived().end_step()? => {
+            Operation::EndStep(bits) if self.allocator.end_step()? => {
                 let roles = Roles {
                     hot: self.picked(!bits & bits >> 1),
                     cold: self.picked(bits),

@@ -228,7 +228,7 @@ impl<'a, R: Rig> Worker<'a, R> {
             }
             4..7 => allocator.end_pass().map(drop),
             7..9 => allocator.empty_cache(),
-            9..11 => allocator.long_lived().end_step().and_then(|_| {
+            9..11 => allocator.end_step().and_then(|_| {
                 let roles = Roles { hot: self.some_blocks(), cold: self.some_blocks(), idle: self.some_blocks() };
                 allocator.long_lived().rebalance(&roles, Stopped::Everybody).map(drop)
             }),

@@ -93,6 +93,9 @@ impl SharedManager {
         let scans_first = manager.activations().is_offloading() && !manager.garbage.is_expected();
         let has_stock_memory = manager.stock_usage().reserved > 0 || manager.has_shared();
         let (is_capturing, may_spill) = (manager.is_capturing(), manager.may_spill(0));
+        if !may_spill {
+            manager.release_staging();
+        }
         drop(manager);
         if has_stock_memory {
             handler.trim_stock();

@@ -15,6 +15,7 @@ struct Step {
 #[derive(Clone, Copy)]
 pub struct OverflowMark {
     of_step: u64,
+    overflows: u32,
     has_pass_overflowed: bool,
     total: u64,
     peak: u64,
@@ -26,6 +27,9 @@ pub struct History {
     has_pass_overflowed: bool,
     /// The peak since `take_trial_peak`.
     trial_peak: u64,
+    /// The peak since `take_streaming_peak`, and the requests that overflowed since `take_overflows`.
+    streaming_peak: u64,
+    overflows: u32,
     /// The current step, then the last three.
     steps: [Step; 4],
     /// The bytes off the device at the start of the step, without offloaded activations.
@@ -36,7 +40,7 @@ impl History {
     /// Returns the peak of live bytes since the last call, and adds it to the longer peaks.
     pub fn take_recent_peak(&mut self, allocator: &mut Allocator) -> u64 {
         let peak = allocator.take_recent_peak();
-        for longer in [&mut self.pass_peak, &mut self.steps[0].peak, &mut self.trial_peak] {
+        for longer in [&mut self.pass_peak, &mut self.steps[0].peak, &mut self.trial_peak, &mut self.streaming_peak] {
             *longer = peak.max(*longer);
         }
         peak
@@ -45,6 +49,19 @@ impl History {
     pub fn take_trial_peak(&mut self, allocator: &mut Allocator) -> u64 {
         self.take_recent_peak(allocator);
         std::mem::take(&mut self.trial_peak)
+    }
+
+    pub fn take_streaming_peak(&mut self, allocator: &mut Allocator) -> u64 {
+        self.take_recent_peak(allocator);
+        std::mem::take(&mut self.streaming_peak)
+    }
+
+    pub fn overflows(&self) -> u32 {
+        self.overflows
+    }
+
+    pub fn take_overflows(&mut self) -> u32 {
+        std::mem::take(&mut self.overflows)
     }
 
     /// Returns the pass's peak, and whether it overflowed.
@@ -73,13 +90,14 @@ impl History {
             // What was off the device at the start may have been freed since, as gradients are.
             self.spilled_at_start = self.spilled_at_start.min(spilled.saturating_sub(bytes));
             self.steps[0].overflow = self.steps[0].overflow.max(spilled - self.spilled_at_start).max(1);
-            self.has_pass_overflowed = true;
+            (self.has_pass_overflowed, self.overflows) = (true, self.overflows.saturating_add(1));
         }
     }
 
     pub fn mark(&self, allocator: &Allocator) -> OverflowMark {
         OverflowMark {
             of_step: self.steps[0].overflow,
+            overflows: self.overflows,
             has_pass_overflowed: self.has_pass_overflowed,
             total: allocator.counters().overflow_bytes,
             peak: allocator.counters().spilled.peak,
@@ -89,6 +107,7 @@ impl History {
     pub fn forget_overflow_since(&mut self, mark: OverflowMark, allocator: &mut Allocator) {
         let counters = allocator.counters_mut();
         self.steps[0].overflow = self.steps[0].overflow.min(mark.of_step);
+        self.overflows = self.overflows.min(mark.overflows);
         self.has_pass_overflowed &= mark.has_pass_overflowed;
         (counters.overflow_bytes, counters.spilled.peak) = (mark.total, mark.peak.max(counters.spilled.current));
     }

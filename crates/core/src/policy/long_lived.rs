@@ -51,11 +51,13 @@ pub struct LongLived<'a> {
     pub(crate) residence: &'a mut Residence,
     pub(crate) saved: &'a mut Saved,
     pub(crate) offloading: &'a Switch,
+    /// The policy for weights then decides where long-lived blocks are.
+    pub(crate) is_streaming: bool,
 }
 
 impl LongLived<'_> {
     /// Ends a step. Returns whether `rebalance` has anything to do.
-    pub fn end_step(&mut self) -> Result<bool, Fault> {
+    pub(crate) fn end_step(&mut self) -> Result<bool, Fault> {
         self.history.end_step(self.allocator);
         self.history.count_overflow_from(self.saved.other_spilled(self.allocator));
         self.residence.clear_if_nothing_is_spilled(self.allocator);
@@ -63,7 +65,11 @@ impl LongLived<'_> {
             return Ok(false);
         }
         self.residence.settle_arrivals(self.allocator, |serial| self.saved.may_move(serial));
-        if !self.offloading.is_on() && !self.history.has_overflowed(2) && self.residence.long_lived_bytes() == 0 {
+        if !self.is_streaming
+            && !self.offloading.is_on()
+            && !self.history.has_overflowed(2)
+            && self.residence.long_lived_bytes() == 0
+        {
             self.allocator.release_spill_pages()?;
         }
         self.schedule.steps_to_wait = self.schedule.steps_to_wait.saturating_sub(1);
@@ -71,6 +77,9 @@ impl LongLived<'_> {
             return Ok(false);
         }
         let is_due = self.schedule.steps_to_wait == 0;
+        if self.is_streaming {
+            return Ok(is_due && self.allocator.has_stale_pages());
+        }
         let has_room = self.spare_bytes() >= self.schedule.futile_spare + self.allocator.geometry().granule;
         let may_return = self.residence.has_returning() && (is_due || has_room);
         Ok(may_return || (is_due && (self.history.lasting_overflow() > 0 || self.allocator.has_stale_pages())))
@@ -80,7 +89,8 @@ impl LongLived<'_> {
     pub fn needs_a_stop(&self, roles: &Roles) -> bool {
         let (allocator, is_under_pressure) = (&*self.allocator, self.is_under_pressure());
         let may_send = !roles.idle.is_empty() || (!roles.cold.is_empty() && is_under_pressure);
-        allocator.holds_spill_pages() && (may_send || !allocator.can_return_unseen() || allocator.has_stale_pages())
+        let may_move = !self.is_streaming && (may_send || !allocator.can_return_unseen());
+        allocator.holds_spill_pages() && (may_move || allocator.has_stale_pages())
     }
 
     /// Moves idle and cold blocks off the device, and others back, as far as is safe with those threads stopped.
@@ -94,6 +104,9 @@ impl LongLived<'_> {
         let (returning, before) = (self.residence.returning(), *self.allocator.counters());
         if let Some(permit) = outward.filter(|_| self.allocator.has_stale_pages()) {
             self.relocate(|allocator| allocator.renew_stale_pages(permit))?;
+        }
+        if self.is_streaming {
+            return Ok(false);
         }
         let (hot, cold) = (FxHashSet::from_iter(&roles.hot), FxHashSet::from_iter(&roles.cold));
         self.residence.note_idle(self.allocator.live_among(Some(&roles.idle)));
@@ -150,7 +163,10 @@ impl LongLived<'_> {
 
     /// Whether anything but `park` has put memory off the device.
     pub fn is_under_pressure(&self) -> bool {
-        self.offloading.is_on() || self.history.has_overflowed(3) || self.spilled() > self.residence.parked_bytes()
+        self.is_streaming
+            || self.offloading.is_on()
+            || self.history.has_overflowed(3)
+            || self.spilled() > self.residence.parked_bytes()
     }
 
     /// Whether the last few steps had no use for spill pages.

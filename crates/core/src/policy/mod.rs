@@ -9,3 +9,4 @@ pub mod garbage;
 pub mod history;
 pub mod long_lived;
 pub mod residence;
+pub mod weights;

@@ -92,6 +92,10 @@ impl Residence {
         self.settled.contains(address) || self.parked.contains(address)
     }
 
+    pub fn is_parked(&self, address: Address) -> bool {
+        self.parked.contains(address)
+    }
+
     pub fn long_lived_bytes(&self) -> u64 {
         self.settled.bytes + self.parked.bytes
     }

@@ -52,7 +52,7 @@ pub enum Observer {
     Result(Look),
 }
 
-const SLOTS: usize = 8;
+const SLOTS: usize = 10;
 
 static OBSERVED: [OnceLock<(Function, Observer)>; SLOTS] = [const { OnceLock::new() }; SLOTS];
 
@@ -62,7 +62,7 @@ macro_rules! replacements {
     };
 }
 
-const REPLACEMENTS: [[Function; 2]; SLOTS] = replacements!(0 1 2 3 4 5 6 7);
+const REPLACEMENTS: [[Function; 2]; SLOTS] = replacements!(0 1 2 3 4 5 6 7 8 9);
 
 /// `method` is a built-in function or a bound method. Returns false if it is called in a way unknown here.
 pub fn observe(method: &Bound<'_, PyAny>, observer: Observer) -> bool {

@@ -56,6 +56,12 @@ pub fn holds_the_gil() -> bool {
     unsafe { ffi::Py_IsInitialized() != 0 && PyGILState_Check() != 0 }
 }
 
+/// Whether Python has a state for this thread, with or without the GIL.
+pub fn is_python_thread() -> bool {
+    // SAFETY: it may be called from any thread.
+    unsafe { !ffi::PyGILState_GetThisThreadState().is_null() }
+}
+
 /// False inside an allocation, where Python's interpreter could give up the GIL or run a signal handler.
 pub fn may_run_python() -> bool {
     !IS_LOOKING_INLINE.get()

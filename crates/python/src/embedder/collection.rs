@@ -11,12 +11,13 @@ use std::{
 use elbowroom_capi::{devices, runtime, seam};
 use elbowroom_core::{Device, Shortfall};
 use elbowroom_runtime::CollectionTurn;
-use pyo3::{ffi, prelude::*};
+use pyo3::prelude::*;
 
 use super::users::with_memory_users;
 use crate::{
     cpython::{
         frame_layout,
+        helper_thread::is_python_thread,
         interruption::{call0_until_exit, unless_failed, with_the_gil},
         pending_call::PendingCall,
     },
@@ -37,8 +38,7 @@ thread_local!(static ASKED_AT: Cell<Option<(u64, Site)>> = const { Cell::new(Non
 
 /// As `Embedder::request_collection`.
 pub fn request(round: u64) -> bool {
-    // SAFETY: it may be called from any thread.
-    if unsafe { !ffi::PyGILState_GetThisThreadState().is_null() } {
+    if is_python_thread() {
         ASKED_AT.set(Some((round, current_site())));
     }
     is_main_thread().then(|| ON_MAIN_THREAD.queue()).is_some()

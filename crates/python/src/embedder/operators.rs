@@ -5,21 +5,24 @@ use std::ffi::CStr;
 
 use elbowroom_capi::{
     abi::{Listener, NodeKey, Operator},
-    runtime, seam,
+    current_stream, runtime, seam,
 };
-use elbowroom_core::{Exposure, Manager};
-use elbowroom_runtime::{Need, unless_panic};
+use elbowroom_core::{Address, Exposure, Manager, Operand};
+use elbowroom_runtime::{Need, OperatorCall, unless_panic};
 
-use super::collection;
+use super::{collection, users::with_memory_users};
 use crate::{
-    cpython::helper_thread::holds_the_gil,
+    cpython::{
+        helper_thread::{holds_the_gil, is_python_thread},
+        interruption::{unless_failed, with_the_gil},
+    },
     torch::{offloading, seals, storages::touch},
 };
 
 /// Operators that hand their tensors to a communication library.
 const COLLECTIVES: [&[u8]; 4] = [b"c10d::", b"_c10d_functional", b"symm_mem::", b"record_param_comms"];
 
-pub static LISTENER: Listener = Listener { enter, leave, enter_node };
+pub static LISTENER: Listener = Listener { enter, leave, enter_node, stage, unstage };
 
 /// # Safety
 /// The operator's name and tensors must be valid.
@@ -27,6 +30,8 @@ unsafe extern "C" fn enter(operator: &Operator) {
     // SAFETY: passed on to the caller. The list may be empty, but is never null.
     let (name, tensors) =
         unsafe { (CStr::from_ptr(operator.name), std::slice::from_raw_parts(operator.tensors, operator.tensor_count)) };
+    // SAFETY: as above.
+    let operands = unsafe { std::slice::from_raw_parts(operator.operands, operator.tensor_count) };
     let operators = runtime().operators();
     unless_panic(|| {
         if operators.is_outermost() {
@@ -48,6 +53,10 @@ unsafe extern "C" fn enter(operator: &Operator) {
             // SAFETY: as above.
             unsafe { offloading::note_tensors(tensors) };
         }
+        let call = OperatorCall { kind: operator.kind, operands, has_graph: operator.has_graph };
+        if runtime().note_operator(&call) && is_python_thread() {
+            with_the_gil(|py| unless_failed(py, with_memory_users(py, |users| runtime().place_weights(users))));
+        }
     });
     // Whoever closed the gate needs the GIL back to open it.
     operators.enter(holds_the_gil);
@@ -62,4 +71,12 @@ extern "C" fn enter_node(node: NodeKey, keeps_graph: bool) {
     if runtime().operators().has(Need::Offloading) {
         unless_panic(|| offloading::before_node(node, keeps_graph));
     }
+}
+
+extern "C" fn stage(operand: Operand, is_part_of_a_write: bool) -> Address {
+    unless_panic(|| runtime().stage(operand, is_part_of_a_write, current_stream)).flatten().unwrap_or(0)
+}
+
+extern "C" fn unstage(copy: Address) {
+    unless_panic(|| runtime().unstage(copy));
 }

@@ -7,16 +7,17 @@ use pyo3::prelude::*;
 
 use crate::{
     callbacks::callback,
-    torch::{errors::device_error, exports},
+    torch::{dynamo::without_compiling, errors::device_error, exports},
 };
 
 /// The GIL is kept throughout `call`.
 pub fn with_memory_users<T>(py: Python<'_>, call: impl FnOnce(&MemoryUsers) -> Result<T, DeviceFault>) -> PyResult<T> {
     let backends = callback(py, "backends")?;
     let of = |device_type| backends.call1((device_type,))?.extract::<BTreeSet<String>>().map(Vec::from_iter);
+    let (cpu_communicators, gpu_communicators) = without_compiling(py, || Ok((of("cpu")?, of("cuda")?)))?;
     let users = MemoryUsers {
-        cpu_communicators: of("cpu")?,
-        gpu_communicators: of("cuda")?,
+        cpu_communicators,
+        gpu_communicators,
         are_exports_watched: exports::are_watched(),
         is_launching_elsewhere: &|| exports::is_launching_elsewhere(py),
     };

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use elbowroom_capi::{abi::Pointer, devices, seam};
+use elbowroom_capi::{abi::Pointer, devices, runtime, seam};
 use elbowroom_core::{Address, Exposure};
 use pyo3::{ffi, prelude::*, types::PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -100,6 +100,9 @@ pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyRes
         (bound("TensorBase", "const_data_ptr", tensor)?, Observer::Receiver(note_address)),
         (bound("StorageBase", "data_ptr", &storage)?, Observer::Receiver(note_address)),
         (bound("TensorBase", "numpy", tensor)?, Observer::Receiver(note_export)),
+        (bound("TensorBase", "apply_", tensor)?, Observer::Receiver(note_write)),
+        (bound("TensorBase", "map_", tensor)?, Observer::Receiver(note_write)),
+        (bound("TensorBase", "map2_", tensor)?, Observer::Receiver(note_write)),
         (function("_to_dlpack")?, Observer::Arguments(note_exports)),
         (function("_to_dlpack_versioned")?, Observer::Arguments(note_exports)),
     ];
@@ -139,6 +142,7 @@ fn expose(object: &Bound<'_, PyAny>, exposure: impl FnOnce() -> Exposure) {
         let is_ours = |&storage: &Pointer| storage != 0 && devices().owner_of((seam().address_of)(storage)).is_some();
         let Some(storage) = storage.filter(is_ours) else { return };
         let exposure = exposure();
+        runtime().note_write((seam().address_of)(storage));
         if exposure > Exposure::Private || offloading::is_offloading() {
             touch(storage, |manager, address| match exposure {
                 Exposure::Private => {}
@@ -147,6 +151,11 @@ fn expose(object: &Bound<'_, PyAny>, exposure: impl FnOnce() -> Exposure) {
             });
         }
     }
+}
+
+/// These methods write each element themselves, outside any operator.
+fn note_write(tensor: &Bound<'_, PyAny>) {
+    expose(tensor, || Exposure::Private);
 }
 
 fn note_export(tensor: &Bound<'_, PyAny>) {

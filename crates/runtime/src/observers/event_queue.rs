@@ -100,7 +100,7 @@ impl Levels {
             stock: allocator.stock_usage().live(),
             moved: counters.moved_bytes,
             // Overflow crosses the bus at least twice: when it is written, and when it is read.
-            copied: counters.spill_moved_bytes + 2 * counters.overflow_bytes,
+            copied: counters.spill_moved_bytes + counters.staged_bytes + 2 * counters.overflow_bytes,
             waited: counters.spill_nanos,
             collecting: counters.collection_nanos,
         }

@@ -7,6 +7,7 @@ mod moves;
 mod review;
 mod review_state;
 mod spill_warning;
+mod streaming;
 mod users;
 
 pub use collection::CollectionTurn;
@@ -14,4 +15,5 @@ pub(crate) use collection_state::CollectionState;
 pub use moves::MoveOutcome;
 pub(crate) use review_state::ReviewState;
 pub use spill_warning::SpillContext;
+pub use streaming::OperatorCall;
 pub use users::MemoryUsers;

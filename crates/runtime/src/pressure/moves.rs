@@ -31,6 +31,7 @@ impl Runtime {
     pub fn park(&self, blocks: Option<&[Address]>, users: &MemoryUsers) -> Result<MoveOutcome, DeviceFault> {
         let spill = self.devices.config().spill;
         self.move_on_request(blocks, true, users, |managed, manager, up_to| {
+            manager.release_staging();
             manager.long_lived().park(blocks, managed.spill_limit(spill), up_to)
         })
     }
@@ -47,7 +48,8 @@ impl Runtime {
 
     /// The caller must hold the language's global lock. `None` if some thread cannot be stopped now.
     pub fn stop_threads(&self, is_launching_elsewhere: &dyn Fn() -> bool) -> Option<StoppedThreads<'_>> {
-        (!self.framework.is_in_backward()).then(|| self.stopper.attempt(&self.operators, is_launching_elsewhere))?
+        (!self.framework.is_in_backward())
+            .then(|| self.stopper.attempt(&self.operators, &self.extensions, is_launching_elsewhere))?
     }
 
     /// Calls `call` for each device, with as many threads stopped as `needs_a_stop` calls for and can be. It gets
@@ -104,7 +106,7 @@ impl Runtime {
     }
 
     /// Those that the user asked to have managed.
-    fn managed_devices(&self, users: &MemoryUsers) -> Vec<(&ManagedDevice, Communicators)> {
+    pub(super) fn managed_devices(&self, users: &MemoryUsers) -> Vec<(&ManagedDevice, Communicators)> {
         let config = self.devices.config();
         users.of_each(self.devices.all().filter(|managed| config.manages(managed.device)))
     }

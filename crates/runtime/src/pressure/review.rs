@@ -44,10 +44,13 @@ impl Runtime {
         let mut is_needed = false;
         for managed in self.devices.all() {
             managed.with(|manager| {
-                let ended = manager.long_lived().end_step().map(|needed| is_needed |= needed);
+                let ended = manager.end_step().map(|needed| is_needed |= needed);
                 let releases = has_lingered && manager.long_lived().are_spill_pages_unused();
                 ended.and(if releases { manager.release_spill_pages() } else { Ok(()) })
             })?;
+        }
+        if self.operators.has(Need::Streaming) {
+            self.operators.follow_streaming(&self.devices);
         }
         Ok(is_needed)
     }
@@ -87,7 +90,9 @@ impl Runtime {
     fn run_timer(&self) {
         let has_work = |managed: &ManagedDevice| {
             let manager = managed.lock_unless_poisoned();
-            manager.is_some_and(|mut manager| manager.holds_spill_pages() || manager.garbage().is_borrowing())
+            manager.is_some_and(|mut manager| {
+                manager.holds_spill_pages() || manager.garbage().is_borrowing() || manager.weights().is_streaming()
+            })
         };
         loop {
             let tick = self.review.lock().timer.tick;

@@ -15,6 +15,9 @@ pub struct ReviewState {
     /// Whether the end of a backward pass needs a review.
     pub(super) is_active: AtomicBool,
     pub(super) has_run_backward: AtomicBool,
+    /// Whether the process groups have been looked at since streaming last started, and none writes on its own threads.
+    pub(super) are_groups_checked: AtomicBool,
+    pub(super) are_groups_harmless: AtomicBool,
 }
 
 #[derive(Default)]
@@ -49,8 +52,14 @@ impl Timer {
 
 impl Default for ReviewState {
     fn default() -> Self {
-        let [is_active, has_run_backward] = Default::default();
-        Self { state: RankedMutex::new(Rank::Review, Reviews::default()), is_active, has_run_backward }
+        let [is_active, has_run_backward, are_groups_checked, are_groups_harmless] = Default::default();
+        Self {
+            state: RankedMutex::new(Rank::Review, Reviews::default()),
+            is_active,
+            has_run_backward,
+            are_groups_checked,
+            are_groups_harmless,
+        }
     }
 }
 

@@ -27,7 +27,7 @@ pub(super) struct Communicators {
     /// NCCL registers the buffers of a captured collective.
     pub registers_captures: bool,
     /// MPI and others may keep any buffer registered that they have ever been given.
-    registers_anything: bool,
+    pub registers_anything: bool,
     has_network_card: bool,
 }
 

@@ -1,12 +1,18 @@
-//! Finds threads that are asleep inside one of torch's native extensions.
+//! Torch's native extensions, and what they may do without elbowroom seeing it.
 //!
-//! Only code that links to torch can get a tensor's address without elbowroom seeing it. A thread that sleeps in such
-//! code may hold any tensor, and may wake at any time.
+//! Only code that links to torch can get a tensor's address unseen. A thread that sleeps in such code may hold any
+//! tensor, and may wake at any time.
 
 use std::ops::Range;
 
-use elbowroom_system::{LoadedLibrary, ThreadId, for_each_library, innermost_stack};
+use elbowroom_system::{LoadedLibrary, ThreadId, for_each_library, innermost_stack, libraries_loaded};
 
+use crate::lock_order::{Rank, RankedGuard, RankedMutex};
+
+/// A Python module takes tensors without going through an operator, and so does a model compiled ahead of time.
+const DIRECT_CALLS: [&str; 2] = ["PyInit_", "AOTInductor"];
+/// Triton's driver, without which neither it nor compiled code can launch a kernel.
+const TRITON_DRIVER: &str = "PyInit_cuda_utils";
 /// `pthread_create`, `std::thread`, `at::launch` and c10's thread pool.
 const THREAD_STARTERS: [&str; 4] =
     ["pthread_create", "_ZNSt6thread15_M_start_thread", "_ZN2at6launch", "_ZN3c1010ThreadPool"];
@@ -20,41 +26,79 @@ struct Extension {
     starts_threads: bool,
 }
 
-pub struct Extensions(Vec<Extension>);
+#[derive(Default)]
+pub struct Loaded {
+    /// `libraries_loaded` when the rest was found.
+    count: u64,
+    extensions: Vec<Extension>,
+    may_write_unseen: bool,
+}
+
+pub struct Extensions(RankedMutex<Loaded>);
+
+impl Default for Extensions {
+    fn default() -> Self {
+        Self(RankedMutex::new(Rank::Extensions, Loaded::default()))
+    }
+}
 
 impl Extensions {
-    pub fn loaded() -> Self {
-        let mut found = Vec::new();
-        for_each_library(|library| {
-            if is_extension(library) {
-                found.push(Extension {
-                    code: library.code.clone(),
-                    starts_threads: library.has_symbol(&THREAD_STARTERS),
-                });
-            }
-        });
-        Self(found)
+    /// Held across `fork` too, since asking the loader takes its lock.
+    pub fn lock(&self) -> RankedGuard<'_, Loaded> {
+        self.0.lock()
+    }
+
+    /// Whether any code has been loaded that can write to a tensor outside an operator, and without asking Python for
+    /// its address.
+    pub fn may_write_unseen(&self) -> bool {
+        self.current().may_write_unseen
+    }
+
+    pub fn may_contain_any(&self, threads: &[ThreadId]) -> bool {
+        let loaded = self.current();
+        threads.iter().any(|&thread| loaded.may_contain(thread))
+    }
+
+    fn current(&self) -> RankedGuard<'_, Loaded> {
+        let mut loaded = self.lock();
+        let count = libraries_loaded();
+        if std::mem::replace(&mut loaded.count, count) != count {
+            loaded.extensions.clear();
+            for_each_library(|library| loaded.add(library));
+        }
+        loaded
+    }
+}
+
+impl Loaded {
+    fn add(&mut self, library: &LoadedLibrary) {
+        let path = String::from_utf8_lossy(library.path);
+        if !library.links_to("libtorch") && !library.links_to("libc10") {
+            self.may_write_unseen |= path.contains("cuda_utils") && library.has_symbol(&[TRITON_DRIVER]);
+        } else if !path.contains("/torch/lib/")
+            && !path.contains("/torch/_C.")
+            && !library.has_symbol(&["elbowroom_abi"])
+        {
+            self.may_write_unseen |= library.has_symbol(&DIRECT_CALLS);
+            // Compiled kernels keep no address once they return.
+            let starts_threads = library.has_symbol(&THREAD_STARTERS);
+            self.extensions.extend(
+                (!path.contains("/torchinductor_")).then(|| Extension { code: library.code.clone(), starts_threads }),
+            );
+        }
     }
 
     /// If the thread's stack cannot be read, it is taken to belong to any extension that starts threads.
-    pub fn may_contain(&self, thread: ThreadId) -> bool {
-        if self.0.is_empty() {
+    fn may_contain(&self, thread: ThreadId) -> bool {
+        if self.extensions.is_empty() {
             return false;
         }
         let Some(stack) = innermost_stack(thread, OWN_THREAD_STACK) else {
-            return self.0.iter().any(|extension| extension.starts_threads);
+            return self.extensions.iter().any(|extension| extension.starts_threads);
         };
-        self.0.iter().any(|Extension { code, starts_threads }| {
+        self.extensions.iter().any(|Extension { code, starts_threads }| {
             let words = if *starts_threads { stack.len() } else { BLOCKING_CALL_STACK / 8 };
             stack.iter().take(words).any(|word| code.contains(word))
         })
     }
-}
-
-/// Torch's own libraries, its compiled kernels and our shims are known to keep no address.
-fn is_extension(library: &LoadedLibrary) -> bool {
-    let path = String::from_utf8_lossy(library.path);
-    (library.links_to("libtorch") || library.links_to("libc10"))
-        && !["/torch/lib/", "/torch/_C.", "/torchinductor_"].iter().any(|part| path.contains(part))
-        && !library.has_symbol(&["elbowroom_abi"])
 }

@@ -4,6 +4,7 @@ mod extensions;
 mod operators;
 mod stop;
 
+pub(crate) use extensions::Extensions;
 pub use operators::{Need, Operators};
 pub use stop::StoppedThreads;
 pub(crate) use stop::Stopper;

@@ -28,6 +28,7 @@ pub enum Need {
     /// A collective may be captured.
     Capture = 4,
     Stop = 8,
+    Streaming = 16,
 }
 
 thread_local!(static DEPTH: Cell<u32> = const { Cell::new(0) });
@@ -59,6 +60,16 @@ impl Operators {
     /// Follows the start and the end of a graph capture.
     pub fn follow_captures(&self, devices: &DeviceRegistry) {
         self.set_with(&self.lock_switch(), Need::Capture, devices.is_capturing());
+    }
+
+    /// Follows the start and the end of streaming on any device.
+    pub(crate) fn follow_streaming(&self, devices: &DeviceRegistry) {
+        let switch = self.lock_switch();
+        let is_streaming = devices.all().any(|managed| managed.lock().weights().is_streaming());
+        self.set_with(&switch, Need::Streaming, is_streaming);
+        if is_streaming {
+            self.framework.stage_operands();
+        }
     }
 
     /// Tells the framework again whether to watch, for when it has only now become able to.

@@ -59,6 +59,7 @@ impl Stopper {
     pub fn attempt<'a>(
         &self,
         operators: &'a Operators,
+        extensions: &Extensions,
         is_launching_elsewhere: &dyn Fn() -> bool,
     ) -> Option<StoppedThreads<'a>> {
         let start = Instant::now();
@@ -66,7 +67,8 @@ impl Stopper {
             return None;
         }
         let gate = operators.close_gate();
-        let Some(untrusted) = wait_until_asleep(&gate, start).filter(|threads| !is_any_in_an_extension(threads)) else {
+        let Some(untrusted) = wait_until_asleep(&gate, start).filter(|threads| !extensions.may_contain_any(threads))
+        else {
             self.lock().failed_attempts.note(start, Instant::now());
             return None;
         };
@@ -118,11 +120,4 @@ fn untrusted_if_all_asleep(threads: Vec<ThreadId>) -> Option<Vec<ThreadId>> {
         }
     }
     Some(untrusted)
-}
-
-fn is_any_in_an_extension(threads: &[ThreadId]) -> bool {
-    !threads.is_empty() && {
-        let extensions = Extensions::loaded();
-        threads.iter().any(|&thread| extensions.may_contain(thread))
-    }
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Address, Allocator, Exposure, Fault, MIB, Request, Stream, Tier,
-    policy::{history::History, residence::Residence},
+    policy::{history::History, residence::Residence, weights::Streaming},
 };
 
 /// Smaller tensors cost more in driver calls than they free.
@@ -28,6 +28,7 @@ pub struct Activations<'a> {
     pub(crate) allocator: &'a mut Allocator,
     pub(crate) history: &'a mut History,
     pub(crate) residence: &'a mut Residence,
+    pub(crate) streaming: &'a Streaming,
 }
 
 impl Activations<'_> {
@@ -39,7 +40,8 @@ impl Activations<'_> {
         }
         let serial = self.track(address, stream);
         if self.saved.forecast.is_at_start() {
-            self.saved.room = self.allocator.device_size() + self.saved.other_spilled(self.allocator);
+            self.saved.room = (self.allocator.device_size() + self.saved.other_spilled(self.allocator))
+                .saturating_sub(self.allocator.staging_bytes());
             self.saved.step = PAGES_PER_STEP * self.allocator.page_bytes(Tier::Device, 0);
         }
         let peak = self.history.take_recent_peak(self.allocator);
@@ -173,6 +175,7 @@ impl Activations<'_> {
         let must_stay = stream.transient
             || block.stream != stream
             || self.residence.is_long_lived(address)
+            || self.streaming.is_weight(address)
             || self.allocator.exposure(address) > Exposure::Private;
         let (serial, bytes) = (block.serial, block.requested);
         let is_offloaded = self.allocator.holds_spill_pages() && self.allocator.spilled_at(address) > bytes / 2;

@@ -1,0 +1,84 @@
+// What an operator does with its tensors, from its name and its schema.
+#pragma once
+
+#include <ATen/core/function_schema.h>
+#include <ATen/record_function.h>
+
+#include <string_view>
+
+#include "entry_points.h"
+
+namespace elbowroom {
+
+// They read their operands many times, and return nothing that aliases an operand unless their schema says so.
+constexpr std::string_view kProducts[] = {
+    "mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation", "_int_mm", "_scaled_mm",
+    "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "_weight_int4pack_mm", "_weight_int8pack_mm", "convolution",
+    "convolution_backward", "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention", "_scaled_dot_product_efficient_attention_backward",
+    "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward"};
+// Programs call these, which call the ones above.
+constexpr std::string_view kCallersOfProducts[] = {
+    "linear", "matmul", "einsum", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
+    "conv_transpose3d", "scaled_dot_product_attention"};
+constexpr std::string_view kGathers[] = {"embedding", "embedding_bag", "_embedding_bag", "index_select", "index"};
+
+template <size_t Count>
+bool is_among(std::string_view name, const std::string_view (&names)[Count]) {
+  return name.substr(0, 6) == "aten::" && std::find(names, names + Count, name.substr(6)) != names + Count;
+}
+
+struct Effects {
+  OperatorKind kind;
+  uint64_t written;  // A bit for each argument.
+
+  bool may_write() const { return written != 0 || kind == OperatorKind::Unknown; }
+};
+
+inline Effects effects_in(const c10::FunctionSchema& schema) {
+  Effects effects{OperatorKind::ReadsOnce, 0};
+  for (size_t index = 0; index < schema.arguments().size(); ++index) {
+    const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
+    if (alias != nullptr && alias->isWrite()) effects.written |= uint64_t(1) << std::min<size_t>(index, 63);
+  }
+  const bool is_view = effects.written == 0 && !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr;
+  const std::string& name = schema.name();
+  if (is_view || is_among(name, kGathers)) effects.kind = OperatorKind::ReadsLittle;
+  if (is_among(name, kProducts) || is_among(name, kCallersOfProducts)) effects.kind = OperatorKind::Product;
+  return effects;
+}
+
+inline Effects effects_of(const at::RecordFunction& call) {
+  const std::string_view name = call.name();
+  // A range with a plain name, such as an autograd function's, only contains operators.
+  if (name.substr(0, 6) != "aten::") return {name.find("::") == name.npos ? OperatorKind::ReadsLittle : OperatorKind::Unknown, 0};
+  // By the address of the name inside the schema, which torch keeps for as long as the process lives.
+  struct Known {
+    const char* name;
+    Effects effects;
+  };
+  static thread_local Known known[509];
+  Known& entry = known[reinterpret_cast<uintptr_t>(name.data()) % std::size(known)];
+  if (entry.name == name.data()) return entry.effects;
+  const auto schema = call.operator_schema();
+  if (!schema) return {OperatorKind::Unknown, 0};
+  entry = {name.data(), effects_in(*schema)};
+  return entry.effects;
+}
+
+inline Operand to_operand(const c10::TensorImpl& tensor, bool is_written) {
+  c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  Operand operand{storage ? storage->_mutable_data_ptr_no_checks().get() : nullptr, 0, 0, is_written};
+  if (operand.storage == nullptr || typeid(tensor) != typeid(c10::TensorImpl) || tensor.is_python_dispatch() ||
+      tensor.has_symbolic_sizes_strides() || tensor.numel() == 0) {
+    return operand;
+  }
+  const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  uint64_t elements = 1;
+  for (size_t index = 0; index < sizes.size(); ++index) elements += (sizes[index] - 1) * strides[index];
+  operand.offset = tensor.storage_offset() * tensor.dtype().itemsize();
+  operand.bytes = elements * tensor.dtype().itemsize();
+  return operand;
+}
+
+}  // namespace elbowroom
