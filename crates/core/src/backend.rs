@@ -104,6 +104,16 @@ pub trait Backend: Send {
 
     fn create(&mut self, tier: Tier, bytes: u64) -> Result<Page, Fault>;
 
+    /// Starts making a spill page in the background. Returns false if the backend cannot, or would gain nothing.
+    fn order_spill_page(&mut self, _bytes: u64) -> bool {
+        false
+    }
+
+    /// Waits for the oldest order, and ends it. `None` if its page could not be made.
+    fn collect_spill_page(&mut self) -> Option<Page> {
+        None
+    }
+
     /// The page must be mapped nowhere.
     fn destroy(&mut self, page: Page) -> Result<(), Fault>;
 

@@ -99,6 +99,8 @@ pub struct Counters {
     /// Device pages, and the stock allocator's segments.
     pub segments: Gauge,
     pub spilled: Gauge,
+    /// Spill pages, whether in use, idle or still being made.
+    pub spill_reserved: Gauge,
     /// Bytes of idle pages mapped at a new address.
     pub moved_bytes: u64,
     /// Driver calls that map or unmap.

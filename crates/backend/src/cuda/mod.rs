@@ -30,9 +30,12 @@ macro_rules! call {
 
 // Below `call!`, which they use.
 mod devices;
+mod host_pages;
 mod import;
 mod stalls;
 pub use devices::{CudaDevice, cuda_devices, other_processes, start_cuda};
+use host_pages::HostPages;
+pub use host_pages::PAGE_THREAD;
 pub use import::Import;
 
 /// What the waits in `stalls` remember.
@@ -81,6 +84,7 @@ pub struct Cuda {
     spare_events: HashMap<i32, Vec<Event>>,
     can_record_all: bool,
     stalls: Stalls,
+    host_pages: HostPages,
 }
 
 impl Cuda {
@@ -116,6 +120,7 @@ impl Cuda {
             spare_events: HashMap::new(),
             can_record_all: true,
             stalls: Stalls::default(),
+            host_pages: HostPages::default(),
         };
         let _entered = cuda.enter(ordinal)?;
         let properties = cuda.properties(Tier::Device);
@@ -197,6 +202,7 @@ impl Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
+        self.host_pages.collect_all().into_iter().for_each(|page| _ = self.destroy(page));
         if self.sink != 0 {
             let _ = self.enter(self.ordinal).and_then(|_entered| call!(self.api, cuMemFree_v2(self.sink)));
         }
@@ -246,6 +252,19 @@ impl Backend for Cuda {
             Err(_) if tier == Tier::Spill => self.available(Tier::Device).and(Err(Fault::Exhausted)),
             created => created.map(|()| Page { handle, bytes, tier }),
         }
+    }
+
+    fn order_spill_page(&mut self, bytes: u64) -> bool {
+        self.host_pages.order(self.api, self.contexts[&self.ordinal], self.properties(Tier::Spill), bytes)
+    }
+
+    fn collect_spill_page(&mut self) -> Option<Page> {
+        self.host_pages.collect()
+    }
+
+    fn prepare_for_fork(&mut self) -> Result<(), Fault> {
+        self.host_pages.finish();
+        Ok(())
     }
 
     fn destroy(&mut self, page: Page) -> Result<(), Fault> {

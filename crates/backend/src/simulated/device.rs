@@ -1,7 +1,7 @@
 //! The state of a simulated GPU: pages, mappings, contents, and the order of work on its streams.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, VecDeque},
     ops::Range,
     time::Duration,
 };
@@ -52,8 +52,14 @@ pub struct SimulatedDevice {
     pub fail_as_exhausted: bool,
     pub calls: u64,
     pub copies_giving_way: u64,
-    /// What each call adds to the clock, which nothing else moves.
+    /// What each call adds to the clock.
     pub call_time: Duration,
+    /// What it takes to make one MiB of spill pages.
+    pub spill_time_per_mib: Duration,
+    /// The rest of the clock: waits for spill pages, and what a test adds for its own work.
+    pub other_time: Duration,
+    /// Each ordered spill page, with the time at which it is ready. They are made one after the other.
+    pub(super) ordered: VecDeque<(Option<Page>, Duration)>,
     /// Asking about streams or waiting on them is a breach while this is set.
     pub capturing: bool,
     /// The driver has no call that marks all of the device's work.

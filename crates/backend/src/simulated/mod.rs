@@ -51,6 +51,27 @@ impl Simulated {
         }
     }
 
+    fn new_page(&self, tier: Tier, bytes: u64) -> Result<Page, Fault> {
+        assert!(bytes > 0 && bytes.is_multiple_of(self.geometry.granule));
+        let mut device = self.call()?;
+        let available = &mut device.available[tier as usize];
+        *available = available.checked_sub(bytes).ok_or(Fault::Exhausted)?;
+        let handle = device.fresh_id();
+        device.pages.insert(handle, 0);
+        Ok(Page { handle, bytes, tier })
+    }
+
+    fn spill_page_ready_at(&self, bytes: u64) -> Duration {
+        let (now, device) = (self.now(), self.device());
+        let start = device.ordered.back().map_or(now, |order| order.1.max(now));
+        start + device.spill_time_per_mib * (bytes / MIB) as u32
+    }
+
+    fn wait_until(&self, time: Duration) {
+        let wait = time.saturating_sub(self.now());
+        self.device().other_time += wait;
+    }
+
     fn stream_call(&self) -> Result<MutexGuard<'_, SimulatedDevice>, Fault> {
         assert!(!self.device().capturing, "a stream call during capture");
         self.call()
@@ -64,7 +85,7 @@ impl Backend for Simulated {
 
     fn now(&self) -> Duration {
         let device = self.device();
-        device.call_time * device.calls as u32
+        device.call_time * device.calls as u32 + device.other_time
     }
 
     fn available(&mut self, tier: Tier) -> Result<u64, Fault> {
@@ -77,13 +98,23 @@ impl Backend for Simulated {
     }
 
     fn create(&mut self, tier: Tier, bytes: u64) -> Result<Page, Fault> {
-        assert!(bytes > 0 && bytes.is_multiple_of(self.geometry.granule));
-        let mut device = self.call()?;
-        let available = &mut device.available[tier as usize];
-        *available = available.checked_sub(bytes).ok_or(Fault::Exhausted)?;
-        let handle = device.fresh_id();
-        device.pages.insert(handle, 0);
-        Ok(Page { handle, bytes, tier })
+        let page = self.new_page(tier, bytes)?;
+        if tier == Tier::Spill {
+            self.wait_until(self.spill_page_ready_at(bytes));
+        }
+        Ok(page)
+    }
+
+    fn order_spill_page(&mut self, bytes: u64) -> bool {
+        let order = (self.new_page(Tier::Spill, bytes).ok(), self.spill_page_ready_at(bytes));
+        self.device().ordered.push_back(order);
+        true
+    }
+
+    fn collect_spill_page(&mut self) -> Option<Page> {
+        let (page, ready_at) = self.device().ordered.pop_front().expect("collected without an order");
+        self.wait_until(ready_at);
+        page
     }
 
     fn destroy(&mut self, page: Page) -> Result<(), Fault> {

@@ -121,6 +121,14 @@ impl Backend for Audited {
         })
     }
 
+    fn collect_spill_page(&mut self) -> Option<Page> {
+        self.0.collect_spill_page().inspect(|_| {
+            let mut ledger = self.1.lock().unwrap();
+            ledger.open(PAGES);
+            ledger.spill_pages_made += 1;
+        })
+    }
+
     fn destroy(&mut self, page: Page) -> Result<(), Fault> {
         let destroyed = self.0.destroy(page);
         self.noted(destroyed, |ledger| ledger.held[PAGES] -= 1)
@@ -176,6 +184,7 @@ impl Backend for Audited {
 
     forward! {
         fn available(tier: Tier) -> Result<u64, Fault>;
+        fn order_spill_page(bytes: u64) -> bool;
         fn release_alias(at: Address, alias: &Alias) -> ();
         fn grant(range: Range<Address>) -> Result<(), Fault>;
         fn add_peer(device: i32) -> ();

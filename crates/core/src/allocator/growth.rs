@@ -45,9 +45,11 @@ impl Allocator {
         }
     }
 
-    /// Grows the spill pages to fit `bytes` in one extent, if the limit allows.
+    /// Grows the spill pages to fit `bytes` in one extent, if the limit and the allowance leave room.
     pub(super) fn grow_off_device(&mut self, stream_id: StreamId, bytes: u64) -> Result<(), Fault> {
-        if let Some(site) = self.heap.site_for(stream_id, Tier::Spill, bytes) {
+        if let Some(site) = self.heap.site_for(stream_id, Tier::Spill, bytes)
+            && self.is_within_spill_allowance(site.bytes, bytes)
+        {
             let room = self.room(Tier::Spill, 0)?;
             self.grow(site, (stream_id, Tier::Spill), room)?;
         }
@@ -162,6 +164,9 @@ impl Allocator {
             self.driver.counters.spill_nanos += (self.driver.backend.now() - start).as_nanos() as u64;
             if grown.is_ok() && self.driver.counters.bus_bytes_per_second == 0 && self.captures == 0 {
                 self.measure_the_bus(first_page);
+            }
+            if grown.is_ok() {
+                self.order_spill_pages();
             }
         }
         match grown {

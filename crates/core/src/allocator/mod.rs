@@ -14,6 +14,7 @@ mod pins;
 mod place;
 mod relocate;
 mod shrink;
+mod spill_pages;
 mod staging;
 mod stream_reuse;
 mod transfer;
@@ -37,6 +38,7 @@ use crate::{
         heap::{Heap, pool},
         layout::ExtentId,
         slack::Slack,
+        spill_allowance::SpillAllowance,
         streams::{Pending, StreamId, StreamIds},
         views::{View, Views},
     },
@@ -134,6 +136,7 @@ pub struct Allocator {
     /// The peak of `own_live` since `take_recent_peak`.
     recent_peak: u64,
     slack: Slack,
+    spill_allowance: SpillAllowance,
     /// Graph captures that may be under way, during which the device must not be asked or waited on.
     captures: u32,
     has_captured: bool,
@@ -175,6 +178,7 @@ impl Allocator {
             large_pages_for: None,
             listener: None,
             slack: Slack::default(),
+            spill_allowance: SpillAllowance::default(),
             captures: 0,
             has_captured: false,
         })

@@ -25,6 +25,8 @@ impl Allocator {
         self.limits = Limits { spill: self.driver.held(Tier::Spill) + pages, ..limits };
         let address = self.allocate_overflowing(request);
         self.limits = limits;
+        // Pages that were ordered meanwhile may lie past the limit too.
+        self.driver.destroy_spare(self.driver.held(Tier::Spill).saturating_sub(limits.spill));
         address
     }
 
@@ -57,6 +59,7 @@ impl Allocator {
     fn count_overflow(&mut self, bytes: u64) {
         self.driver.counters.spilled.add(bytes);
         self.driver.counters.overflow_bytes += bytes;
+        self.note_spill_use();
     }
 
     fn place_on_both_tiers(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {

@@ -15,8 +15,7 @@ impl Allocator {
     }
 
     /// Replaces the idle pages with large ones for a device of that size, or with `None` goes back to the usual size.
-    /// Then it makes `spill_bytes` of spill pages.
-    pub(crate) fn resize_pages(&mut self, device_size: Option<u64>, spill_bytes: u64) -> Result<(), Fault> {
+    pub(crate) fn resize_pages(&mut self, device_size: Option<u64>) -> Result<(), Fault> {
         let (start, stream_id, old_page_bytes) = (self.now(), self.busiest_stream(), self.page_bytes(Tier::Device, 0));
         self.large_pages_for = device_size;
         if self.page_bytes(Tier::Device, 0) != old_page_bytes {
@@ -24,7 +23,7 @@ impl Allocator {
             self.grow_anywhere((stream_id, Tier::Device), released)?;
         }
         self.driver.counters.spill_nanos += (self.now() - start).as_nanos() as u64;
-        if spill_bytes > 0 { self.grow_anywhere((stream_id, Tier::Spill), spill_bytes) } else { Ok(()) }
+        Ok(())
     }
 
     /// Replaces the small pages that were in use during `resize_pages`, and are idle now.

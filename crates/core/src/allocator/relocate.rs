@@ -159,6 +159,7 @@ impl Allocator {
         }
         let after = self.spilled_by_blocks();
         self.driver.counters.spilled.shift(before, after);
+        self.note_spill_use();
         self.driver.counters.spill_nanos += (self.driver.backend.now() - start).as_nanos() as u64;
         // Running out of pages only means that less has moved.
         result.or_else(|fault| if fault == Fault::Exhausted { Ok(()) } else { Err(fault) }).and(self.driver.sweep())

@@ -9,6 +9,7 @@ impl Allocator {
     /// Waits for the device, then gives back every page with no live block on it. Does nothing during capture.
     pub(crate) fn empty_cache(&mut self) -> Result<(), Fault> {
         (self.own_peak, self.slack) = (self.own_live, Slack::default());
+        self.spill_allowance.forget_peaks();
         self.shrink(Tier::Device, u64::MAX)?;
         self.shrink(Tier::Spill, u64::MAX).map(drop)
     }

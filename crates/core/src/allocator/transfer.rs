@@ -110,7 +110,7 @@ impl Allocator {
         Some((copy, stream))
     }
 
-    /// Spill pages cost as much to map as to fill, so a block there is stitched only at the limit.
+    /// Spill pages cost as much to map as to fill, so a block there is stitched only at the limit or the allowance.
     pub(super) fn place_off_device(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
         let own = [pool(stream_id, Tier::Spill)];
         if self.heap.layout.best_fit(own[0], bytes).is_none() {
@@ -119,7 +119,7 @@ impl Allocator {
         if self.heap.layout.best_fit(own[0], bytes).is_none() {
             self.grow_off_device(stream_id, bytes)?;
         }
-        self.assemble(Plan::new(bytes), &own, (stream_id, Tier::Spill))
+        self.assemble(Plan::new(bytes), &own, (stream_id, Tier::Spill)).inspect(|_| self.note_spill_use())
     }
 
     fn enqueue_copy(

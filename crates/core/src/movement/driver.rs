@@ -25,11 +25,14 @@ pub struct Driver {
     teardown: VecDeque<Teardown>,
     /// Unmapped spill pages, kept because making one takes ten times as long as filling it.
     spare: Vec<Page>,
+    /// The sizes of the spill pages that the backend is making or has ready, oldest first. They count as spare.
+    ordered: VecDeque<u64>,
 }
 
 impl Driver {
     pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self { backend, counters: Counters::default(), held: [0; 2], teardown: VecDeque::new(), spare: Vec::new() }
+        let (counters, held, teardown, spare, ordered) = Default::default();
+        Self { backend, counters, held, teardown, spare, ordered }
     }
 
     pub fn held(&self, tier: Tier) -> u64 {
@@ -40,18 +43,31 @@ impl Driver {
         if let Some(index) = self.spare.iter().rposition(|page| (page.tier, page.bytes) == (tier, bytes)) {
             return Ok(self.spare.swap_remove(index));
         }
-        // The room that callers count on includes the spare pages.
         if tier == Tier::Spill {
+            while self.ordered.front() == Some(&bytes) {
+                if let Some(page) = self.collect() {
+                    return Ok(page);
+                }
+            }
+            // The room that callers count on includes the spare pages.
             self.destroy_spare(bytes);
             self.sweep()?;
         }
         let page = self.backend.create(tier, bytes)?;
-        self.held[tier as usize] += bytes;
-        if tier == Tier::Device {
-            self.counters.reserved.add(bytes);
-            self.counters.segments.add(1);
-        }
+        self.count(tier, bytes);
         Ok(page)
+    }
+
+    /// Has spill pages made in the background, until `pages` of that size are spare or `room` more bytes are held.
+    pub fn order_spill_pages(&mut self, page_bytes: u64, pages: u64, room: u64) {
+        let missing = (pages * page_bytes).saturating_sub(self.spare_bytes());
+        for _ in 0..missing.min(room) / page_bytes {
+            if !self.backend.order_spill_page(page_bytes) {
+                return;
+            }
+            self.ordered.push_back(page_bytes);
+            self.count(Tier::Spill, page_bytes);
+        }
     }
 
     pub fn map(&mut self, at: Address, page: Page) -> Result<(), Fault> {
@@ -95,15 +111,19 @@ impl Driver {
     }
 
     pub fn spare_bytes(&self) -> u64 {
-        self.spare.iter().map(|page| page.bytes).sum()
+        self.spare.iter().map(|page| page.bytes).chain(self.ordered.iter().copied()).sum()
     }
 
-    /// Destroys spare pages, the smallest first, until `enough` bytes have gone.
+    /// Destroys spare pages, the smallest first and the ordered ones last, until `enough` bytes have gone.
     pub fn destroy_spare(&mut self, mut enough: u64) {
         self.spare.sort_unstable_by_key(|page| std::cmp::Reverse(page.bytes));
         while let Some(page) = self.spare.pop_if(|_| enough > 0) {
             enough = enough.saturating_sub(page.bytes);
             self.destroy(page);
+        }
+        while let Some(&bytes) = self.ordered.front().filter(|_| enough > 0) {
+            enough = enough.saturating_sub(bytes);
+            self.collect().into_iter().for_each(|page| self.destroy(page));
         }
     }
 
@@ -141,7 +161,7 @@ impl Driver {
                 Teardown::Work => self.backend.synchronize()?,
             }
             match self.teardown.pop_front() {
-                Some(Teardown::Page(page)) => self.forget(page),
+                Some(Teardown::Page(page)) => self.forget(page.tier, page.bytes),
                 Some(Teardown::Mapping(..) | Teardown::Remap(..)) => self.counters.mapping_calls += 1,
                 _ => {}
             }
@@ -164,11 +184,33 @@ impl Driver {
         let _ = self.sweep();
     }
 
-    fn forget(&mut self, page: Page) {
-        self.held[page.tier as usize] -= page.bytes;
-        if page.tier == Tier::Device {
-            self.counters.reserved.remove(page.bytes);
+    /// Waits for the oldest ordered page. If it could not be made, it is no longer held.
+    fn collect(&mut self) -> Option<Page> {
+        let bytes = self.ordered.pop_front()?;
+        let page = self.backend.collect_spill_page();
+        if page.is_none() {
+            self.forget(Tier::Spill, bytes);
+        }
+        page
+    }
+
+    fn count(&mut self, tier: Tier, bytes: u64) {
+        self.held[tier as usize] += bytes;
+        if tier == Tier::Device {
+            self.counters.reserved.add(bytes);
+            self.counters.segments.add(1);
+        } else {
+            self.counters.spill_reserved.add(bytes);
+        }
+    }
+
+    fn forget(&mut self, tier: Tier, bytes: u64) {
+        self.held[tier as usize] -= bytes;
+        if tier == Tier::Device {
+            self.counters.reserved.remove(bytes);
             self.counters.segments.remove(1);
+        } else {
+            self.counters.spill_reserved.remove(bytes);
         }
     }
 }

@@ -60,6 +60,12 @@ impl Heap {
         self.layout.pools().filter_map(owner).filter(move |owner| owner.1 == tier).map(|owner| owner.0)
     }
 
+    /// Whether any stream has a whole free page.
+    pub fn has_free_pages(&self, tier: Tier) -> bool {
+        let holes = |stream_id| self.layout.free_extents(pool(stream_id, tier), self.granule);
+        self.streams_with_free(tier).flat_map(holes).any(|id| !self.interior(self.layout[id].range()).is_empty())
+    }
+
     /// Gives `stream_id` the free memory of all others.
     pub fn merge_streams(&mut self, stream_id: StreamId, tier: Tier) {
         let others: Vec<_> = self.streams_with_free(tier).filter(|&other| other != stream_id).collect();

@@ -5,6 +5,7 @@ mod free_index;
 pub mod heap;
 pub mod layout;
 pub mod slack;
+pub mod spill_allowance;
 pub mod stitch;
 pub mod streams;
 mod treaps;

@@ -61,6 +61,7 @@ impl LongLived<'_> {
         self.history.end_step(self.allocator);
         self.history.count_overflow_from(self.saved.other_spilled(self.allocator));
         self.residence.clear_if_nothing_is_spilled(self.allocator);
+        self.allocator.trim_spill_pages()?;
         if self.allocator.is_capturing() || !self.allocator.holds_spill_pages() {
             return Ok(false);
         }
@@ -145,6 +146,7 @@ impl LongLived<'_> {
         let blocks = self.allocator.live_among(blocks);
         blocks.iter().for_each(|&address| self.residence.note_parked(address, self.allocator.spilled_at(address)));
         self.relocate(|allocator| allocator.move_off_device(&blocks, u64::MAX, limit, Permit::stopped(up_to)))?;
+        self.allocator.keep_spill_pages_in_use();
         self.allocator.shrink(Tier::Device, u64::MAX)?;
         self.residence.clear_if_nothing_is_spilled(self.allocator);
         Ok(())

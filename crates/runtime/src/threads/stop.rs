@@ -6,6 +6,7 @@
 //! | The framework's operators and backward nodes, on any thread | The seam's gate |
 //! | A launcher that took a pointer for one call | It is waited for, since the embedder sees its frame |
 //! | A native extension of the framework | Nothing moves while a thread is inside one, even asleep |
+//! | A thread that makes a spill page | Nothing. It touches no tensor |
 //! | Other native code | It is waited for until its thread sleeps |
 //! | Native code that was given an address | Nothing. Such blocks move only if no such thread has run for a while |
 
@@ -15,6 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use elbowroom_backend::PAGE_THREAD;
 use elbowroom_core::{Stopped, Throttle};
 use elbowroom_system::{ThreadId, other_threads, thread_cpu_time, thread_state};
 
@@ -111,6 +113,7 @@ fn untrusted_if_all_asleep(threads: Vec<ThreadId>) -> Option<Vec<ThreadId>> {
     let mut untrusted = Vec::new();
     for thread in threads {
         match thread_state(thread) {
+            Some(state) if state.name == PAGE_THREAD => {}
             Some(state) if state.is_asleep => {
                 untrusted.extend((!TRUSTED.iter().any(|start| state.name.starts_with(start))).then_some(thread));
             }

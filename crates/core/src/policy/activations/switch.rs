@@ -1,15 +1,12 @@
 //! Decides, after each forward and backward pass, whether the next should offload, and prepares the heap for it.
 
 use super::{forecast::is_the_same_peak, offload::Activations};
-use crate::{Allocator, Fault, GIB};
+use crate::{Allocator, Fault};
 
 /// When shapes vary, offloading stays on for this many passes that fit, since the next large one may come at any time.
 const FITTING_PASSES_WITH_VARYING_SHAPES: u32 = 256;
 /// With fixed shapes, the passes that must fit to switch it off the first time, the second, and any later time.
 const FITTING_PASSES_WITH_FIXED_SHAPES: [u32; 3] = [1, 16, 128];
-/// Spill pages made in advance, as a divisor of the device's size, and at most.
-const ADVANCE_DIVISOR: u64 = 4;
-const MOST_IN_ADVANCE: u64 = 8 * GIB;
 
 #[derive(Default)]
 pub struct Switch {
@@ -60,12 +57,11 @@ impl Switch {
     /// Pays at once what would otherwise stall many later steps.
     ///
     /// A full heap stitches its large blocks again whenever shapes change, so it gets large pages while offloading.
-    /// The small pages under the first gradients must wait for a later pass, which puts its gradients elsewhere. The
-    /// next pass also often needs more spill pages, and making one takes ten times as long as filling it.
+    /// The small pages under the first gradients must wait for a later pass, which puts its gradients elsewhere.
     fn prepare_heap(&self, allocator: &mut Allocator, have_shapes_changed: bool) -> Result<(), Fault> {
         if self.is_on != allocator.has_large_pages() && allocator.geometry().aliases && allocator.drain()? {
             let size = self.is_on.then(|| allocator.device_size());
-            allocator.resize_pages(size, size.map_or(0, |size| (size / ADVANCE_DIVISOR).min(MOST_IN_ADVANCE)))
+            allocator.resize_pages(size)
         } else if have_shapes_changed && allocator.has_large_pages() && !allocator.is_capturing() {
             allocator.enlarge_pages()
         } else {
