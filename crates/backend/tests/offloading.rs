@@ -175,3 +175,16 @@ fn a_pass_that_offloads_too_little_collects_only_for_old_garbage() {
     job.step(160 * MIB, 3 * GIB);
     assert_eq!((job.collector.looks.get(), job.collections() - before), (0, 1));
 }
+
+#[test]
+fn offloading_with_varying_shapes_keeps_its_spill_pages_and_stays_within_their_allowance() {
+    let (mut job, mut random) = (Job::new(), fastrand::Rng::with_seed(3));
+    for _ in 0..100 {
+        job.step(random.u64(120..200) * MIB, MIB);
+        job.allocator.lock().end_step().unwrap();
+    }
+    let counters = *job.allocator.lock().counters();
+    let (pinned, off_device) = (counters.spill_reserved, counters.spilled.peak);
+    assert!(pinned.peak <= off_device + off_device / 10 + 512 * MIB, "{pinned:?} for {off_device}");
+    assert!(pinned.added < pinned.peak + GIB, "{pinned:?}");
+}

@@ -96,6 +96,11 @@ pub trait Backend: Send {
         START.elapsed()
     }
 
+    /// The total memory for spill pages, if that may be many times the device's. It decides how much is reserved.
+    fn spill_capacity(&self) -> u64 {
+        0
+    }
+
     /// Bytes that `create` could still give.
     fn available(&mut self, tier: Tier) -> Result<u64, Fault>;
 

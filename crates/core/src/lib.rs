@@ -32,6 +32,7 @@ pub use policy::{
     activations::{Activations, Seal, Storages},
     batch_search::BatchSearch,
     garbage::{CollectionOutcome, Garbage},
+    leak_stop::LeakStop,
     long_lived::{LongLived, Roles},
     weights::{Operand, OperatorKind, SMALLEST_WEIGHT, Weights},
 };

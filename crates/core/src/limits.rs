@@ -50,6 +50,8 @@ pub struct Shortfall {
     pub available: u64,
     /// The limit on spilling, if spilling was tried.
     pub spill_limit: Option<u64>,
+    /// Spilling was refused within its limit, because memory kept growing from step to step.
+    pub is_leak: bool,
 }
 
 impl Shortfall {

@@ -11,6 +11,7 @@ use crate::{
         activations::{Activations, Saved, Switch},
         garbage::{CollectionOutcome, Garbage},
         history::History,
+        leak_stop::{Growth, LeakStop},
         long_lived::{LongLived, Schedule},
         residence::Residence,
         weights::{Streaming, Weights},
@@ -27,13 +28,14 @@ pub struct Manager {
     offloading: Switch,
     schedule: Schedule,
     streaming: Streaming,
+    growth: Growth,
 }
 
 impl Manager {
     pub fn new(backend: Box<dyn Backend>, limits: Limits) -> Result<Self, Fault> {
-        let (history, garbage, residence, saved, offloading, schedule, streaming) = Default::default();
+        let (history, garbage, residence, saved, offloading, schedule, streaming, growth) = Default::default();
         let allocator = Allocator::new(backend, limits)?;
-        Ok(Self { allocator, history, garbage, residence, saved, offloading, schedule, streaming })
+        Ok(Self { allocator, history, garbage, residence, saved, offloading, schedule, streaming, growth })
     }
 
     pub fn activations(&mut self) -> Activations<'_> {
@@ -52,6 +54,10 @@ impl Manager {
             streaming,
             mover: LongLived { schedule, allocator, history, residence, saved, offloading, is_streaming },
         }
+    }
+
+    pub fn leak_stop(&mut self) -> LeakStop<'_> {
+        LeakStop { growth: &mut self.growth, allocator: &mut self.allocator }
     }
 
     pub fn garbage(&mut self) -> &mut Garbage {
@@ -117,6 +123,7 @@ impl Manager {
 
     /// Ends a forward and backward pass. Returns whether the next should report what it saves.
     pub fn end_pass(&mut self) -> Result<bool, Fault> {
+        self.leak_stop().end_pass();
         self.weights().end_pass();
         let Self { saved, allocator, history, residence, streaming, offloading, .. } = self;
         let was_on = offloading.is_on();

@@ -33,10 +33,19 @@ pub fn out_of_memory(
         Bound::Capacity(_) if device == Device::Cpu => ("the machine has no more memory.".into(), None),
         Bound::Capacity(_) => (format!("{available} is free."), None),
     };
-    let spilling = shortfall.spill_limit.map_or(String::new(), |limit| {
-        format!(" There is no room to spill it: {spilled} is spilled, and the spill limit is {}.", Bytes(limit))
-    });
-    remedies.extend(remedy.into_iter().chain(shortfall.spill_limit.map(|_| "a larger --spill")).map(String::from));
+    let spill_limit = shortfall.spill_limit.filter(|_| !shortfall.is_leak);
+    let spilling = match spill_limit {
+        Some(limit) => {
+            format!(" There is no room to spill it: {spilled} is spilled, and the spill limit is {}.", Bytes(limit))
+        }
+        None if shortfall.is_leak => {
+            " Spilling has stopped because memory kept growing from step to step; if that is intended, allow it with \
+             --spill SIZE."
+                .into()
+        }
+        None => String::new(),
+    };
+    remedies.extend(remedy.into_iter().chain(spill_limit.map(|_| "a larger --spill")).map(String::from));
     format!(
         "{opening} Tried to allocate {requested} on {device}; {live}{of_limit} is in live tensors. \
          {reserved} is reserved, and {source}{spilling}\n{text}Try: {}.",
@@ -58,6 +67,7 @@ mod tests {
         bound: Bound::Budget(8 * GIB),
         available: GIB / 4,
         spill_limit: None,
+        is_leak: false,
     };
 
     #[test]

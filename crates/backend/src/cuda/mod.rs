@@ -133,7 +133,7 @@ impl Cuda {
     pub fn auto_spill_limit(&self) -> u64 {
         let mut count = 0;
         let devices = call!(self.api, cuDeviceGetCount(&mut count)).map_or(1, |()| count as u64);
-        fair_share(memory_available(), devices).min(self.geometry.capacity)
+        fair_share(memory_available(), devices)
     }
 
     fn own_stream(&mut self, index: usize) -> Result<Stream, Fault> {
@@ -218,6 +218,10 @@ impl Drop for Cuda {
 impl Backend for Cuda {
     fn geometry(&self) -> Geometry {
         self.geometry
+    }
+
+    fn spill_capacity(&self) -> u64 {
+        memory_total()
     }
 
     fn available(&mut self, tier: Tier) -> Result<u64, Fault> {

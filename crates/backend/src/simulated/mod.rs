@@ -19,6 +19,7 @@ const BUS_BYTES_PER_SECOND: u64 = 52_000_000_000;
 #[derive(Clone)]
 pub struct Simulated {
     geometry: Geometry,
+    spill_capacity: u64,
     start: Address,
     device: Arc<Mutex<SimulatedDevice>>,
 }
@@ -29,7 +30,13 @@ impl Simulated {
         let geometry = Geometry { alignment: 512, granule: 2 * MIB, largest_page: 32 * MIB, capacity, aliases: true };
         let mut device = SimulatedDevice::default();
         device.available = [capacity, u64::MAX / 2];
-        Self { geometry, start: 1 << 40, device: Arc::new(Mutex::new(device)) }
+        Self { geometry, spill_capacity: 0, start: 1 << 40, device: Arc::new(Mutex::new(device)) }
+    }
+
+    /// With only that much host memory, and addresses for all of it.
+    pub fn with_host_memory(self, bytes: u64) -> Self {
+        self.device().available[Tier::Spill as usize] = bytes;
+        Self { spill_capacity: bytes, ..self }
     }
 
     /// For several devices in one process, whose addresses must differ.
@@ -86,6 +93,10 @@ impl Backend for Simulated {
     fn now(&self) -> Duration {
         let device = self.device();
         device.call_time * device.calls as u32 + device.other_time
+    }
+
+    fn spill_capacity(&self) -> u64 {
+        self.spill_capacity
     }
 
     fn available(&mut self, tier: Tier) -> Result<u64, Fault> {

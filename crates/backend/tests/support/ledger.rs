@@ -105,6 +105,10 @@ impl Backend for Audited {
         self.0.geometry()
     }
 
+    fn spill_capacity(&self) -> u64 {
+        self.0.spill_capacity()
+    }
+
     fn now(&self) -> Duration {
         self.0.now()
     }

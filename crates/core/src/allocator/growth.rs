@@ -128,6 +128,7 @@ impl Allocator {
             bound: self.limits.bound().filter(came_first).unwrap_or(Bound::Capacity(self.geometry.capacity)),
             available,
             spill_limit,
+            is_leak: false,
         }))
     }
 

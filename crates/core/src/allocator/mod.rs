@@ -46,6 +46,8 @@ use crate::{
 
 /// Addresses to reserve, as a multiple of the device's size: half for the heap and half for views.
 const ADDRESS_MULTIPLE: u64 = 16;
+/// Spill pages get a quarter of the addresses. On a small device that is raised to fit the host's memory, up to this.
+const MOST_SPILL_CAPACITY: u64 = 512 * GIB;
 /// Keeps every quarter of the addresses aligned for the largest pages.
 const SPAN_STEP: u64 = GIB / 4;
 /// Each pending block holds events, so they are checked at this interval even if memory is plentiful.
@@ -145,7 +147,8 @@ pub struct Allocator {
 impl Allocator {
     pub(crate) fn new(mut backend: Box<dyn Backend>, limits: Limits) -> Result<Self, Fault> {
         let geometry = backend.geometry();
-        let mut span = ADDRESS_MULTIPLE * geometry.capacity.next_power_of_two().max(GIB);
+        let for_spill_pages = 4 * backend.spill_capacity().min(MOST_SPILL_CAPACITY).next_power_of_two();
+        let mut span = for_spill_pages.max(ADDRESS_MULTIPLE * geometry.capacity.next_power_of_two().max(GIB));
         // A limit on address space (ulimit -v, a sanitizer, a 39-bit kernel) may allow only less.
         let start = loop {
             match backend.reserve(span) {

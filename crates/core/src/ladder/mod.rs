@@ -7,7 +7,7 @@
 //! | 3. The stock allocator's cache | `SharedManager::relieve` |
 //! | 4. A garbage collection is scheduled, if one is due | `SharedManager::relieve` |
 //! | 5. Mapped weights and saved activations make way | `Manager::allocate_spilled` |
-//! | 6. Spill pages | `Manager::allocate_spilled` |
+//! | 6. Spill pages. A job that leaks skips steps 5 and 6 | `Manager::allocate_spilled` |
 //! | 7. Spill pages past their limit, if a collection is known to make room | `SharedManager::borrow_against_garbage` |
 //! | 8. Out of memory | |
 //!
@@ -37,6 +37,7 @@ impl Manager {
         if !self.allocator.may_spill(bytes) {
             return Err(self.allocator.shortfall(request.bytes, None));
         }
+        self.leak_stop().check(request.bytes)?;
         if self.allocator.spill_mapped(bytes)
             && let Some(address) = self.allocate_on_device(request)?
         {
@@ -151,7 +152,9 @@ impl SharedManager {
         let manager = &mut *self.lock();
         // Another thread may have collected it meanwhile.
         let now = match manager.allocate(request) {
-            Err(Refusal::Full(now)) => Shortfall { spill_limit: shortfall.spill_limit, ..*now },
+            Err(Refusal::Full(now)) => {
+                Shortfall { spill_limit: shortfall.spill_limit, is_leak: shortfall.is_leak, ..*now }
+            }
             result => return result,
         };
         if garbage < wanted.max(now.missing()) {

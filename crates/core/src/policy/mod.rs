@@ -7,6 +7,7 @@ pub mod activations;
 pub mod batch_search;
 pub mod garbage;
 pub mod history;
+pub mod leak_stop;
 pub mod long_lived;
 pub mod residence;
 pub mod weights;

@@ -37,6 +37,11 @@ impl Config {
         self.tests == 0 && self.manages(device)
     }
 
+    /// Whether a leak fails before the spill limit. A GPU's would otherwise pin much of the RAM.
+    pub(super) fn stops_leaks(&self, device: Device) -> bool {
+        self.spill == Spill::Auto && device != Device::Cpu
+    }
+
     /// A GPU's free and total memory, as a program under the budget should see them.
     pub fn within_budget(&self, free: u64, total: u64, reserved: u64) -> (u64, u64) {
         let budget = self.budget.filter(|_| self.manages_gpus).map_or(u64::MAX, |size| size.of(total));

@@ -144,6 +144,7 @@ fn slot(device: Device) -> usize {
 fn apply(config: &Config, managed: &ManagedDevice) -> Result<(), DeviceFault> {
     managed.with(|manager| {
         let limits = config.limits_for(managed, manager.limits());
+        manager.leak_stop().set_enabled(config.stops_leaks(managed.device));
         manager.set_limits(limits)
     })
 }

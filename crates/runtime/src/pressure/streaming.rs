@@ -25,6 +25,7 @@ impl Runtime {
         };
         if is_outermost {
             let mut manager = main.lock();
+            manager.leak_stop().note_outermost(call.kind, call.operands, call.has_graph);
             let had_started = manager.weights().is_streaming();
             manager.weights().note_outermost(call.kind, call.has_graph);
             let has_started = manager.weights().is_streaming();
