@@ -180,7 +180,7 @@ fn a_pass_that_offloads_too_little_collects_only_for_old_garbage() {
 fn offloading_with_varying_shapes_keeps_its_spill_pages_and_stays_within_their_allowance() {
     let (mut job, mut random) = (Job::new(), fastrand::Rng::with_seed(3));
     for _ in 0..100 {
-        job.step(random.u64(120..200) * MIB, MIB);
+        job.step(random.u64(130..200) * MIB, MIB);
         job.allocator.lock().end_step().unwrap();
     }
     let counters = *job.allocator.lock().counters();

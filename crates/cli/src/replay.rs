@@ -58,7 +58,7 @@ impl Replay {
     pub fn execute(self) -> Result<(), CommandError> {
         let spill = match self.spill.unwrap_or(Spill::Off) {
             Spill::Off => 0,
-            // The budget stands for the card's size.
+            // The RAM of the machine that would run the job is not known.
             Spill::Auto => self.budget.unwrap_or(0),
             Spill::UpTo(size) => absolute(size).map_err(CommandError::bad_input)?,
         };
