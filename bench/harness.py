@@ -41,7 +41,9 @@ class Job:
     def ask(self) -> None:
         self._pipe.send(True)
 
-    def answer(self) -> Any:
+    def answer(self, seconds: float | None = None) -> Any:
+        if not self._pipe.poll(seconds):
+            raise TimeoutError
         item = self._pipe.recv()
         if isinstance(item, Exception):
             raise item
@@ -163,6 +165,8 @@ def build_shims() -> Iterator[None]:
 
 def preload() -> None:
     """Imports what the workloads need once, before any fork. None of it starts CUDA."""
+    # peft and diffusers import torchao if they find it. No workload needs it, and it loads CUDA libraries of its own.
+    sys.modules["torchao"] = None
     import peft  # noqa: F401
     import torch._dynamo
     import torchvision  # noqa: F401

@@ -15,6 +15,7 @@ import notebook
 import reports
 import same_results
 import spilling
+import streaming
 import streams
 import summary_and_tokens
 import torch
@@ -28,6 +29,8 @@ SECTIONS = {
     "budgets": spilling.budgets,
     "peers": spilling.peers,
     "scenarios": spilling.scenarios,
+    "large": streaming.large,
+    "large_peers": streaming.large_peers,
     "holders": diagnostics.holders,
     "origins": diagnostics.origins,
     "recording": diagnostics.recording,
@@ -39,13 +42,15 @@ SECTIONS = {
     "snapshot": reports.snapshot,
     "results": same_results.results,
 }
+WITH_LARGE_MODELS = ("large", "large_peers")
 WITHOUT_A_GPU = ("holders", "notebook", "loading", "tokens", "report", "snapshot")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default: all")
-    parser.add_argument("--only", nargs="+", choices=harness.WORKLOADS, help="these workloads; default: all that fit")
+    workloads = list(harness.WORKLOADS | streaming.CASES)
+    parser.add_argument("--only", nargs="+", choices=workloads, help="these workloads; default: all that fit")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
@@ -63,7 +68,10 @@ def main() -> None:
         print("Too large for this card:", ", ".join(sorted(set(harness.WORKLOADS) - set(names))))
     harness.once(harness.build_shims)
     for section in arguments.sections or SECTIONS:
-        SECTIONS[section](names)
+        if section in WITH_LARGE_MODELS:
+            SECTIONS[section]([name for name in arguments.only or streaming.CASES if name in streaming.CASES])
+        else:
+            SECTIONS[section]([name for name in names if name in harness.WORKLOADS])
 
 
 if __name__ == "__main__":

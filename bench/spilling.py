@@ -41,7 +41,7 @@ def _timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _bandwidth() -> Iterator[float]:
+def bus_speed() -> Iterator[float]:
     """A pinned copy's bytes per second, as the mean of both directions."""
     host, device = (
         torch.empty(GIB // 2, dtype=torch.uint8, pin_memory=True),
@@ -65,7 +65,7 @@ def _runs(name: str, budgets: list[int | None], free: int) -> list[list[Figures]
 
 
 def budgets(names: list[str]) -> None:
-    bandwidth, free = once(_bandwidth), once(card)[1]
+    bandwidth, free = once(bus_speed), once(card)[1]
 
     def rows() -> Iterator[list[Any]]:
         for name in names:
@@ -175,7 +175,7 @@ def _hold_the_card(left: int) -> Iterator[None]:
     del ballast
 
 
-def _park() -> Iterator[list[float]]:
+def parking() -> Iterator[list[float]]:
     """The bytes, the seconds of the first park, and those of a later park and resume."""
     elbowroom.install()
     with torch.device("cuda"):
@@ -218,7 +218,7 @@ def scenarios(_: list[str]) -> None:
             tight = run(steady, 7)
         yield ["Another process fills the card", slowdown(tight, roomy), verdict(tight[-1]["peak_spilled_bytes"] > 0)]
 
-        bandwidth, (size, first, resume, park) = once(_bandwidth), once(_park)
+        bandwidth, (size, first, resume, park) = once(bus_speed), once(parking)
         for name, seconds, note in (("park", park, f"; the first call {first:.2f} s"), ("resume", resume, "")):
             share = size / seconds / bandwidth
             yield [
