@@ -1,204 +1,295 @@
-//! Models that do not fit, on the simulated device. It panics if a copy is read too soon or overwritten too soon.
+//! Models that do not fit, on the simulated device, whose clock shows how well the fetches overlap the work.
 #![cfg(not(feature = "shuttle"))]
 
-use elbowroom_backend::Simulated;
-use elbowroom_core::{
-    Address, Exposure, GIB, Limits, MIB, Manager, NoHandler, Operand, OperatorKind, Request, SharedManager, Stopped,
-    Stream,
-};
+#[path = "support/streamed_job.rs"]
+mod streamed_job;
 
-const MAIN: Stream = Stream::new(0);
-/// The weights of one layer of a language model, in MiB.
-const LAYER: [u64; 7] = [18, 6, 6, 18, 48, 48, 48];
+use elbowroom_core::{Caller, Exposure, GIB, MIB, Stream};
+use streamed_job::{BUS, Job, Step, Tensor, Traffic};
 
-#[derive(Clone, Copy)]
-struct Tensor {
-    address: Address,
-    bytes: u64,
-    value: u64,
+/// A matrix of two-byte numbers, by its inputs and outputs.
+type Shape = (u64, u64);
+
+const WIDTH: u64 = 3072;
+const ATTENTION: [Shape; 4] = [(WIDTH, WIDTH), (WIDTH, 1024), (WIDTH, 1024), (WIDTH, WIDTH)];
+const LAYER: [Shape; 7] =
+    [ATTENTION[0], ATTENTION[1], ATTENTION[2], ATTENTION[3], (WIDTH, 8192), (WIDTH, 8192), (8192, WIDTH)];
+
+struct Model {
+    weights: Vec<Tensor>,
+    /// For each weight, its shape and the share of the rows that go through it.
+    uses: Vec<(Shape, f64)>,
 }
 
-impl Tensor {
-    fn operand(self, is_written: bool) -> Operand {
-        Operand { storage: self.address, offset: 0, bytes: self.bytes, is_written }
+impl Model {
+    fn new(job: &mut Job, uses: Vec<(Shape, f64)>) -> Self {
+        Self { weights: job.model(uses.iter().map(|((inputs, outputs), _)| 2 * inputs * outputs)), uses }
+    }
+
+    fn language(job: &mut Job, layers: usize) -> Self {
+        Self::new(job, LAYER.repeat(layers).into_iter().map(|shape| (shape, 1.0)).collect())
+    }
+
+    /// A diffusion transformer. Its first blocks have more than twice the weights for the same work.
+    fn denoiser(job: &mut Job) -> Self {
+        let (square, up, down) = ((WIDTH, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH));
+        let both = |shapes: &[Shape]| [0.89, 0.11].map(|share| Vec::from_iter(shapes.iter().map(|&it| (it, share))));
+        let double = [vec![((WIDTH, 6 * WIDTH), 0.0); 2], both(&[square; 4]).concat(), both(&[up, down]).concat()];
+        let single = [(WIDTH, 3 * WIDTH), up, square, square, square, (5 * WIDTH, WIDTH)];
+        let single = Vec::from_iter(single.iter().enumerate().map(|(at, &shape)| (shape, at.min(1) as f64)));
+        Self::new(job, [double.concat().repeat(6), single.repeat(12)].concat())
+    }
+
+    fn apply(&self, job: &mut Job, at: usize, rows: u64) {
+        let ((inputs, outputs), share) = self.uses[at];
+        let rows = ((rows as f64 * share) as u64).max(1);
+        let input = job.tensor(2 * rows * inputs);
+        let output = job.multiply(input, self.weights[at], 2 * rows * outputs);
+        let activated = job.map(output, output.bytes);
+        let normalised = job.map(activated, input.bytes);
+        job.free([input, output, activated, normalised]);
+    }
+
+    fn forward(&self, job: &mut Job, rows: u64) {
+        (0..self.weights.len()).for_each(|at| self.apply(job, at, rows));
+    }
+
+    /// A prompt, then more tokens with a cache that each replaces.
+    fn generate(&self, job: &mut Job, rows: u64, tokens: u64) {
+        let mut cache = Vec::new();
+        for at in 0..self.weights.len() {
+            self.apply(job, at, rows);
+            cache.extend((at % 7 == 2).then(|| job.tensor(2 * rows * 4096)));
+        }
+        for at in (1..tokens).flat_map(|_| 0..self.weights.len()) {
+            self.apply(job, at, 16);
+            if at % 7 == 2 {
+                let longer = job.map(cache[at / 7], cache[at / 7].bytes + MIB / 8);
+                job.free([std::mem::replace(&mut cache[at / 7], longer)]);
+            }
+        }
+        job.free(cache);
+    }
+
+    fn bytes(&self) -> u64 {
+        self.weights.iter().map(|weight| weight.bytes).sum()
     }
 }
 
-/// In MiB.
-#[derive(Debug, Default, PartialEq)]
-struct Traffic {
-    /// Read by a product from spill pages.
-    read_in_place: u64,
-    /// Fetched only when a product needed it, and in all.
-    waited_for: u64,
-    fetched: u64,
-    moved: u64,
-    overflowed: u64,
+fn steps(job: &mut Job, count: usize, mut work: impl FnMut(&mut Job)) -> Vec<Step> {
+    (0..count).map(|_| job.step(&mut work)).collect()
 }
 
-struct Job {
-    backend: Simulated,
-    manager: SharedManager,
-    stream: Stream,
-    sees_writes: bool,
-    traffic: Traffic,
-    made: u64,
+/// From the third step on, nothing moves or overflows, and no product ever reads over the bus.
+fn worst_slowdown(steps: &[Step]) -> f64 {
+    assert!(steps.iter().all(|step| step.traffic.unstaged == 0));
+    assert!(
+        steps[2..].iter().all(|step| step.traffic == Traffic { fetched: step.traffic.fetched, ..Traffic::default() })
+    );
+    steps[2..].iter().map(Step::slowdown).fold(0.0, f64::max)
 }
 
-impl Job {
-    /// On a card of that size, with no budget.
-    fn new(capacity: u64) -> Self {
-        let backend = Simulated::new(capacity);
-        let manager = Manager::new(Box::new(backend.clone()), Limits { spill: 64 * GIB, ..Limits::default() }).unwrap();
-        let traffic = Traffic::default();
-        Self { backend, manager: SharedManager::new(manager), stream: MAIN, sees_writes: true, traffic, made: 0 }
-    }
+fn floor(job: &Job, step: &Step, budget: u64, crossings: f64) -> f64 {
+    let excess = job.manager.lock().counters().all().live.peak - budget;
+    (crossings * excess as f64 / BUS / step.seconds_with_room).max(1.0)
+}
 
-    fn tensor(&mut self, bytes: u64) -> Tensor {
-        self.made += 1;
-        let address = self.manager.allocate(Request::new(bytes, self.stream), &NoHandler).unwrap();
-        self.backend.device().write(self.stream, address..address + bytes, self.made);
-        Tensor { address, bytes, value: self.made }
-    }
+#[test]
+fn a_model_three_times_the_card_is_fetched_once_a_pass() {
+    let mut job = Job::on_card(8 * GIB);
+    let model = Model::language(&mut job, 128);
+    let steps = steps(&mut job, 4, |job| model.forward(job, 8192));
+    assert!(worst_slowdown(&steps) < 1.05 * floor(&job, &steps[3], 7 * GIB + GIB / 2, 1.0));
+    let counters = *job.manager.lock().counters();
+    assert!(counters.spill_reserved.current <= counters.spilled.current * 11 / 10 + 512 * MIB);
+}
 
-    fn model(&mut self, layers: usize) -> Vec<Tensor> {
-        LAYER.repeat(layers).into_iter().map(|mib| self.tensor(mib * MIB)).collect()
-    }
-
-    fn free(&self, tensor: Tensor) {
-        self.manager.lock().free(tensor.address).unwrap();
-    }
-
-    fn write(&mut self, tensor: &mut Tensor) {
-        self.made += 1;
-        tensor.value = self.made;
-        self.manager.lock().weights().note_operand(OperatorKind::ReadsOnce, tensor.operand(true));
-        self.backend.device().write(self.stream, tensor.address..tensor.address + tensor.bytes, tensor.value);
-    }
-
-    fn multiply(&mut self, input: Tensor, weight: Tensor) -> Tensor {
-        let mut manager = self.manager.lock();
-        manager.weights().note_outermost(OperatorKind::Product, false);
-        [input, weight]
-            .iter()
-            .for_each(|each| manager.weights().note_operand(OperatorKind::Product, each.operand(false)));
-        if manager.weights().wants_placement() {
-            manager.weights().place(Some(Stopped::Framework)).unwrap();
-        }
-        let before = manager.counters().staged_bytes;
-        let copies = [input, weight]
-            .map(|each| manager.weights().stage(each.operand(false), self.stream, self.sees_writes).unwrap());
-        self.traffic.waited_for += (manager.counters().staged_bytes - before) / MIB;
-        for (each, copy) in [input, weight].into_iter().zip(copies) {
-            let address = copy.unwrap_or(each.address);
-            assert!(
-                self.backend.device().holds(self.stream, address..address + each.bytes, each.value),
-                "a stale copy"
-            );
-            self.traffic.read_in_place += if copy.is_none() { manager.placement(Some(&[address]))[1] / MIB } else { 0 };
-        }
-        drop(manager);
-        let output = self.tensor(input.bytes);
-        copies
-            .into_iter()
-            .flatten()
-            .for_each(|copy| self.manager.lock().weights().unstage(copy, self.sees_writes).unwrap());
-        output
-    }
-
-    /// Each activation has 64 MiB, and the last `kept` of them stay alive.
-    fn pass(&mut self, model: &[Tensor], kept: usize) -> Traffic {
-        let before = *self.manager.lock().counters();
-        let mut activations = vec![self.tensor(64 * MIB)];
-        for &weight in model {
-            activations.push(self.multiply(activations[activations.len() - 1], weight));
-            activations.drain(..activations.len().saturating_sub(kept)).for_each(|tensor| self.free(tensor));
-        }
-        activations.into_iter().for_each(|tensor| self.free(tensor));
-        let mut manager = self.manager.lock();
-        manager.end_step().unwrap();
-        manager.validate();
-        let after = manager.counters();
-        Traffic {
-            fetched: (after.staged_bytes - before.staged_bytes) / MIB,
-            moved: (after.spill_moved_bytes - before.spill_moved_bytes) / MIB,
-            overflowed: (after.overflow_bytes - before.overflow_bytes) / MIB,
-            ..std::mem::take(&mut self.traffic)
-        }
-    }
-
-    fn settled_pass(&mut self, model: &[Tensor], kept: usize) -> Traffic {
-        (0..12).map(|_| self.pass(model, kept)).inspect(|traffic| println!("{traffic:?}")).last().unwrap()
-    }
-
-    fn spilled(&self, tensors: &[Tensor]) -> u64 {
-        self.manager.lock().placement(Some(&Vec::from_iter(tensors.iter().map(|tensor| tensor.address))))[1] / MIB
+#[test]
+fn fetches_hide_behind_uneven_work() {
+    for budget in [4800 * MIB, 3600 * MIB, 2400 * MIB] {
+        let mut job = Job::under_budget(budget);
+        let model = Model::denoiser(&mut job);
+        let steps = steps(&mut job, 6, |job| model.forward(job, 12_000));
+        assert!(worst_slowdown(&steps) < 1.12 * floor(&job, &steps[5], budget, 1.0));
+        assert!(steps[0].seconds < steps[0].seconds_with_room + 2.0 * steps[5].seconds);
     }
 }
 
 #[test]
-fn a_model_three_times_the_card_is_fetched_ahead_once_a_pass() {
-    let mut job = Job::new(8 * GIB);
-    let model = job.model(128);
-    assert_eq!(job.pass(&model, 4).read_in_place, 0);
-    let Traffic { fetched, .. } = job.settled_pass(&model, 4);
-    assert_eq!(job.pass(&model, 4), Traffic { fetched, ..Traffic::default() });
-    assert!(fetched == job.spilled(&model) && fetched < (17 << 10) + 256, "{fetched} MiB");
+fn of_two_models_that_take_turns_the_one_that_is_used_less_is_streamed() {
+    let mut job = Job::under_budget(8600 * MIB);
+    let (encoder, denoiser) = (Model::language(&mut job, 24), Model::denoiser(&mut job));
+    let steps = steps(&mut job, 5, |job| {
+        encoder.forward(job, 512);
+        (0..8).for_each(|_| denoiser.forward(job, 6000));
+    });
+    assert!(worst_slowdown(&steps) < 1.2 && job.spilled(&denoiser.weights) < 64);
 }
 
 #[test]
-fn the_spilled_weights_are_spread_evenly_and_activations_come_first() {
-    let mut job = Job::new(4 * GIB);
-    let model = job.model(28);
-    let Traffic { fetched, .. } = job.settled_pass(&model, 12);
-    assert_eq!(job.pass(&model, 12), Traffic { fetched, ..Traffic::default() });
-    let in_each_quarter = Vec::from_iter(model.chunks(7 * 7).map(|quarter| job.spilled(quarter)));
-    assert!(in_each_quarter.iter().all(|&mib| mib.abs_diff(fetched / 4) <= 256), "{in_each_quarter:?}");
+fn decoding_keeps_the_bus_busy() {
+    let mut job = Job::under_budget(3600 * MIB);
+    let model = Model::language(&mut job, 28);
+    let steps = steps(&mut job, 4, |job| model.generate(job, 1024, 8));
+    assert!(worst_slowdown(&steps) < 1.2 * floor(&job, &steps[3], 3600 * MIB, 8.0));
+}
+
+#[test]
+fn short_prompts_use_the_room_that_long_ones_needed() {
+    let mut job = Job::under_budget(3000 * MIB);
+    let model = Model::language(&mut job, 10);
+    job.step(|job| model.generate(job, 20_000, 6));
+    assert!(job.spilled(&model.weights) > 1200);
+    let short = steps(&mut job, 2, |job| model.generate(job, 2000, 6));
+    assert!(short[0].traffic.fetched < 2 * model.bytes() / MIB && short[1].traffic == Traffic::default());
+    let long = job.step(|job| model.generate(job, 20_000, 6)).traffic;
+    assert!(long.overflowed == 0 && long.unstaged == 0 && long.fetched < 4 * job.spilled(&model.weights), "{long:?}");
+}
+
+#[test]
+fn experts_that_cannot_be_predicted_are_soon_not_fetched_ahead() {
+    let (mut job, mut random) = (Job::under_budget(2 * GIB), fastrand::Rng::with_seed(1));
+    let layer = [&ATTENTION[..], &[(WIDTH, 4096); 16]].concat();
+    let model = Model::new(&mut job, layer.repeat(8).into_iter().map(|shape| (shape, 1.0)).collect());
+    let mut needed = 0;
+    let steps = steps(&mut job, 6, |job| {
+        needed = 0;
+        for first in (0..32).flat_map(|_| 0..8).map(|at| at * layer.len()) {
+            for at in [0, 1, 2, 3, random.usize(4..12), random.usize(12..20)] {
+                needed += job.spilled(&model.weights[first + at..][..1]);
+                model.apply(job, first + at, 1);
+            }
+        }
+    });
+    assert!(steps[5].traffic.fetched < needed * 11 / 10, "{needed}");
 }
 
 #[test]
 fn an_idle_model_makes_way_and_streaming_ends_when_it_is_deleted() {
-    let mut job = Job::new(4 * GIB);
-    let (idle, busy) = (job.model(14), job.model(14));
-    assert_eq!((job.settled_pass(&busy, 4).fetched, job.spilled(&busy)), (0, 0));
-    (0..4).for_each(|_| _ = job.settled_pass(&idle, 4));
-    assert_eq!((job.pass(&idle, 4).fetched, job.spilled(&idle)), (0, 0));
-    busy.into_iter().for_each(|weight| job.free(weight));
-    job.pass(&idle, 4);
+    let mut job = Job::on_card(4 * GIB);
+    let models = [(); 2].map(|()| Model::language(&mut job, 14));
+    for model in [1, 0, 1, 0].map(|at| &models[at]) {
+        let last = steps(&mut job, 16, |job| model.forward(job, 4096)).pop().unwrap();
+        assert!(last.traffic.fetched <= 32 && job.spilled(&model.weights) <= 32);
+    }
+    job.free(models[1].weights.clone());
+    job.step(|job| models[0].forward(job, 4096));
     assert!(!job.manager.lock().weights().is_streaming());
+}
+
+/// Saves `saved` bytes for each weight in the forward pass, and calls `each` for each weight in the backward pass.
+fn train(job: &mut Job, model: &Model, saved: u64, mut each: impl FnMut(&mut Job, usize)) {
+    job.has_graph = true;
+    let forward = (0..model.weights.len()).map(|at| (model.apply(job, at, 4096), job.tensor(saved)).1);
+    let activations = Vec::from_iter(forward);
+    let logits = job.tensor(600 * MIB);
+    let scores = job.map(logits, logits.bytes);
+    (job.has_graph, job.is_in_backward) = (false, true);
+    job.free([logits, scores]);
+    for (at, activation) in activations.into_iter().enumerate().rev() {
+        each(job, at);
+        job.free([activation]);
+    }
+    job.end_backward();
+}
+
+#[test]
+fn frozen_weights_stream_through_both_passes() {
+    // The weights alone fit the larger budget.
+    for budget in [4600 * MIB, 6000 * MIB] {
+        let mut job = Job::under_budget(budget);
+        let model = Model::language(&mut job, 28);
+        let steps = steps(&mut job, 5, |job| {
+            train(job, &model, 4 * MIB, |job, at| {
+                // Checkpointing runs each layer again first.
+                (at - at % 7..=at).filter(|_| at % 7 == 6).for_each(|again| model.apply(job, again, 4096));
+                model.apply(job, at, 4096);
+            });
+        });
+        assert!(worst_slowdown(&steps) < 1.15 && !job.manager.lock().last_pass_did_not_fit());
+    }
+}
+
+#[test]
+fn optimizer_state_leaves_before_the_parameters_and_no_more_than_is_needed() {
+    let mut job = Job::under_budget(4200 * MIB);
+    let (mut model, mut state) = (Model::language(&mut job, 6), Vec::new());
+    job.models.parameters_in_use = job.models.blocks.clone();
+    let steps = steps(&mut job, 6, |job| {
+        let mut gradients = Vec::new();
+        train(job, &model, 32 * MIB, |job, at| {
+            (0..2).for_each(|_| model.apply(job, at, 4096));
+            gradients.insert(0, job.tensor(model.weights[at].bytes));
+        });
+        if state.is_empty() {
+            state = job.model(model.weights.iter().flat_map(|weight| [weight.bytes; 2]));
+        }
+        for ((weight, gradient), moments) in model.weights.iter_mut().zip(&mut gradients).zip(state.chunks_mut(2)) {
+            job.update(&mut Vec::from_iter([weight, gradient].into_iter().chain(moments)));
+        }
+        job.free(gradients);
+    });
+    assert!(worst_slowdown(&steps) < 1.1 * (1.0 + floor(&job, &steps[5], 4200 * MIB, 1.0)));
+    let excess = job.manager.lock().counters().all().live.peak / MIB - 4200;
+    assert!(job.spilled(&model.weights) == 0 && job.spilled(&state) < excess + 128, "{}", job.spilled(&state));
+}
+
+#[test]
+fn training_whose_activations_fill_the_device_offloads_instead() {
+    let mut job = Job::under_budget(3 * GIB);
+    let model = Model::language(&mut job, 4);
+    steps(&mut job, 3, |job| train(job, &model, 64 * MIB, |_, _| {}));
+    let mut manager = job.manager.lock();
+    assert!(!manager.weights().is_streaming() && manager.last_pass_did_not_fit());
 }
 
 #[test]
 fn no_copy_outlives_a_write_or_is_made_ahead_of_one_that_cannot_be_seen() {
-    let (mut job, mut random) = (Job::new(GIB), fastrand::Rng::with_seed(1));
-    let mut model = job.model(8);
-    job.settled_pass(&model, 2);
-    let (input, exported) = (job.tensor(MIB), model.len() - 1);
-    job.manager.lock().expose(model[exported].address, Exposure::Exported);
-    for turn in 0..3000 {
+    let (mut job, mut random) = (Job::on_card(GIB), fastrand::Rng::with_seed(1));
+    let model = Model::language(&mut job, 8);
+    // These leave room in which the smaller products below keep copies.
+    steps(&mut job, 3, |job| model.forward(job, 8192));
+    let (mut weights, input) = (model.weights, job.tensor(MIB));
+    let exported = (0..weights.len()).rfind(|&at| job.spilled(&weights[at..=at]) > 0).unwrap();
+    job.manager.lock().expose(weights[exported].address, Exposure::Exported);
+    let mut side_write = None;
+    for turn in 0..4000 {
         // Just the weights that are next, and so have been fetched ahead.
-        let (at, soon) = (turn % model.len(), (turn + random.usize(..4)) % model.len());
-        job.sees_writes = turn < 2000;
-        match random.u8(..16) {
-            0 | 1 if job.sees_writes && soon != exported => job.write(&mut model[soon]),
-            0 | 1 => {
-                model[soon].value += 1 << 32;
-                let Tensor { address, bytes, value } = model[soon];
-                // The copies that were made while writes were still seen have ended by now.
-                job.manager.lock().drain().unwrap();
-                job.backend.device().write(job.stream, address..address + bytes, value);
+        let (at, soon) = (turn % weights.len(), (turn + random.usize(..4)) % weights.len());
+        job.sees_writes = turn < 3000;
+        match random.u8(..32) {
+            _ if side_write.is_some() => {}
+            0..4 if job.sees_writes && soon != exported => job.update(&mut [&mut weights[soon]]),
+            0..4 => {
+                weights[soon].value += 1 << 32;
+                let Tensor { address, bytes, value } = weights[soon];
+                job.backend.device().write(job.caller.stream, address..address + bytes, value);
             }
-            2 => {
-                let earlier = std::mem::replace(&mut job.stream, Stream::new(random.u64(..2)));
-                job.backend.device().order_after(job.stream, earlier);
+            4 | 5 if soon != exported => {
+                // The program waits for it only when it needs that weight.
+                let own = std::mem::replace(&mut job.caller, Caller { thread: 0, stream: Stream::new(9) });
+                job.backend.device().order_after(job.caller.stream, own.stream);
+                job.update(&mut [&mut weights[soon]]);
+                (job.caller, side_write) = (own, Some(soon));
             }
-            3 => job.manager.lock().empty_cache().unwrap(),
+            6 => {
+                let earlier = std::mem::replace(&mut job.caller.stream, Stream::new(random.u64(..2)));
+                job.backend.device().order_after(job.caller.stream, earlier);
+            }
+            7 if random.u8(..16) == 0 => job.manager.lock().empty_cache().unwrap(),
+            8 => {
+                let large = job.tensor(random.u64(1..300) * MIB);
+                job.free([large]);
+            }
             _ => {}
         }
-        let output = job.multiply(input, model[at]);
-        job.free(output);
+        if side_write.take_if(|written| *written == at).is_some() {
+            job.backend.device().order_after(job.caller.stream, Stream::new(9));
+        }
+        let output = job.multiply(input, weights[at], MIB);
+        job.free([output]);
     }
-    model.into_iter().chain([input]).for_each(|tensor| job.free(tensor));
+    job.free(weights.into_iter().chain([input]));
     job.manager.lock().empty_cache().unwrap();
     assert_eq!(job.backend.device().resources(), [0, 0, 0]);
 }

@@ -244,6 +244,8 @@ pub struct Operator {
     /// One for each tensor.
     pub operands: *const Operand,
     pub tensor_count: usize,
+    /// About how large a product's output will be.
+    pub output_bytes: u64,
     pub kind: OperatorKind,
     /// Gradients are being recorded, and some argument has a node.
     pub has_graph: bool,
@@ -257,8 +259,8 @@ pub struct Listener {
     pub leave: extern "C" fn(),
     pub enter_node: extern "C" fn(node: NodeKey, keeps_graph: bool),
     /// Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
-    pub stage: extern "C" fn(operand: Operand, is_part_of_a_write: bool) -> Address,
-    pub unstage: extern "C" fn(copy: Address),
+    pub stage: extern "C" fn(operand: Operand, is_once: bool, is_being_written: bool) -> Address,
+    pub unstage: extern "C" fn(copy: Address, is_inside_a_write: bool),
 }
 
 /// Returns whether to go on to the nodes that come before this one.

@@ -117,6 +117,9 @@ pub struct Counters {
     pub streamed_bytes: u64,
     /// Bytes off the device that were copied for operators to read.
     pub staged_bytes: u64,
+    /// Bytes of streamed weights that operators read where they are: once each, and many times for want of a copy.
+    pub read_in_place_bytes: u64,
+    pub unstaged_bytes: u64,
     /// Bytes allocated on spill pages for want of room, which kernels then reach over the bus.
     pub overflow_bytes: u64,
     /// The speed of the bus, measured when the first spill page is made.
@@ -142,7 +145,8 @@ impl Counters {
     /// Waits as measured, and bus traffic as if none of it overlapped other work. Overflow counts as written and read once.
     pub fn time_lost(&self) -> Duration {
         Duration::from_nanos(self.collection_nanos + self.spill_nanos)
-            + self.bus_time(self.streamed_bytes + self.staged_bytes + 2 * self.overflow_bytes)
+            + self
+                .bus_time(self.streamed_bytes + self.staged_bytes + self.read_in_place_bytes + 2 * self.overflow_bytes)
     }
 
     /// The peaks of the whole run, which `reset_peaks` leaves alone.

@@ -34,7 +34,9 @@ pub use policy::{
     garbage::{CollectionOutcome, Garbage},
     leak_stop::LeakStop,
     long_lived::{LongLived, Roles},
-    weights::{Operand, OperatorKind, SMALLEST_WEIGHT, Weights},
+    weights::{
+        Caller, Models, Operand, OperatorCall, OperatorKind, Read, SMALLEST_WEIGHT, Staged, StreamingFigures, Weights,
+    },
 };
 pub use shared::{ManagerGuard, Poisoned, SharedManager};
 pub use size::{Budget, Bytes, GIB, MIB, Size, SizeError};

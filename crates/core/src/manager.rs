@@ -68,7 +68,7 @@ impl Manager {
     #[inline]
     pub fn free(&mut self, address: Address) -> Option<u64> {
         if self.residence.is_in_use() || !self.saved.is_empty() || self.streaming.is_active() {
-            self.forget(address);
+            return self.forget_and_free(address);
         }
         self.allocator.free(address)
     }
@@ -108,9 +108,15 @@ impl Manager {
 
     /// Gives back the memory that holds copies of spilled operands, unless one is being read or a graph captured.
     pub fn release_staging(&mut self) {
-        if !self.is_capturing() {
-            self.streaming.close_ring(&mut self.allocator);
+        self.weights().release_copies();
+    }
+
+    /// Changes the limits, and gives back the memory that they leave no room for.
+    pub fn set_limits(&mut self, limits: Limits) -> Result<(), Fault> {
+        if limits.bound() != self.limits().bound() {
+            self.release_staging();
         }
+        self.allocator.set_limits(limits)
     }
 
     /// Ends a step. Returns whether `LongLived::rebalance` has anything to do.
@@ -124,7 +130,9 @@ impl Manager {
     /// Ends a forward and backward pass. Returns whether the next should report what it saves.
     pub fn end_pass(&mut self) -> Result<bool, Fault> {
         self.leak_stop().end_pass();
-        self.weights().end_pass();
+        if self.weights().end_pass() {
+            self.history.excuse_pass();
+        }
         let Self { saved, allocator, history, residence, streaming, offloading, .. } = self;
         let was_on = offloading.is_on();
         let ended = offloading.end_pass(Activations { saved, allocator, history, residence, streaming });
@@ -171,10 +179,12 @@ impl Manager {
     }
 
     #[cold]
-    fn forget(&mut self, address: Address) {
+    fn forget_and_free(&mut self, address: Address) -> Option<u64> {
         self.allocator.live_block(address).into_iter().for_each(|block| self.saved.forget(block.serial));
         self.residence.forget(address);
-        self.streaming.forget(address);
+        let bytes = self.allocator.free(address);
+        self.weights().forget(address);
+        bytes
     }
 }
 

@@ -23,7 +23,7 @@ pub use error::{AllocError, DeviceFault};
 pub use fork::ForkGuard;
 pub use ipc::Ipc;
 pub use observers::{MeterId, MeterLimit, MeterReadings, Reading, Recorder, Recording, RecordingOptions, SiteNames};
-pub use pressure::{CollectionTurn, MemoryUsers, MoveOutcome, OperatorCall, SpillContext};
+pub use pressure::{CollectionTurn, MemoryUsers, MoveOutcome, SpillContext};
 pub use runtime::Runtime;
 pub use threads::{Need, Operators, StoppedThreads};
 

@@ -3,8 +3,8 @@
 mod support;
 
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, GIB, MIB, Operand, OperatorKind, Size};
-use elbowroom_runtime::{AllocError, OpenedBackend, OperatorCall, Runtime, settings::Spill};
+use elbowroom_core::{Address, GIB, MIB, Operand, OperatorCall, OperatorKind, Size, Stream};
+use elbowroom_runtime::{AllocError, OpenedBackend, Runtime, settings::Spill};
 use support::{GPU, Language, Process};
 
 const CARD: u64 = 8 * GIB;
@@ -38,7 +38,8 @@ impl Job {
     /// Returns a result of that size.
     fn product(&self, blocks: [Address; 2], has_graph: bool, mib: u64) -> Outcome<Address> {
         let operands = blocks.map(|storage| Operand { storage, offset: 0, bytes: MIB, is_written: false });
-        self.0.runtime.note_operator(&OperatorCall { kind: OperatorKind::Product, operands: &operands, has_graph });
+        let call = OperatorCall { kind: OperatorKind::Product, operands: &operands, output_bytes: 0, has_graph };
+        self.0.runtime.note_operator(&call, |_| Stream::new(0));
         self.0.try_allocate(GPU, mib)
     }
 

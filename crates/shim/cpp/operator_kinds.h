@@ -81,4 +81,25 @@ inline Operand to_operand(const c10::TensorImpl& tensor, bool is_written) {
   return operand;
 }
 
+// About how large a product's output is, or 0.
+inline uint64_t output_bytes(std::string_view name, c10::ArrayRef<const c10::IValue> inputs) {
+  const auto has = [&](std::string_view part) { return name.find(part) != name.npos; };
+  const size_t first = has("add") ? 1 : 0;
+  const auto is_plain = [&](size_t at) {
+    return at < inputs.size() && inputs[at].isTensor() && to_operand(*inputs[at].unsafeToTensorImpl(), false).bytes > 0;
+  };
+  if (has("backward") || !is_plain(first) || !is_plain(first + 1)) return 0;
+  const at::Tensor &input = inputs[first].toTensor(), &other = inputs[first + 1].toTensor();
+  if (input.dim() < 2 || other.dim() < 2) return 0;
+  const uint64_t bytes = input.numel() * input.element_size();
+  if (has("attention")) return bytes;
+  if (!has("conv")) return bytes / input.size(-1) * other.size(has("linear") ? 0 : -1);
+  if (input.dim() != other.dim() || inputs.size() < 7 || !inputs[3].isIntList()) return 0;
+  const auto strides = inputs[3].toDimVector();
+  uint64_t stride = 1;
+  for (int64_t at = 0; at < input.dim() - 2 && !strides.empty(); ++at) stride *= std::max<int64_t>(strides[at % strides.size()], 1);
+  const bool is_transposed = has("transpose") || (inputs[6].isBool() && inputs[6].toBool());
+  return is_transposed ? bytes / input.size(1) * other.size(1) * stride : bytes / input.size(1) * other.size(0) / stride;
+}
+
 }  // namespace elbowroom

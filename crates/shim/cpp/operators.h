@@ -20,8 +20,16 @@ inline const Listener* listener = nullptr;
 
 inline bool is_in_backward() noexcept { return torch::autograd::get_current_graph_task_id() != -1; }
 
-// How many of the operators that this thread is in may write to a tensor.
-inline thread_local int writes_under_way = 0;
+// What the operators that this thread is in may write to, outermost first. Null stands for any storage.
+struct Writes {
+  std::vector<Address> storages;
+  int operators = 0;
+
+  bool may_reach(Address storage) const {
+    return std::any_of(storages.begin(), storages.end(), [&](Address each) { return !each || each == storage; });
+  }
+};
+inline thread_local Writes writes_under_way;
 
 struct Arguments {
   c10::SmallVector<void*, 16> tensors;
@@ -41,8 +49,20 @@ struct Arguments {
 };
 
 struct Entered : at::ObserverContext {
-  explicit Entered(bool may_write) : may_write(may_write) {}
+  Entered(Effects effects, c10::ArrayRef<Operand> operands)
+      : may_write(effects.may_write()), earlier_storages(writes_under_way.storages.size()) {
+    writes_under_way.operators += may_write;
+    if (effects.kind == OperatorKind::Unknown) writes_under_way.storages.push_back(nullptr);
+    for (const Operand& operand : operands) {
+      if (operand.is_written) writes_under_way.storages.push_back(operand.storage);
+    }
+  }
+  void leave() const {
+    writes_under_way.operators -= may_write;
+    writes_under_way.storages.resize(std::min(earlier_storages, writes_under_way.storages.size()));
+  }
   const bool may_write;
+  const size_t earlier_storages;
 };
 
 inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& call) {
@@ -56,17 +76,17 @@ inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunct
                     arguments.tensors.data(),
                     arguments.operands.data(),
                     arguments.tensors.size(),
+                    effects.kind == OperatorKind::Product ? output_bytes(call.name(), call.inputs()) : 0,
                     effects.kind,
                     arguments.has_node && c10::GradMode::is_enabled(),
                     !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality)};
   listener->enter(&op);
-  writes_under_way += effects.may_write();
-  return std::make_unique<Entered>(effects.may_write());
+  return std::make_unique<Entered>(effects, arguments.operands);
 }
 
 inline void leave_operator(const at::RecordFunction&, at::ObserverContext* entered) {
   if (entered == nullptr) return;
-  writes_under_way -= static_cast<Entered*>(entered)->may_write;
+  static_cast<Entered*>(entered)->leave();
   listener->leave();
 }
 

@@ -1,4 +1,4 @@
-// Gives each product a copy on the device in place of an operand that is spilled.
+// Gives each product, and each cast, a copy on the device in place of an operand that is spilled.
 //
 // It is a kernel below autograd, autocast and Python's modes, so none of them sees the copy, and the program's own
 // tensor is not changed. The kernel is registered only when streaming first starts.
@@ -19,34 +19,64 @@ inline at::Tensor on_copy(const at::Tensor& tensor, const Operand& operand, Addr
   return at::Tensor(std::move(impl));
 }
 
-struct Copies {
-  ~Copies() { std::for_each(addresses.begin(), addresses.end(), listener->unstage); }
-  c10::SmallVector<Address, 4> addresses;
-};
+// The copies that one operator has been lent.
+class Copies {
+ public:
+  explicit Copies(bool writes) : is_inside_a_write(writes_under_way.operators > writes || !at::isRecordFunctionEnabled()) {}
+  ~Copies() {
+    for (Address copy : addresses) listener->unstage(copy, is_inside_a_write);
+  }
 
-inline void run_product(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const auto& arguments = op.schema().arguments();
-  const bool is_part_of_a_write = writes_under_way > 0 || !at::isRecordFunctionEnabled();
-  c10::IValue* const values = stack->data() + stack->size() - arguments.size();
-  // A kernel may check whether its output overlaps an operand, as in addmm(x, a, b, out=x).
-  const auto is_written = [&](const at::Tensor& tensor) {
-    for (size_t index = 0; index < arguments.size(); ++index) {
-      if (arguments[index].alias_info() == nullptr || !values[index].isTensor()) continue;
-      if (values[index].unsafeToTensorImpl()->unsafe_storage().is_alias_of(tensor.unsafeGetTensorImpl()->unsafe_storage())) return true;
-    }
-    return false;
-  };
-  Copies copies;
-  for (size_t index = 0; index < arguments.size(); ++index) {
-    c10::IValue& value = values[index];
-    if (!value.isTensor() || !value.toTensor().defined() || is_written(value.toTensor())) continue;
+  void substitute(c10::IValue& value, bool is_once) {
     const Operand operand = to_operand(*value.unsafeToTensorImpl(), false);
-    if (Address copy = listener->stage(operand, is_part_of_a_write)) {
-      copies.addresses.push_back(copy);
+    const bool is_being_written = writes_under_way.may_reach(operand.storage) || !at::isRecordFunctionEnabled();
+    if (Address copy = listener->stage(operand, is_once, is_being_written)) {
+      addresses.push_back(copy);
       value = on_copy(value.toTensor(), operand, copy);
     }
   }
+
+ private:
+  const bool is_inside_a_write;
+  c10::SmallVector<Address, 4> addresses;
+};
+
+inline bool is_defined(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
+
+inline bool share_a_storage(const c10::IValue& one, const c10::IValue& other) {
+  return one.unsafeToTensorImpl()->unsafe_storage().is_alias_of(other.unsafeToTensorImpl()->unsafe_storage());
+}
+
+inline void run_below(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
+}
+
+inline void run_product(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto& arguments = op.schema().arguments();
+  c10::IValue* const values = stack->data() + stack->size() - arguments.size();
+  // A kernel may check whether its output overlaps an operand, as in addmm(x, a, b, out=x).
+  const auto is_written = [&](const c10::IValue& value) {
+    for (size_t index = 0; index < arguments.size(); ++index) {
+      if (arguments[index].alias_info() && is_defined(values[index]) && share_a_storage(values[index], value)) return true;
+    }
+    return false;
+  };
+  Copies copies(op.schema().is_mutable());
+  for (c10::IValue* value = values; value != values + arguments.size(); ++value) {
+    if (is_defined(*value) && !is_written(*value)) copies.substitute(*value, false);
+  }
+  run_below(op, keys, stack);
+}
+
+// `copy_`, through which autocast and weight-only quantisation cast a weight before its product.
+inline void run_cast(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  c10::IValue &target = stack->end()[-3], &source = stack->end()[-2];
+  Copies copies(true);
+  if (is_defined(target) && is_defined(source) && !share_a_storage(target, source)) {
+    const at::Tensor &to = target.toTensor(), &from = source.toTensor();
+    if (to.dtype() != from.dtype() && to.device() == from.device()) copies.substitute(source, true);
+  }
+  run_below(op, keys, stack);
 }
 
 // A thread that is dispatching meanwhile skips the key until the kernel is in place. It is never removed.
@@ -55,10 +85,12 @@ inline void stage_operands() noexcept try {
   if (std::exchange(is_registered, true)) return;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const auto op = is_among(name.name, kProducts) ? dispatcher.findSchema(name) : std::nullopt;
+    const bool is_cast = name.name == "aten::copy_" && name.overload_name.empty();
+    const auto op = is_cast || is_among(name.name, kProducts) ? dispatcher.findSchema(name) : std::nullopt;
     if (!op || op->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect)) continue;
-    new c10::RegistrationHandleRAII(dispatcher.registerImpl(name, c10::DispatchKey::BackendSelect,
-                                                            c10::KernelFunction::makeFromBoxedFunction<&run_product>(),
+    auto kernel = is_cast ? c10::KernelFunction::makeFromBoxedFunction<&run_cast>()
+                          : c10::KernelFunction::makeFromBoxedFunction<&run_product>();
+    new c10::RegistrationHandleRAII(dispatcher.registerImpl(name, c10::DispatchKey::BackendSelect, std::move(kernel),
                                                             std::nullopt, nullptr, "registered by elbowroom"));
   }
 } catch (const std::exception&) {

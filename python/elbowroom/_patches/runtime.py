@@ -31,7 +31,9 @@ def observe_native_methods() -> tuple[bool, bool]:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         sample = torch.empty(0, device="cpu")
         # A CUDA graph's replay and `torch.save` use memory without the GIL, and outside any operator.
-        return _native.watch_exports(sample, [torch.cuda.graphs.__file__, torch.serialization.__file__])
+        launchers = [torch.cuda.graphs.__file__, torch.serialization.__file__]
+        # Later versions can launch a compiled kernel without asking Python for its arguments' addresses.
+        return _native.watch_exports(sample, launchers, torch.__version__ < "2.12.0.dev0")
 
 
 @permanent

@@ -6,10 +6,12 @@ use std::{
     time::Duration,
 };
 
-use elbowroom_core::{Address, Event, Page, Stream};
+use elbowroom_core::{Address, Event, Page, Stream, Tier};
 
 /// A place in a stream's work: the stream's handle, and how many kernels it had been given.
 pub type Moment = (u64, u64);
+
+pub(super) const STAGING_STREAM: Stream = Stream::new(u64::MAX - 2);
 
 /// For each stream, how many of its kernels are known to come first.
 pub(super) type Clock = HashMap<u64, u64>;
@@ -58,6 +60,11 @@ pub struct SimulatedDevice {
     pub spill_time_per_mib: Duration,
     /// The rest of the clock: waits for spill pages, and what a test adds for its own work.
     pub other_time: Duration,
+    /// If it is set, kernels and copies take time on their streams, which `elapsed` adds up.
+    pub bus_bytes_per_second: Option<f64>,
+    /// The time of the next kernel, and when each earlier one ends.
+    pub next_kernel_time: Duration,
+    ends: HashMap<Moment, Duration>,
     /// Each ordered spill page, with the time at which it is ready. They are made one after the other.
     pub(super) ordered: VecDeque<(Option<Page>, Duration)>,
     /// Asking about streams or waiting on them is a breach while this is set.
@@ -84,9 +91,12 @@ pub struct SimulatedDevice {
 impl SimulatedDevice {
     /// Queues a kernel that uses `range`.
     pub fn launch(&mut self, stream: Stream, range: Range<Address>) -> Moment {
+        let start = self.streams.get(&stream.handle).map(|clock| self.end_of(clock)).unwrap_or_default();
+        let end = start.max(self.end_of(&self.finished)) + std::mem::take(&mut self.next_kernel_time);
         let count = self.streams.entry(stream.handle).or_default().entry(stream.handle).or_default();
         *count += 1;
         let moment = (stream.handle, *count);
+        self.ends.extend(self.bus_bytes_per_second.map(|_| (moment, end)));
         if stream.device == 0 {
             self.queued.insert(moment.0, moment.1);
         }
@@ -130,7 +140,8 @@ impl SimulatedDevice {
                 let common = overlap(&patch.range, &part);
                 if !common.is_empty() {
                     assert!(self.follows(stream, patch.written), "read before it was written");
-                    patch.reads.push(moment);
+                    // A copy that is made ahead is thrown away if its source is written meanwhile.
+                    patch.reads.extend((stream != STAGING_STREAM).then_some(moment));
                     found.push((offset + common.start - part.start..offset + common.end - part.start, patch.value));
                 }
             }
@@ -187,6 +198,23 @@ impl SimulatedDevice {
     pub fn is_open_to(&self, peer: i32, range: Range<Address>) -> bool {
         let admits = |at| self.mappings[at].granted.is_some_and(|known| self.peers[..known].contains(&peer));
         self.mapped_over(range).iter().all(admits)
+    }
+
+    /// When the work that has been queued on a stream ends. The host takes no time, except to wait.
+    pub fn elapsed(&self, stream: Stream) -> Duration {
+        self.end_of(&self.finished).max(self.streams.get(&stream.handle).map(|it| self.end_of(it)).unwrap_or_default())
+    }
+
+    /// What it takes to read `range` once, for its part on spill pages.
+    pub fn bus_time(&self, range: Range<Address>) -> Duration {
+        let Some(speed) = self.bus_bytes_per_second else { return Duration::ZERO };
+        let spilled = self.physical(range).into_iter().filter(|(page, _)| page.tier == Tier::Spill);
+        Duration::from_secs_f64(spilled.map(|(_, part)| part.end - part.start).sum::<u64>() as f64 / speed)
+    }
+
+    fn end_of(&self, work: &Clock) -> Duration {
+        let ends = work.iter().filter_map(|(&stream, &count)| self.ends.get(&(stream, count)));
+        ends.max().copied().unwrap_or_default()
     }
 
     /// How many pages, mappings and events exist.

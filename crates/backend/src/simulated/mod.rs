@@ -177,11 +177,12 @@ impl Backend for Simulated {
     }
 
     fn staging_stream(&mut self) -> Result<Stream, Fault> {
-        Ok(Stream::new(u64::MAX - 2))
+        Ok(device::STAGING_STREAM)
     }
 
     unsafe fn copy(&mut self, stream: Stream, from: Address, to: Address, bytes: u64) -> Result<(), Fault> {
         let mut device = self.stream_call()?;
+        device.next_kernel_time = device.bus_time(from..from + bytes).max(device.bus_time(to..to + bytes));
         let contents = device.read(stream, from..from + bytes);
         device.write(stream, to..to + bytes, u64::MAX);
         for (part, value) in contents {

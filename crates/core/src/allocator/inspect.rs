@@ -142,7 +142,12 @@ impl Allocator {
         self.heap.validate();
         let layout = &self.heap.layout;
         let mut owners = FxHashMap::default();
-        for block in self.blocks().map(|(block, _)| block).chain(self.pool_segments.values()).chain(&self.staging) {
+        for block in self
+            .blocks()
+            .map(|(block, _)| block)
+            .chain(self.pool_segments.values())
+            .chain(self.staging.buffers.values())
+        {
             let extents = block.body.extents();
             assert_eq!(extents.iter().map(|&id| layout[id].bytes).sum::<u64>(), self.rounded(block.requested));
             assert!(extents.iter().all(|&id| layout[id].pool.is_none() && owners.insert(id, ()).is_none()));

@@ -124,8 +124,7 @@ pub struct Allocator {
     /// The blocks that are reached from outside the framework, with their serial numbers. Some have been freed since.
     exposed: FxHashMap<Address, (u64, Exposure)>,
     has_shared: bool,
-    /// Device memory for copies of operands. It is reserved, but not live.
-    staging: Option<Block>,
+    staging: staging::Staging,
     /// The device's size, while its pages are made large for offloading.
     large_pages_for: Option<u64>,
     listener: Option<Arc<dyn AllocatorListener>>,
@@ -177,7 +176,7 @@ impl Allocator {
             pool_segments: FxHashMap::default(),
             exposed: FxHashMap::default(),
             has_shared: false,
-            staging: None,
+            staging: Default::default(),
             large_pages_for: None,
             listener: None,
             slack: Slack::default(),

@@ -40,7 +40,7 @@ impl Allocator {
         permit: Permit,
     ) -> Result<(), Fault> {
         let (users, chosen) = (self.prepare_to_relocate(Tier::Device)?, FxHashSet::from_iter(blocks));
-        let staging: FxHashSet<_> = self.pages_of(self.staging.iter()).map(|(at, _)| at).collect();
+        let staging: FxHashSet<_> = self.pages_of(self.staging.buffers.values()).map(|(at, _)| at).collect();
         let mut pages = self.pages_under(blocks, Tier::Device);
         pages.retain(|(at, _)| !staging.contains(at));
         pages.retain(|(at, _)| {

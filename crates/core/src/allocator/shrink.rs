@@ -15,7 +15,7 @@ impl Allocator {
     }
 
     /// Changes the limits, and gives back the idle pages that they leave no room for.
-    pub fn set_limits(&mut self, limits: Limits) -> Result<(), Fault> {
+    pub(crate) fn set_limits(&mut self, limits: Limits) -> Result<(), Fault> {
         self.limits = limits;
         let limit = limits.bound().map_or(u64::MAX, Bound::bytes);
         self.shrink(Tier::Device, self.driver.counters.reserved.current.saturating_sub(limit)).map(drop)

@@ -3,7 +3,7 @@
 //! | Step | Where |
 //! | --- | --- |
 //! | 1. The stream's free memory | `Manager::allocate` |
-//! | 2. New pages, the memory of activations that are leaving, stitching, other streams' memory | `Manager::allocate` |
+//! | 2. New pages, copies of weights, activations that are leaving, stitching, other streams' memory | `Manager::allocate` |
 //! | 3. The stock allocator's cache | `SharedManager::relieve` |
 //! | 4. A garbage collection is scheduled, if one is due | `SharedManager::relieve` |
 //! | 5. Mapped weights and saved activations make way | `Manager::allocate_spilled` |
@@ -63,10 +63,21 @@ impl Manager {
         if let Some(address) = self.allocator.allocate_in_one_piece(request)? {
             return Ok(Some(address));
         }
+        if self.weights().has_kept_copies()
+            && self.weights().make_room_in_one_piece(request)
+            && let Some(address) = self.allocator.allocate_cached(request)
+        {
+            return Ok(Some(address));
+        }
         if let Some(address) = self.activations().allocate_from_leaving(request)? {
             return Ok(Some(address));
         }
-        self.allocator.allocate_in_pieces(request)
+        loop {
+            let address = self.allocator.allocate_in_pieces(request)?;
+            if address.is_some() || !self.weights().make_room(request.bytes) {
+                return Ok(address);
+            }
+        }
     }
 }
 

@@ -51,6 +51,7 @@ impl Manager {
     fn release_idle_pages_beside_a_pool(&mut self) -> Result<(), Fault> {
         let is_in_a_pool = self.is_capturing();
         self.end_capture();
+        self.release_staging();
         let released = self.shrink(Tier::Device, u64::MAX);
         if is_in_a_pool {
             self.begin_capture();

@@ -56,6 +56,11 @@ impl History {
         std::mem::take(&mut self.streaming_peak)
     }
 
+    /// For a pass whose overflow will not come again.
+    pub fn excuse_pass(&mut self) {
+        self.has_pass_overflowed = false;
+    }
+
     pub fn overflows(&self) -> u32 {
         self.overflows
     }

@@ -8,7 +8,7 @@ use pyo3::{
 
 use crate::{
     cpython::interruption::call_until_exit,
-    embedder::{collection, review},
+    embedder::{collection, review, users::with_memory_users},
     torch::{errors::device_error, exports, offloading},
 };
 
@@ -57,8 +57,12 @@ pub fn end_pass(py: Python<'_>) -> PyResult<()> {
 
 /// Returns whether `rebalance` has anything to do.
 #[pyfunction]
-pub fn end_step() -> PyResult<bool> {
-    runtime().end_step().map_err(device_error)
+pub fn end_step(py: Python<'_>) -> PyResult<bool> {
+    let needs_rebalancing = runtime().end_step().map_err(device_error)?;
+    if runtime().wants_placement() {
+        with_memory_users(py, |users| runtime().place_weights(users))?;
+    }
+    Ok(needs_rebalancing)
 }
 
 #[pyfunction]

@@ -7,8 +7,8 @@ use elbowroom_capi::{
     abi::{Listener, NodeKey, Operator},
     current_stream, runtime, seam,
 };
-use elbowroom_core::{Address, Exposure, Manager, Operand};
-use elbowroom_runtime::{Need, OperatorCall, unless_panic};
+use elbowroom_core::{Address, Exposure, Manager, Operand, OperatorCall};
+use elbowroom_runtime::{Need, unless_panic};
 
 use super::{collection, users::with_memory_users};
 use crate::{
@@ -53,8 +53,9 @@ unsafe extern "C" fn enter(operator: &Operator) {
             // SAFETY: as above.
             unsafe { offloading::note_tensors(tensors) };
         }
-        let call = OperatorCall { kind: operator.kind, operands, has_graph: operator.has_graph };
-        if runtime().note_operator(&call) && is_python_thread() {
+        let Operator { kind, output_bytes, has_graph, .. } = *operator;
+        let call = OperatorCall { kind, operands, output_bytes, has_graph };
+        if runtime().note_operator(&call, current_stream) && is_python_thread() {
             with_the_gil(|py| unless_failed(py, with_memory_users(py, |users| runtime().place_weights(users))));
         }
     });
@@ -73,10 +74,10 @@ extern "C" fn enter_node(node: NodeKey, keeps_graph: bool) {
     }
 }
 
-extern "C" fn stage(operand: Operand, is_part_of_a_write: bool) -> Address {
-    unless_panic(|| runtime().stage(operand, is_part_of_a_write, current_stream)).flatten().unwrap_or(0)
+extern "C" fn stage(operand: Operand, is_once: bool, is_being_written: bool) -> Address {
+    unless_panic(|| runtime().stage(operand, is_once, is_being_written, current_stream)).flatten().unwrap_or(0)
 }
 
-extern "C" fn unstage(copy: Address) {
-    unless_panic(|| runtime().unstage(copy));
+extern "C" fn unstage(copy: Address, is_inside_a_write: bool) {
+    unless_panic(|| runtime().unstage(copy, is_inside_a_write, current_stream));
 }

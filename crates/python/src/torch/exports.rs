@@ -75,9 +75,14 @@ pub fn are_watched() -> bool {
 }
 
 /// `tensor` is a sample. `launchers` are files that use pointers which they did not take themselves.
+/// `are_launches_seen` says that compiled code calls `data_ptr` for each argument of a Triton kernel.
 /// Returns whether raw pointers are now observed, and whether `Function.apply` is. Only the first call does anything.
 #[pyfunction]
-pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyResult<(bool, bool)> {
+pub fn watch_exports(
+    tensor: &Bound<'_, PyAny>,
+    launchers: Vec<String>,
+    are_launches_seen: bool,
+) -> PyResult<(bool, bool)> {
     let (py, storage) = (tensor.py(), tensor.call_method0("untyped_storage")?);
     let native = py.import("torch._C")?;
     source_files::learn_directories(py)?;
@@ -109,6 +114,9 @@ pub fn watch_exports(tensor: &Bound<'_, PyAny>, launchers: Vec<String>) -> PyRes
     let are_watched =
         exits.iter().all(|(method, observer)| method.as_ref().is_none_or(|method| observe(method.bind(py), *observer)));
     ARE_WATCHED.get_or_init(|| are_watched);
+    if are_launches_seen {
+        runtime().note_that_launches_are_seen();
+    }
     // Without this, only what compiled code and checkpoints save would stay on the device.
     Ok((are_watched, observe(&native.getattr("_FunctionBase")?.getattr("apply")?, Observer::Result(note_outputs))))
 }

@@ -15,5 +15,4 @@ pub(crate) use collection_state::CollectionState;
 pub use moves::MoveOutcome;
 pub(crate) use review_state::ReviewState;
 pub use spill_warning::SpillContext;
-pub use streaming::OperatorCall;
 pub use users::MemoryUsers;

@@ -1,40 +1,45 @@
 //! Passes operators on to the policy that streams weights, and moves the weights that it chooses.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::{
+    sync::atomic::Ordering::SeqCst,
+    thread,
+    time::{Duration, Instant},
+};
 
-use elbowroom_core::{Address, Device, Manager, Operand, OperatorKind, SMALLEST_WEIGHT, Stream};
+use elbowroom_core::{
+    Address, Caller, Device, Manager, Models, Operand, OperatorCall, OperatorKind, Read, SMALLEST_WEIGHT, Staged,
+    Stream,
+};
+use elbowroom_holders::Kind;
 
 use super::users::MemoryUsers;
-use crate::{DeviceFault, Need, Runtime};
+use crate::{DeviceFault, ManagedDevice, Need, Runtime};
 
-pub struct OperatorCall<'a> {
-    pub kind: OperatorKind,
-    pub operands: &'a [Operand],
-    /// Autograd records it.
-    pub has_graph: bool,
-}
+/// How long an operator waits for one on another stream to be queued. After that it reads its operand where it is.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// Gives this thread's current stream on a device.
+type CurrentStream = fn(Device) -> Stream;
 
 impl Runtime {
     /// Comes before each operator while the seam is on. Returns whether `place_weights` should come first.
-    pub fn note_operator(&'static self, call: &OperatorCall) -> bool {
-        let (is_outermost, is_product) = (self.operators.is_outermost(), call.kind == OperatorKind::Product);
-        let was_streaming = self.operators.has(Need::Streaming);
+    pub fn note_operator(&'static self, call: &OperatorCall, stream_of: CurrentStream) -> bool {
+        let (is_outermost, was_streaming) = (self.operators.is_outermost(), self.operators.has(Need::Streaming));
+        let is_part_of_a_pass = is_outermost && (call.kind == OperatorKind::Product || call.has_graph);
         let main = call.operands.iter().find_map(|operand| self.devices.owner_of(operand.storage));
-        let Some(main) = main.filter(|_| was_streaming || (is_outermost && (is_product || call.has_graph))) else {
-            return false;
-        };
+        let Some(main) = main.filter(|_| was_streaming || is_part_of_a_pass) else { return false };
         if is_outermost {
             let mut manager = main.lock();
-            manager.leak_stop().note_outermost(call.kind, call.operands, call.has_graph);
-            let had_started = manager.weights().is_streaming();
-            manager.weights().note_outermost(call.kind, call.has_graph);
-            let has_started = manager.weights().is_streaming();
-            drop(manager);
-            if has_started && !had_started {
-                self.start_streaming();
-            } else if !has_started && !was_streaming {
-                return false;
+            if manager.weights().may_start(call) && !self.framework.is_in_backward() {
+                drop(manager);
+                self.consider_streaming(main, call);
+                manager = main.lock();
             }
+            manager.leak_stop().note_outermost(call.kind, call.operands, call.has_graph);
+            manager.weights().note_outermost(call);
+        }
+        if !self.operators.has(Need::Streaming) {
+            return false;
         }
         let matters = |operand: &&Operand| {
             let is_read = call.kind != OperatorKind::ReadsLittle && operand.bytes >= SMALLEST_WEIGHT;
@@ -42,14 +47,20 @@ impl Runtime {
         };
         for &operand in call.operands.iter().filter(matters) {
             if let Some(managed) = self.devices.owner_of(operand.storage) {
-                managed.lock().weights().note_operand(call.kind, operand);
+                managed.lock().weights().note_operand(call.kind, operand, || caller(stream_of(managed.device)));
             }
         }
-        is_outermost
-            && is_product
+        is_part_of_a_pass
             && !self.framework.is_in_backward()
             && !self.is_exiting()
-            && (main.lock().weights().wants_placement() || !self.review.are_groups_checked.load(SeqCst))
+            && (main.lock().weights().wants_placement(call.output_bytes)
+                || !self.review.are_groups_checked.load(SeqCst))
+    }
+
+    /// Whether `place_weights` has anything to do between steps.
+    pub fn wants_placement(&self) -> bool {
+        let wants = |managed: &ManagedDevice| managed.lock().weights().wants_placement(0);
+        self.operators.has(Need::Streaming) && self.devices.all().any(wants)
     }
 
     /// For a raw pointer to a storage, or any other way to write to it outside an operator.
@@ -59,44 +70,77 @@ impl Runtime {
         }
     }
 
+    /// Says that the framework asks the language for every address that it gives to a Triton kernel.
+    pub fn note_that_launches_are_seen(&self) {
+        self.extensions.note_that_launches_are_seen();
+    }
+
     pub fn place_weights(&self, users: &MemoryUsers) -> Result<(), DeviceFault> {
         let mut groups = self.managed_devices(users).into_iter().map(|(_, communicators)| communicators);
         let are_harmless = !groups.any(|groups| groups.has_workers || groups.registers_anything);
         self.review.are_groups_harmless.store(are_harmless && users.are_exports_watched, SeqCst);
         self.review.are_groups_checked.store(true, SeqCst);
-        let needs_a_stop = |manager: &mut Manager| manager.weights().wants_placement();
+        let needs_a_stop = |manager: &mut Manager| manager.weights().has_a_plan();
         self.move_automatically(users, needs_a_stop, |_, manager, stopped| manager.weights().place(stopped))
     }
 
-    /// As `Weights::stage`, on the stream that `stream_of` gives. `is_part_of_a_write` says that this operator, or one
-    /// that contains it, writes to a tensor. After a failure the operator reads the operand where it is.
+    /// As `Weights::stage`. `is_being_written` says that an operator around this one may write to the operand. After a
+    /// failure the operator reads the operand where it is.
     pub fn stage(
         &self,
         operand: Operand,
-        is_part_of_a_write: bool,
-        stream_of: impl FnOnce(Device) -> Stream,
+        is_once: bool,
+        is_being_written: bool,
+        stream_of: CurrentStream,
     ) -> Option<Address> {
         let is_wanted = operand.bytes >= SMALLEST_WEIGHT && self.operators.has(Need::Streaming);
         let managed = self.devices.owner_of(operand.storage).filter(|_| is_wanted)?;
-        let (stream, sees_writes) = (stream_of(managed.device), !is_part_of_a_write && self.sees_writes());
-        managed.lock().weights().stage(operand, stream, sees_writes).ok()?
+        let (caller, sees_writes) = (caller(stream_of(managed.device)), !is_being_written && self.sees_writes());
+        let mut start = None;
+        loop {
+            let staged = managed.lock().weights().stage(Read { operand, caller, is_once, sees_writes });
+            match staged.ok()? {
+                Staged::At(copy) => return Some(copy),
+                Staged::Busy if start.get_or_insert_with(Instant::now).elapsed() < PATIENCE => thread::yield_now(),
+                _ => return None,
+            }
+        }
     }
 
-    /// Follows the operator that was given `copy`, once its work is queued.
-    pub fn unstage(&self, copy: Address) {
-        let sees_writes = self.sees_writes();
+    /// Follows the operator that was given `copy`, once its work is queued. `is_inside_a_write` says that an operator
+    /// around it may write to any tensor.
+    pub fn unstage(&self, copy: Address, is_inside_a_write: bool, stream_of: CurrentStream) {
+        let Some(managed) = self.devices.owner_of(copy) else { return };
+        let (caller, sees_writes) =
+            ((!is_inside_a_write).then(|| caller(stream_of(managed.device))), self.sees_writes());
         // A device that fails here is broken, and fails the next operator too.
-        let _ = self.devices.owner_of(copy).map(|managed| managed.lock().weights().unstage(copy, sees_writes));
+        let _ = managed.lock().weights().unstage(copy, caller, sees_writes);
     }
 
-    fn sees_writes(&self) -> bool {
+    pub(super) fn sees_writes(&self) -> bool {
         self.review.are_groups_harmless.load(SeqCst) && !self.extensions.may_write_unseen()
     }
 
-    fn start_streaming(&'static self) {
-        self.review.are_groups_harmless.store(false, SeqCst);
-        self.review.are_groups_checked.store(false, SeqCst);
-        self.operators.follow_streaming(&self.devices);
-        self.start_reviews();
+    fn consider_streaming(&'static self, managed: &ManagedDevice, call: &OperatorCall) {
+        let (scan, mut models) = (self.embedder.quick_scan(managed.device), Models::default());
+        for holder in scan.iter().flat_map(|scan| &scan.holders).filter(|holder| holder.kind.is_of_a_model()) {
+            let blocks = holder.blocks.iter().map(|block| block.address);
+            models.blocks.extend(blocks.clone());
+            models.parameters_in_use.extend(blocks.filter(|_| holder.kind == Kind::Parameters && holder.in_use > 0));
+        }
+        let mut manager = managed.lock();
+        manager.weights().consider_starting(call, &models);
+        if manager.weights().is_streaming() {
+            drop(manager);
+            self.review.are_groups_harmless.store(false, SeqCst);
+            self.review.are_groups_checked.store(false, SeqCst);
+            self.operators.follow_streaming(&self.devices);
+            self.start_reviews();
+        }
     }
+}
+
+fn caller(stream: Stream) -> Caller {
+    thread_local!(static MARK: u8 = const { 0 });
+    Caller { thread: MARK.with(|mark| std::ptr::from_ref(mark) as u64), stream }
 }

@@ -11,6 +11,8 @@ use crate::lock_order::{Rank, RankedGuard, RankedMutex};
 
 /// A Python module takes tensors without going through an operator, and so does a model compiled ahead of time.
 const DIRECT_CALLS: [&str; 2] = ["PyInit_", "AOTInductor"];
+/// TVM's foreign function interface takes a tensor's address through torch's C interface for DLPack.
+const DLPACK_USER: &str = "TVMFFI";
 /// Triton's driver, without which neither it nor compiled code can launch a kernel.
 const TRITON_DRIVER: &str = "PyInit_cuda_utils";
 /// `pthread_create`, `std::thread`, `at::launch` and c10's thread pool.
@@ -32,6 +34,9 @@ pub struct Loaded {
     count: u64,
     extensions: Vec<Extension>,
     may_write_unseen: bool,
+    has_triton: bool,
+    /// Whether the framework asks Python for the addresses that it gives to Triton's kernels, as Triton itself does.
+    are_launches_seen: bool,
 }
 
 pub struct Extensions(RankedMutex<Loaded>);
@@ -51,7 +56,12 @@ impl Extensions {
     /// Whether any code has been loaded that can write to a tensor outside an operator, and without asking Python for
     /// its address.
     pub fn may_write_unseen(&self) -> bool {
-        self.current().may_write_unseen
+        let loaded = self.current();
+        loaded.may_write_unseen || (loaded.has_triton && !loaded.are_launches_seen)
+    }
+
+    pub fn note_that_launches_are_seen(&self) {
+        self.lock().are_launches_seen = true;
     }
 
     pub fn may_contain_any(&self, threads: &[ThreadId]) -> bool {
@@ -74,7 +84,8 @@ impl Loaded {
     fn add(&mut self, library: &LoadedLibrary) {
         let path = String::from_utf8_lossy(library.path);
         if !library.links_to("libtorch") && !library.links_to("libc10") {
-            self.may_write_unseen |= path.contains("cuda_utils") && library.has_symbol(&[TRITON_DRIVER]);
+            self.has_triton |= path.contains("cuda_utils") && library.has_symbol(&[TRITON_DRIVER]);
+            self.may_write_unseen |= path.contains("tvm_ffi") && library.has_symbol(&[DLPACK_USER]);
         } else if !path.contains("/torch/lib/")
             && !path.contains("/torch/_C.")
             && !library.has_symbol(&["elbowroom_abi"])

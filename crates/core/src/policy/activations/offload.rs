@@ -41,7 +41,7 @@ impl Activations<'_> {
         let serial = self.track(address, stream);
         if self.saved.forecast.is_at_start() {
             self.saved.room = (self.allocator.device_size() + self.saved.other_spilled(self.allocator))
-                .saturating_sub(self.allocator.staging_bytes());
+                .saturating_sub(self.streaming.ring_bytes());
             self.saved.step = PAGES_PER_STEP * self.allocator.page_bytes(Tier::Device, 0);
         }
         let peak = self.history.take_recent_peak(self.allocator);

@@ -3,16 +3,30 @@
 //! A fixed part of the weights stays on the device. The rest is spilled, evenly along the order of use, and stays valid
 //! at its addresses. An operator that reads its operands many times gets a copy on the device instead, which is fetched
 //! ahead once the order is known. A weight here is any large block that lasts, whatever the program calls it.
+//!
+//! | File | What it decides |
+//! | --- | --- |
+//! | `switch` | When streaming starts and ends |
+//! | `uses`, `tracked`, `order` | How much each weight is used, and which is next |
+//! | `placement`, `spread` | How many bytes are off the device, and which |
+//! | `staging`, `copies`, `ring` | Which copy an operator reads, and what is fetched ahead |
+//! | `keeping` | Which copies stay for as long as the working memory leaves room |
 
+mod copies;
+mod keeping;
 mod operator;
 mod order;
 mod placement;
-mod plan;
 mod ring;
+mod spread;
 mod staging;
 mod state;
+mod switch;
 mod tracked;
+mod uses;
 
-pub use operator::{Operand, OperatorKind};
-pub use placement::{SMALLEST_WEIGHT, Weights};
+pub use operator::{Caller, Operand, OperatorCall, OperatorKind, Read, SMALLEST_WEIGHT};
+pub use staging::Staged;
 pub(crate) use state::Streaming;
+pub use state::{StreamingFigures, Weights};
+pub use switch::Models;

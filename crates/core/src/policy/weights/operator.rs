@@ -1,6 +1,13 @@
 //! What the policy is told of an operator.
 
-use crate::Address;
+use crate::{Address, MIB, Stream};
+
+/// Smaller blocks are not worth a move or a copy.
+pub const SMALLEST_WEIGHT: u64 = MIB / 4;
+/// Work is counted in bytes that a device would read in the same time. This is what it takes to launch an operator.
+const LAUNCH: f64 = 16e6;
+/// A matrix product's work is the root of the product of its three matrices' bytes, divided by this.
+const PRODUCT_DIVISOR: f64 = 280.0;
 
 /// What an operator does with the tensors that it does not write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,4 +32,49 @@ pub struct Operand {
     pub offset: u64,
     pub bytes: u64,
     pub is_written: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct OperatorCall<'a> {
+    pub kind: OperatorKind,
+    pub operands: &'a [Operand],
+    /// About how large a product's output will be.
+    pub output_bytes: u64,
+    /// Autograd records it.
+    pub has_graph: bool,
+}
+
+/// Who queues an operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caller {
+    /// Any number that tells the running threads apart.
+    pub thread: u64,
+    pub stream: Stream,
+}
+
+/// An operator's request for a copy of its operand.
+#[derive(Clone, Copy, Debug)]
+pub struct Read {
+    pub operand: Operand,
+    pub caller: Caller,
+    /// It reads each byte once, as a cast does, so only a copy that is made ahead saves time.
+    pub is_once: bool,
+    /// Every write to a tensor is being reported, and no operator around this one is writing to the operand.
+    pub sees_writes: bool,
+}
+
+impl OperatorCall<'_> {
+    /// A rough measure of its time. Only the proportions matter.
+    pub(super) fn work(&self) -> f64 {
+        let sizes = || self.operands.iter().map(|operand| operand.bytes as f64);
+        let larger = |[first, second]: [f64; 2], size: f64| [first.max(size), second.max(first.min(size))];
+        let [first, second] = sizes().fold([0.0; 2], larger);
+        match self.kind {
+            OperatorKind::ReadsLittle => LAUNCH / 4.0,
+            _ => {
+                let arithmetic = (first * second * self.output_bytes as f64).sqrt() / PRODUCT_DIVISOR;
+                LAUNCH.max(sizes().sum::<f64>() + arithmetic)
+            }
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Predicts which spilled operands are read next, from the last time that the program read the same ones.
+//! Predicts which weights products read next, from the last time that the program read the same ones.
 
 use std::collections::VecDeque;
 
@@ -33,15 +33,11 @@ pub struct Order {
 }
 
 impl Order {
-    /// `is_read_still` is false for a span that will not be reported again, as when it has moved to the device.
-    pub fn note(&mut self, span: Span, is_read_still: impl Fn(Span) -> bool) {
+    pub fn note(&mut self, span: Span) {
         let (position, previous) = (self.end(), self.last_read.get(&span).copied());
-        let expected = self.after_match().find(|&at| self.at(at).is_some_and(&is_read_still));
-        match expected.filter(|&at| self.at(at) == Some(span)) {
-            Some(expected) => self.matched = Some(expected),
-            // A span that is new says nothing about where the program is.
-            None => self.matched = self.best_match(previous).or(self.matched),
-        }
+        let expected = self.after_match().next().filter(|&at| self.at(at) == Some(span));
+        // A span that is new says nothing about where the program is.
+        self.matched = expected.or_else(|| self.best_match(previous)).or(self.matched);
         self.reads.push_back((span, previous));
         self.last_read.insert(span, position);
         if self.reads.len() > MOST_REMEMBERED {
@@ -92,7 +88,7 @@ mod tests {
         for (at, &serial) in round.iter().cycle().take(4 * round.len()).enumerate() {
             let span = Span { block: serial, serial, offset: 0, bytes: 1 };
             hits += usize::from(at >= 3 * round.len() && order.upcoming().next() == Some(span));
-            order.note(span, |_| true);
+            order.note(span);
         }
         hits as f64 / round.len() as f64
     }

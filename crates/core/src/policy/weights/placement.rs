@@ -1,256 +1,200 @@
-//! Follows the program's operators, and decides when streaming starts and ends and which weights move.
-
-use std::time::Duration;
+//! Decides how many bytes of weights are off the device, and moves them.
+//!
+//! More leave only when something has run short of room. They return when a long time has shown room to spare.
 
 use super::{
-    operator::{Operand, OperatorKind},
-    plan::{Candidate, choose},
-    state::{Active, Plan, Streaming},
+    spread::{Candidate, Choice, choose},
+    state::{Active, Plan, Weights},
 };
-use crate::{Address, Fault, MIB, Stopped, Tier, policy::long_lived::LongLived};
+use crate::{Address, Exposure, Fault, MIB, Stopped, Tier, allocator::Permit, policy::long_lived::LongLived};
 
-/// Smaller blocks are not worth a move or a copy.
-pub const SMALLEST_WEIGHT: u64 = MIB / 4;
-/// A block has lasted once this many operators have run since it was made.
-const LASTING: u64 = 2048;
-/// This many requests that overflow before a pass begins show that a model is being loaded.
-const LOADING_OVERFLOWS: u32 = 4;
-/// After this many products with no autograd graph, the program is taken to have stopped training.
-const INFERENCE_PRODUCTS: u32 = 256;
-/// Weights are cooled after each has had this many uses on average. A move costs about as much as ten fetches.
-const USES_PER_COOLING: u64 = 16;
-/// The staging buffer is 6% of the device, up to this, and at least twice the largest read.
+/// In rounds: how often heat is halved, after how long a weight is idle, and how long a peak is remembered at least.
+/// A move costs about as much as five fetches.
+const ROUNDS_PER_COOLING: u64 = 8;
+const ROUNDS_TO_IDLE: u64 = 4;
+const ROUNDS_PER_PEAK: u64 = 64;
+/// This many requests that overflow with no plan between them show that another model has been loaded.
+const LOADING_OVERFLOWS: u32 = 16;
+/// The ring is 12% of the device, up to this, and at least twice the largest read.
 const USUAL_RING: u64 = 256 * MIB;
 /// Weights leave and return in turns of this size, so that few spill pages are needed beyond those that stay.
 const BATCH: u64 = 256 * MIB;
-/// Streaming ends after this long with no operator, if what is live fits.
-const LINGER: Duration = Duration::from_secs(20);
-
-/// The policy's state with what it works on, for the length of a call.
-pub struct Weights<'a> {
-    pub(crate) streaming: &'a mut Streaming,
-    pub(crate) mover: LongLived<'a>,
-}
+/// A weight's first and last pages may have to stay for its neighbours. More are then chosen, up to this many times.
+const ATTEMPTS: u32 = 8;
 
 impl Weights<'_> {
-    pub fn is_streaming(&self) -> bool {
-        self.streaming.is_active()
+    /// Whether `place` has weights to move, before an outermost operator whose output takes `output_bytes`. It is cheap
+    /// enough to ask each time.
+    pub fn wants_placement(&mut self, output_bytes: u64) -> bool {
+        if !self.is_streaming() || self.mover.allocator.is_capturing() {
+            return false;
+        }
+        let expected = self.mover.allocator.own_live() + output_bytes;
+        let exceeds = |active: &Active| active.planning.peaks.iter().all(|&peak| expected > peak);
+        let is_new_peak = output_bytes > 0 && self.streaming.active.as_deref().is_some_and(exceeds);
+        let Some(Active { planning, copies, tick, uses, .. }) = self.streaming.active.as_deref_mut() else {
+            return false;
+        };
+        if is_new_peak {
+            planning.peaks[0] = expected;
+            let missing = output_bytes.saturating_sub(copies.kept_bytes());
+            planning.is_short |= self.mover.allocator.could_fit(missing) == Ok(false);
+        }
+        let is_urgent = (planning.is_short || self.mover.history.overflows() > 0) && *tick >= planning.quiet_until;
+        let is_due = *uses >= planning.next_plan;
+        if planning.plan.is_none() && (is_urgent || is_due) {
+            self.plan(is_due);
+        }
+        self.has_a_plan()
     }
 
-    /// Comes before an operator that no other contains. `has_graph` says that autograd records it.
-    ///
-    /// A training job whose activations overflow is better served by offloading them. So streaming starts only for
-    /// inference, or for a model that overflowed while it was being loaded.
-    pub fn note_outermost(&mut self, kind: OperatorKind, has_graph: bool) {
-        let (is_product, products) = (kind == OperatorKind::Product, self.streaming.products_since_graph);
-        if let Some(active) = &mut self.streaming.active {
-            active.tick += 1;
-        } else if self.mover.allocator.may_spill(0) && self.mover.allocator.holds_spill_pages() {
-            let overflows = self.mover.history.overflows();
-            let is_inferring = is_product && !has_graph && products.is_none_or(|count| count >= INFERENCE_PRODUCTS);
-            let was_loaded = (is_product || has_graph) && products.is_none() && overflows >= LOADING_OVERFLOWS;
-            if was_loaded || (is_inferring && overflows > 0) {
-                self.start();
-            }
-        }
-        if has_graph {
-            self.streaming.products_since_graph = Some(0);
-        } else if is_product {
-            self.streaming.products_since_graph = products.map(|count| count.saturating_add(1));
-        }
-    }
-
-    /// Comes before every operator while streaming, at any depth.
-    pub fn note_operand(&mut self, kind: OperatorKind, operand: Operand) {
-        let Some(active) = &mut self.streaming.active else { return };
-        let Some((block, weight)) = active.tracked.around(operand.storage) else { return };
-        if (operand.is_written || kind != OperatorKind::ReadsLittle) && weight.last_use != active.tick {
-            (weight.heat, weight.last_use) = (weight.heat + operand.bytes as f64 / weight.bytes as f64, active.tick);
-            active.uses += 1;
-        }
-        weight.is_multiplied |= kind == OperatorKind::Product;
-        weight.is_untrusted |= kind == OperatorKind::Unknown;
-        if kind == OperatorKind::Product
-            && operand.bytes > active.largest_read
-            && self.mover.allocator.spilled_at(block) > 0
-        {
-            active.largest_read = operand.bytes;
-            active.is_ring_too_small |= 2 * operand.bytes > self.mover.allocator.staging_bytes();
-        }
-        if operand.is_written || kind == OperatorKind::Unknown {
-            self.note_write(operand.storage);
-        }
-    }
-
-    /// Whether `place` has weights to move. It is cheap enough to ask before each outermost operator.
-    pub fn wants_placement(&mut self) -> bool {
-        let Some(active) = &mut self.streaming.active else { return false };
-        let is_short = active.is_ring_too_small || self.mover.history.overflows() > 0;
-        let is_urgent = is_short && active.tick >= active.quiet_until;
-        if (is_urgent || active.uses >= active.next_plan) && !self.mover.allocator.is_capturing() {
-            let plan = self.plan(is_urgent);
-            self.streaming.active.iter_mut().zip(plan).for_each(|(active, plan)| active.plan = Some(plan));
-        }
-        self.streaming.active.as_ref().is_some_and(|active| active.plan.is_some())
+    pub fn has_a_plan(&self) -> bool {
+        self.streaming.active.as_ref().is_some_and(|active| active.planning.plan.is_some())
     }
 
     /// Carries the plan out, as far as is safe with those threads stopped. With `None`, nothing may move.
     pub fn place(&mut self, stopped: Option<Stopped>) -> Result<(), Fault> {
-        let Some(plan) = self.streaming.active.as_mut().and_then(|active| active.plan.take()) else { return Ok(()) };
-        let moved = stopped.map_or(Ok(()), |stopped| self.move_weights(&plan, stopped));
-        let is_short = self.mover.allocator.placement(Some(&plan.off))[1] + plan.ring_bytes / 2 < plan.wanted;
-        if let Some(active) = &mut self.streaming.active {
-            active.failures = if is_short { (active.failures + 1).min(14) } else { 0 };
-            active.quiet_until = active.tick + (1 << active.failures);
-        }
+        let Some(active) = self.streaming.active.as_deref_mut() else { return Ok(()) };
+        let (Some(plan), mover) = (active.planning.plan.take(), &mut self.mover) else { return Ok(()) };
+        let permit = |to| mover.allocator.permit(to, stopped?);
+        let moved = match permit(Tier::Spill).zip(permit(Tier::Device)) {
+            Some(permits) => active.move_weights(&plan, permits, mover),
+            None => Ok(()),
+        };
+        let is_short = active.spilled(mover) + active.planning.margin < plan.wanted;
+        active.size_ring(mover);
+        let planning = &mut active.planning;
+        planning.failures = if is_short { (planning.failures + 1).min(14) } else { 0 };
+        planning.quiet_until = active.tick + (1 << planning.failures);
         moved
     }
 
-    /// Streaming goes on in training only if the weights leave little room for anything else.
-    pub(crate) fn end_pass(&mut self) {
-        let Some(active) = &self.streaming.active else {
-            self.mover.history.take_overflows();
-            return;
+    /// A plan that `is_due` also looks at whether the right weights are off the device.
+    fn plan(&mut self, is_due: bool) {
+        let (peak, size, overflows) =
+            (self.peak(), self.mover.allocator.device_size(), self.mover.history.take_overflows());
+        let (mover, Some(active)) = (&mut self.mover, self.streaming.active.as_deref_mut()) else { return };
+        active.track(mover, |_| overflows >= LOADING_OVERFLOWS);
+        active.age();
+        let needed =
+            |active: &Active| (peak + active.planning.ring_bytes + active.planning.margin).saturating_sub(size);
+        if active.movable(mover).map(|weight| weight.bytes).sum::<u64>() < needed(active).min(size / 8) {
+            // No model is known, and no block has had time to last.
+            active.track(mover, |_| true);
+        }
+        active.size_ring(mover);
+        let (spilled, offloaded) = (active.spilled(mover), mover.offloading.last_offloaded());
+        let is_short = std::mem::take(&mut active.planning.is_short) || overflows > 0;
+        if overflows > 0 && spilled >= needed(active) {
+            let margin = active.planning.margin + size / 128 + mover.allocator.geometry().granule;
+            active.planning.margin = margin.min(size / 8).max(active.planning.margin);
+        }
+        let (needed, has_been_used) = (needed(active), active.uses > 0);
+        let wanted = needed.min(spilled).max(if is_short { needed.saturating_sub(offloaded) } else { 0 });
+        let is_worth_returning = is_due && has_been_used && {
+            let surplus = spilled.saturating_sub(wanted + active.copies.kept_bytes());
+            let misplaced = active.choose(mover, wanted, true).misplaced;
+            surplus > active.planning.margin || misplaced > (wanted / 16).max(active.planning.margin)
         };
-        let multiplied = active.tracked.iter().filter(|(_, weight)| weight.is_multiplied);
-        if multiplied.map(|(_, weight)| weight.bytes).sum::<u64>() < self.mover.allocator.device_size() / 4 * 3 {
-            self.stop();
-        }
-    }
 
-    /// Ends streaming once everything fits. The policy for long-lived blocks then moves the weights back.
-    pub(crate) fn end_step(&mut self) {
-        let now = self.mover.allocator.now();
-        let Some(active) = &mut self.streaming.active else { return };
-        if active.idle_since.0 != active.tick {
-            active.idle_since = (active.tick, now);
-        } else if now > active.idle_since.1 + LINGER {
-            active.peaks = [0; 2];
-        }
-        let size = self.mover.allocator.device_size();
-        if !self.mover.allocator.may_spill(0) || self.peak() + size / 64 <= size {
-            self.stop();
-        }
-    }
-
-    fn start(&mut self) {
-        let (allocator, history) = (&mut *self.mover.allocator, &mut *self.mover.history);
-        // The peak so far may include memory that has been freed for good.
-        history.take_streaming_peak(allocator);
-        let (serial, margin) = (allocator.serial(), allocator.device_size() / 128 + 4 * allocator.geometry().granule);
-        let active =
-            Active { horizon: (serial, serial, 0), margin, is_ring_too_small: true, tick: 1, ..Active::default() };
-        self.streaming.active = Some(Box::new(active));
-        self.track_lasting_blocks();
-    }
-
-    fn stop(&mut self) {
-        if self.streaming.close_ring(self.mover.allocator) {
-            self.streaming.active = None;
-            self.mover.history.take_overflows();
-        }
-    }
-
-    /// The recent peak of the live bytes that are not parked.
-    fn peak(&mut self) -> u64 {
-        let recent = self.mover.history.take_streaming_peak(self.mover.allocator);
-        let Some(active) = &mut self.streaming.active else { return 0 };
-        active.peaks[0] = active.peaks[0].max(recent);
-        active.peaks[0].max(active.peaks[1]).saturating_sub(self.mover.residence.parked_bytes())
-    }
-
-    fn track_lasting_blocks(&mut self) {
-        let (LongLived { allocator, residence, saved, .. }, Some(active)) = (&self.mover, &mut self.streaming.active)
-        else {
-            return;
-        };
-        if active.tick >= active.horizon.2 + LASTING {
-            active.horizon = (active.horizon.1, allocator.serial(), active.tick);
-        }
-        for block in allocator.live_blocks().filter(|block| block.requested >= SMALLEST_WEIGHT) {
-            let has_lasted = block.serial <= active.horizon.0 || residence.is_long_lived(block.address);
-            if has_lasted && !saved.may_move(block.serial) {
-                active.tracked.add(block.address, block.serial, block.requested);
-            }
-        }
-    }
-
-    /// `None` if the weights are good enough where they are.
-    fn plan(&mut self, is_urgent: bool) -> Option<Plan> {
-        self.track_lasting_blocks();
-        let (peak, size, has_overflowed) =
-            (self.peak(), self.mover.allocator.device_size(), self.mover.history.take_overflows() > 0);
-        let (LongLived { allocator, residence, .. }, active) = (&self.mover, self.streaming.active.as_mut()?);
-        let (count, granule) = (active.tracked.len() as u64, allocator.geometry().granule);
-        if active.uses >= active.cooled_at + USES_PER_COOLING * count {
-            active.tracked.cool();
-            (active.peaks, active.cooled_at) = ([0, active.peaks[0]], active.uses);
-        }
         // A plan visits every live block.
-        let interval = (2 * count).max(allocator.counters().all().blocks.current / 4).max(16);
-        (active.next_plan, active.is_ring_too_small) = (active.uses + interval, false);
-        active.quiet_until = active.quiet_until.max(active.tick + interval / 256);
+        let interval = active.tracked.count().max(mover.allocator.counters().all().blocks.current / 8).max(8);
+        let planning = &mut active.planning;
+        planning.quiet_until = planning.quiet_until.max(active.tick + interval / 256);
+        if is_due {
+            // Pages that several weights share can keep a plan from ever being met.
+            planning.rearrangements = if is_worth_returning { (planning.rearrangements + 1).min(12) } else { 0 };
+            planning.next_plan = active.uses + (interval << planning.rearrangements.saturating_sub(2));
+            planning.overflows = 0;
+        }
+        let is_rising = spilled < wanted && !active.is_between_passes;
+        // While the working memory is still growing, some extra saves several more moves.
+        let extra = if is_rising { (size / 64) << planning.overflows.min(2) } else { 0 };
+        planning.overflows += u32::from(is_rising);
+        planning.plan = (spilled < wanted || is_worth_returning)
+            .then_some(Plan { wanted: wanted + extra, may_return: is_worth_returning });
+    }
+}
 
-        let candidates = active.tracked.iter().filter(|&(address, _)| !residence.is_parked(address));
-        let candidates = Vec::from_iter(candidates.map(|(address, weight)| Candidate {
+impl Active {
+    fn age(&mut self) {
+        let (round, planning) = (self.tracked.count(), &mut self.planning);
+        if self.uses >= planning.cooled_at + ROUNDS_PER_COOLING * round {
+            self.tracked.cool();
+            planning.cooled_at = self.uses;
+        }
+        if self.uses >= planning.peaks_since + ROUNDS_PER_PEAK * round {
+            (planning.peaks, planning.peaks_since) = ([0, planning.peaks[0]], self.uses);
+        }
+        let idle = self.tracked.iter_mut().filter(|(_, weight)| self.uses > weight.used_at + ROUNDS_TO_IDLE * round);
+        idle.for_each(|(_, weight)| (weight.heat, weight.lead, weight.largest_read) = (0.0, 0.0, 0));
+    }
+
+    /// There is no ring while no operator wants a copy of a spilled weight.
+    fn size_ring(&mut self, mover: &mut LongLived) {
+        self.tracked.iter_mut().for_each(|(address, it)| it.was_spilled = mover.allocator.spilled_at(address) > 0);
+        let spilled = self.tracked.iter().filter(|(_, weight)| weight.was_spilled);
+        let largest_read = spilled.map(|(_, weight)| weight.largest_read).max().unwrap_or(0);
+        let size = mover.allocator.device_size();
+        let bytes = if largest_read == 0 { 0 } else { usual_ring(size).max(2 * largest_read).min(size / 3) };
+        self.planning.ring_bytes = bytes.next_multiple_of(mover.allocator.geometry().granule);
+        self.planning.largest_read = largest_read;
+    }
+
+    fn movable<'a>(&'a self, mover: &'a LongLived) -> impl Iterator<Item = Candidate> + 'a {
+        let weights = self.tracked.iter().filter(|&(address, _)| !mover.residence.is_parked(address));
+        let candidates = weights.map(|(address, weight)| Candidate {
             address,
             bytes: weight.bytes,
-            spilled: allocator.spilled_at(address),
+            spilled: mover.allocator.spilled_at(address),
             heat: weight.heat,
-            rank: (weight.last_use, weight.serial),
-        }));
-        let spilled: u64 = candidates.iter().map(|candidate| candidate.spilled).sum();
-        let ring_bytes = active.ring_bytes(size, granule);
-        let needed = |margin: u64| (peak + ring_bytes + margin).saturating_sub(size);
-        if has_overflowed && spilled >= needed(active.margin) {
-            active.margin = (active.margin + size / 128 + granule).min(size / 8);
-        }
-        // While the working memory is still growing, a little extra saves several more moves.
-        let wanted = needed(active.margin) + if has_overflowed { size / 32 } else { 0 };
-        let (off, on) = choose(candidates, wanted, ring_bytes / 2);
-
-        let is_short = is_urgent && spilled < needed(active.margin);
-        let misplaced =
-            on.iter().filter(|candidate| candidate.is_off()).map(|candidate| candidate.spilled).sum::<u64>();
-        let is_worth_it = misplaced > ring_bytes / 2 || spilled > wanted + ring_bytes / 2 || spilled < needed(0);
-        if !is_urgent {
-            // Pages that several weights share can keep a plan from ever being met.
-            active.rearrangements = if is_worth_it { (active.rearrangements + 1).min(12) } else { 0 };
-            active.next_plan = active.uses + (interval << active.rearrangements.saturating_sub(2));
-        }
-        let addresses = |some: Vec<Candidate>| some.into_iter().map(|candidate| candidate.address).collect();
-        (is_short || (is_worth_it && !is_urgent)).then(|| Plan {
-            off: addresses(off),
-            on: addresses(on),
-            wanted,
-            ring_bytes,
-        })
+            lead: if weight.heat > 0.0 { weight.lead / weight.heat } else { 0.0 },
+            rank: (if weight.last_tick == 0 { u64::MAX } else { weight.used_at }, weight.serial),
+            is_oversized: false,
+        });
+        candidates.filter(|it| it.spilled > 0 || mover.allocator.exposure(it.address) <= Exposure::Address)
     }
 
-    fn move_weights(&mut self, plan: &Plan, stopped: Stopped) -> Result<(), Fault> {
-        let permits = [Tier::Spill, Tier::Device].map(|to| self.mover.allocator.permit(to, stopped));
-        let [Some(outward), Some(inward)] = permits else { return Ok(()) };
-        if self.mover.allocator.is_capturing() || !self.mover.allocator.drain()? {
+    fn spilled(&self, mover: &LongLived) -> u64 {
+        self.movable(mover).map(|candidate| candidate.spilled).sum()
+    }
+
+    fn choose(&self, mover: &mut LongLived, wanted: u64, may_return: bool) -> Choice {
+        let usual_ring = usual_ring(mover.allocator.device_size());
+        let mut candidates = Vec::from_iter(self.movable(mover));
+        candidates.sort_by_key(|candidate| candidate.bytes);
+        let mut half = candidates.iter().map(|candidate| candidate.bytes as i64).sum::<i64>() / 2;
+        let median = candidates.iter().find(|each| (half -= each.bytes as i64, half <= 0).1).map_or(0, |it| it.bytes);
+        let known = || candidates.iter().filter(|candidate| candidate.lead > 0.0);
+        let lead_per_byte =
+            known().map(|it| it.lead).sum::<f64>().max(1.0) / known().map(|it| it.bytes as f64).sum::<f64>().max(1.0);
+        for candidate in &mut candidates {
+            candidate.is_oversized = candidate.bytes > (usual_ring / 2).max(median + median / 2);
+            if candidate.lead == 0.0 {
+                candidate.lead = lead_per_byte * candidate.bytes as f64;
+            }
+        }
+        // The weight that is being read takes part of the ring.
+        choose(candidates, wanted, usual_ring.max(2 * median) - median / 2, may_return)
+    }
+
+    fn move_weights(&mut self, plan: &Plan, permits: (Permit, Permit), mover: &mut LongLived) -> Result<(), Fault> {
+        if mover.allocator.is_capturing() || !mover.allocator.drain()? {
             return Ok(());
         }
-        self.streaming.close_ring(self.mover.allocator);
-        let limit = self.mover.allocator.limits().spill;
-        let spilled = |mover: &LongLived, blocks: &[Address]| mover.allocator.placement(Some(blocks))[1];
-        let mover = &mut self.mover;
-        // A page that both kinds of weight share could otherwise go to and fro.
-        for _ in 0..=plan.wanted / BATCH + 1 {
-            let before = mover.allocator.counters().spill_moved_bytes;
-            let missing = plan.wanted.saturating_sub(spilled(mover, &plan.off));
-            if missing > 0 {
-                mover.relocate(|allocator| allocator.move_off_device(&plan.off, missing.min(BATCH), limit, outward))?;
-            }
-            let has_sent = mover.allocator.counters().spill_moved_bytes > before;
-            let misplaced = spilled(mover, &plan.on);
-            let surplus = (spilled(mover, &plan.off) + misplaced).saturating_sub(plan.wanted);
-            if surplus > 0 && misplaced > 0 {
-                mover.relocate(|allocator| allocator.move_to_device(&plan.on, surplus, inward))?;
-            }
-            if !has_sent {
+        if plan.may_return {
+            self.copies.release_all(mover.allocator);
+            let choice = self.choose(mover, plan.wanted, true);
+            exchange(&addresses(&choice.off), &addresses(&choice.on), plan.wanted, permits, mover)?;
+        }
+        let limit = mover.allocator.limits().spill;
+        for attempt in 0..ATTEMPTS {
+            let spilled = self.spilled(mover);
+            let Some(missing) = plan.wanted.checked_sub(spilled).filter(|&missing| missing > 0) else { break };
+            let choice = self.choose(mover, spilled + (missing << attempt), false);
+            mover
+                .relocate(|allocator| allocator.move_off_device(&addresses(&choice.off), missing, limit, permits.0))?;
+            if choice.on.is_empty() {
                 break;
             }
         }
@@ -258,8 +202,44 @@ impl Weights<'_> {
     }
 }
 
-impl Active {
-    pub(super) fn ring_bytes(&self, device_size: u64, granule: u64) -> u64 {
-        (device_size / 16).min(USUAL_RING).max(2 * self.largest_read).min(device_size / 3).next_multiple_of(granule)
+fn usual_ring(device_size: u64) -> u64 {
+    (device_size / 8).min(USUAL_RING)
+}
+
+fn addresses(candidates: &[Candidate]) -> Vec<Address> {
+    candidates.iter().map(|candidate| candidate.address).collect()
+}
+
+/// Sends `off` out until `wanted` of its bytes are spilled, and brings `on` back as that makes room.
+fn exchange(
+    off: &[Address],
+    on: &[Address],
+    wanted: u64,
+    (outward, inward): (Permit, Permit),
+    mover: &mut LongLived,
+) -> Result<(), Fault> {
+    let limit = mover.allocator.limits().spill;
+    let spilled = |mover: &LongLived, blocks: &[Address]| mover.allocator.placement(Some(blocks))[1];
+    // A page that both kinds of weight share could otherwise go to and fro.
+    for _ in 0..=wanted / BATCH + 1 {
+        let (before, missing) = (spilled(mover, off), wanted.saturating_sub(spilled(mover, off)));
+        if missing > 0 {
+            mover.relocate(|allocator| allocator.move_off_device(off, missing.min(BATCH), limit, outward))?;
+        }
+        let (after, misplaced) = (spilled(mover, off), spilled(mover, on));
+        let surplus = (after + misplaced).saturating_sub(wanted);
+        if surplus > 0 && misplaced > 0 {
+            mover.relocate(|allocator| allocator.move_to_device(on, surplus, inward))?;
+        }
+        if after == before {
+            break;
+        }
+    }
+    // The last of those chosen may be larger than was needed.
+    let (surplus, last_first) = (spilled(mover, off).saturating_sub(wanted), Vec::from_iter(off.iter().rev().copied()));
+    if surplus > 0 {
+        mover.relocate(|allocator| allocator.move_to_device(&last_first, surplus, inward))
+    } else {
+        Ok(())
     }
 }

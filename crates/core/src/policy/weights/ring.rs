@@ -1,56 +1,64 @@
-//! Which copies the staging buffer holds, and where the next one goes.
+//! The buffer through which spilled weights pass: which copies it holds, and where the next one goes.
 
 use super::order::Span;
-use crate::{Address, Event, Stream};
+use crate::{Address, Event};
 
 /// A copy keeps the operand's alignment up to this, since libraries choose their kernels by it.
 pub const ALIGNMENT: u64 = 512;
 
+/// A place on the device for one copy.
 pub struct Slot {
-    pub offset: u64,
+    /// The buffer that it lies in, and its own start.
+    pub buffer: Address,
+    pub address: Address,
     pub span: Span,
-    /// False once the block may have changed, or if the copy is for one operator only.
+    /// False before the copy is queued, once the block may have changed, or if it is for one operator only.
     pub is_valid: bool,
-    /// The end of the copy, until the buffer's stream has been made to wait for it.
+    /// The end of the copy, until the readers' stream has been made to wait for it.
     pub copied: Option<Event>,
     /// Operators that have the copy and have not yet queued their work.
     pub readers: u32,
+    /// The operators that have had the copy.
+    pub reads: u32,
+}
+
+impl Slot {
+    pub fn new(buffer: Address, address: Address, span: Span) -> Self {
+        Self { buffer, address, span, is_valid: false, copied: None, readers: 0, reads: 0 }
+    }
+
+    pub fn end(&self) -> Address {
+        self.address + self.span.bytes
+    }
 }
 
 pub struct Ring {
     pub start: Address,
     pub bytes: u64,
-    pub stream: Stream,
-    /// By offset.
+    /// By address.
     pub slots: Vec<Slot>,
 }
 
 impl Ring {
-    pub fn find(&mut self, span: Span) -> Option<&mut Slot> {
-        self.slots.iter_mut().find(|slot| slot.is_valid && slot.span == span)
+    /// The smallest gap of `bytes` between the slots that are being read or that `must_stay`.
+    pub fn gap_for(&self, bytes: u64, must_stay: impl Fn(&Slot) -> bool) -> Option<Address> {
+        let (staying, end) = (self.slots.iter().filter(|slot| slot.readers > 0 || must_stay(slot)), self.end());
+        let taken = staying.map(|slot| (slot.address, slot.end().next_multiple_of(ALIGNMENT))).chain([(end, end)]);
+        let gaps = taken
+            .scan(self.start, |start, (next, end)| Some((next.saturating_sub(*start), std::mem::replace(start, end))));
+        gaps.filter(|gap| gap.0 >= bytes).min().map(|gap| gap.1)
     }
 
-    pub fn is_being_read(&self) -> bool {
-        self.slots.iter().any(|slot| slot.readers > 0)
+    /// Makes a slot for `span` at `address`. Returns it, and the slots that were in its way.
+    pub fn replace(&mut self, address: Address, span: Span) -> (&mut Slot, Vec<Slot>) {
+        let slot = Slot::new(self.start, address, span);
+        let replaced = self.slots.extract_if(.., |other| other.address < slot.end() && address < other.end()).collect();
+        let at = self.slots.partition_point(|other| other.address < address);
+        self.slots.insert(at, slot);
+        (&mut self.slots[at], replaced)
     }
 
-    /// The offset of the smallest gap of `bytes` between the slots that are being read or that `must_stay`.
-    pub fn gap_for(&self, bytes: u64, must_stay: impl Fn(&Slot) -> bool) -> Option<u64> {
-        let staying = self.slots.iter().filter(|slot| slot.readers > 0 || must_stay(slot));
-        let ends = staying
-            .map(|slot| (slot.offset, (slot.offset + slot.span.bytes).next_multiple_of(ALIGNMENT)))
-            .chain([(self.bytes, self.bytes)]);
-        let gaps = ends.scan(0, |start, (next, end)| Some(std::mem::replace(start, end)..next));
-        gaps.filter(|gap| gap.end - gap.start >= bytes).min_by_key(|gap| gap.end - gap.start).map(|gap| gap.start)
-    }
-
-    /// Removes the slots that overlap that range.
-    pub fn clear(&mut self, offset: u64, bytes: u64) -> Vec<Slot> {
-        let overlaps = |slot: &mut Slot| slot.offset < offset + bytes && offset < slot.offset + slot.span.bytes;
-        self.slots.extract_if(.., overlaps).collect()
-    }
-
-    pub fn insert(&mut self, slot: Slot) {
-        self.slots.insert(self.slots.partition_point(|other| other.offset < slot.offset), slot);
+    fn end(&self) -> Address {
+        self.start + self.bytes
     }
 }

@@ -1,135 +1,204 @@
 //! Gives a product a copy of its spilled operand on the device, and fetches the next ones ahead.
 //!
-//! A copy that is made for one operator, on that operator's stream, is always right. A copy that is made ahead, or used
-//! again, is right only if the weight has not been written since. So that is done only for a span that the program has
-//! read since its last write, and only while every write is known to be reported.
+//! A copy that is made for one operator, behind that operator's stream, is always right. A copy that is made ahead, or
+//! used again, is right only if the weight has not been written since. So that is done only while every write is known
+//! to be reported, and only when the copy is known to come after the last one.
 
 use super::{
-    operator::Operand,
+    operator::{Caller, Operand, Read, SMALLEST_WEIGHT},
     order::Span,
-    placement::{SMALLEST_WEIGHT, Weights},
     ring::{ALIGNMENT, Ring, Slot},
-    state::Active,
+    state::{Active, Weights},
 };
-use crate::{Address, Allocator, Exposure, Fault, Stream};
+use crate::{Address, Allocator, Fault, Request, Stream};
 
-/// Bounds what is remembered of a block that is read in ever different parts.
-const MOST_SPANS: usize = 1024;
+/// Fetching ahead follows each read from the ring, and one in this many others.
+const READS_PER_LOOK: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Staged {
+    /// The address of a copy of the operand's first element, which lasts until `unstage`.
+    At(Address),
+    /// The operator reads the operand itself.
+    InPlace,
+    /// The buffers are lent to an operator on another stream, which is about to return them.
+    Busy,
+}
 
 impl Weights<'_> {
-    /// For any write that `note_operand` does not hear of, and for a raw pointer.
-    pub fn note_write(&mut self, storage: Address) {
-        let Some(active) = &mut self.streaming.active else { return };
-        let Some((block, weight)) = active.tracked.around(storage) else { return };
-        weight.read_since_write.clear();
-        let slots = active.ring.iter_mut().flat_map(|ring| &mut ring.slots);
-        slots.filter(|slot| slot.span.block == block).for_each(|slot| slot.is_valid = false);
-    }
-
-    /// For an operand that a product on `stream` is about to read. If it is off the device and there is room, this
-    /// returns the address of a copy of its first element, which lasts until `unstage`.
-    ///
-    /// `sees_writes` says that every write to a tensor is being reported, and that this operator is not part of one.
-    pub fn stage(&mut self, operand: Operand, stream: Stream, sees_writes: bool) -> Result<Option<Address>, Fault> {
-        let Some(span) = self.spilled_span(operand).filter(|_| !stream.transient) else { return Ok(None) };
-        self.open_ring(stream)?;
-        let (allocator, Some(active)) = (&mut *self.mover.allocator, &mut self.streaming.active) else {
-            return Ok(None);
+    /// Comes before an operator reads an operand.
+    pub fn stage(&mut self, read: Read) -> Result<Staged, Fault> {
+        let Read { operand, caller: Caller { stream, .. }, is_once, sees_writes } = read;
+        let Some(span) = self.span_of(operand).filter(|_| !stream.transient) else { return Ok(Staged::InPlace) };
+        let (allocator, Some(active)) = (&mut *self.mover.allocator, self.streaming.active.as_deref_mut()) else {
+            return Ok(Staged::InPlace);
         };
-        let may_keep = sees_writes && active.are_writes_seen(span, allocator);
-        let Active { ring: Some(ring), tracked, order, .. } = &mut **active else { return Ok(None) };
-        if ring.stream != stream {
-            return Ok(None);
+        let is_watched = active.tracked.of(span).is_some_and(|weight| weight.are_writes_seen(span.block, allocator));
+        let may_keep = sees_writes && is_watched;
+        if !is_spilled(span, allocator) {
+            if may_keep && active.note_read(span) >= READS_PER_LOOK {
+                active.fetch_ahead(stream, None, allocator)?;
+            }
+            return Ok(Staged::InPlace);
+        } else if is_once && !may_keep {
+            return Ok(Staged::InPlace);
+        } else if allocator.staging_reader() != Some(stream) && !active.copies.lent.is_empty() {
+            return Ok(Staged::Busy);
         }
-        if !may_keep {
-            ring.find(span).into_iter().for_each(|slot| slot.is_valid = false);
+        if let Some(weight) = active.tracked.of_mut(span) {
+            (weight.was_spilled, weight.largest_read) = (true, weight.largest_read.max(operand.bytes));
+            active.planning.is_short |= operand.bytes > active.planning.largest_read;
         }
-        if ring.find(span).is_none() {
-            let is_fetched_ahead = |slot: &Slot| slot.is_valid && slot.copied.is_some();
-            let gap = ring.gap_for(span.bytes, is_fetched_ahead).or_else(|| ring.gap_for(span.bytes, |_| false));
-            let Some(offset) = gap else { return Ok(None) };
-            fetch(ring, span, offset, allocator)?;
+        if may_keep {
+            self.review_kept(stream)?;
         }
-        let (start, slot) = (ring.start, ring.find(span).expect("it has been fetched"));
+        let has_buffers = self.take_buffers(stream)?;
+        let has_copy = has_buffers && self.fetch_now(span, read, may_keep)?;
+        let (allocator, Some(active)) = (&mut *self.mover.allocator, self.streaming.active.as_deref_mut()) else {
+            return Ok(Staged::InPlace);
+        };
+        // Only a read on the buffers' stream shows that a copy behind that stream comes after the last write.
+        if may_keep && has_buffers {
+            active.note_read(span);
+        }
+        let Some(slot) = active.copies.valid(span).filter(|_| has_copy) else {
+            let spilled = allocator.spilled_in_part(span.block, span.offset..span.offset + span.bytes);
+            allocator.counters_mut().unstaged_bytes += if is_once { 0 } else { spilled };
+            return Ok(Staged::InPlace);
+        };
         slot.is_valid = may_keep;
         if let Some(copied) = slot.copied {
             allocator.backend().hold(stream, copied)?;
             slot.copied.take().into_iter().for_each(|event| allocator.backend().recycle(event));
         }
-        slot.readers += 1;
-        if may_keep {
-            order.note(span, |other| tracked.of(other).is_some() && is_spilled(other, allocator));
-            let read = tracked.around(span.block).map(|(_, weight)| &mut weight.read_since_write);
-            read.into_iter().filter(|read| read.len() < MOST_SPANS).for_each(|read| _ = read.insert(span));
+        (slot.readers, slot.reads) = (slot.readers + 1, slot.reads.saturating_add(1));
+        let copy = slot.address + (operand.offset - span.offset);
+        active.copies.lent.push((copy, span));
+        Ok(Staged::At(copy))
+    }
+
+    /// Follows the operator, once its work is queued. `copy` is what `stage` returned. `caller` is `None` inside an
+    /// operator that writes to a weight.
+    pub fn unstage(&mut self, copy: Address, caller: Option<Caller>, sees_writes: bool) -> Result<(), Fault> {
+        let (allocator, Some(active)) = (&mut *self.mover.allocator, self.streaming.active.as_deref_mut()) else {
+            return Ok(());
+        };
+        let Some(at) = active.copies.lent.iter().position(|lent| lent.0 == copy) else { return Ok(()) };
+        let (_, span) = active.copies.lent.swap_remove(at);
+        let is_it = |slot: &Slot| (slot.address..slot.end()).contains(&copy);
+        active.copies.of(span).filter(|slot| is_it(slot)).for_each(|slot| slot.readers -= 1);
+        let is_kept = active.copies.kept.get(&span).is_some_and(is_it);
+        if is_kept && active.tracked.of(span).is_none() {
+            active.copies.release_kept(span, allocator);
         }
-        Ok(Some(start + slot.offset + (operand.offset - span.offset)))
+        let is_due = !is_kept || active.reads_since_fetching_ahead >= READS_PER_LOOK;
+        match allocator.staging_reader().filter(|_| sees_writes && is_due && !allocator.is_capturing()) {
+            Some(stream) => active.fetch_ahead(stream, caller.filter(|it| it.stream == stream), allocator),
+            None => Ok(()),
+        }
     }
 
-    /// Follows the operator, once its work is queued. `copy` is what `stage` returned.
-    pub fn unstage(&mut self, copy: Address, sees_writes: bool) -> Result<(), Fault> {
-        let (allocator, Some(active)) = (&mut *self.mover.allocator, &mut self.streaming.active) else { return Ok(()) };
-        let Some(ring) = &mut active.ring else { return Ok(()) };
-        let is_it = |slot: &&mut Slot| (slot.offset..slot.offset + slot.span.bytes).contains(&(copy - ring.start));
-        ring.slots.iter_mut().filter(is_it).for_each(|slot| slot.readers -= 1);
-        if sees_writes && !allocator.is_capturing() { active.fetch_ahead(allocator) } else { Ok(()) }
-    }
-
-    fn spilled_span(&self, operand: Operand) -> Option<Span> {
+    fn span_of(&self, operand: Operand) -> Option<Span> {
         let allocator = &*self.mover.allocator;
-        let block =
-            allocator.live_block(operand.storage).filter(|_| self.is_streaming() && !allocator.is_capturing())?;
+        let block = allocator.live_block(operand.storage).filter(|_| !allocator.is_capturing())?;
         let (offset, end) = (operand.offset / ALIGNMENT * ALIGNMENT, operand.offset + operand.bytes);
         let span = Span { block: block.address, serial: block.serial, offset, bytes: end - offset };
-        (operand.bytes >= SMALLEST_WEIGHT && end <= block.requested && is_spilled(span, allocator)).then_some(span)
+        (operand.bytes >= SMALLEST_WEIGHT && end <= block.requested).then_some(span)
     }
 
-    /// The buffer goes to the stream that needs it, and grows when there is room.
-    fn open_ring(&mut self, stream: Stream) -> Result<(), Fault> {
-        let allocator = &mut *self.mover.allocator;
-        let Some(active) = &self.streaming.active else { return Ok(()) };
-        let is_good = |ring: &Ring| ring.stream == stream && ring.bytes >= active.largest_read + ALIGNMENT;
-        if active.ring.as_ref().is_some_and(is_good) {
-            return Ok(());
+    /// The buffers go to the stream that needs them, and the ring gets its planned size. Returns whether it has them.
+    fn take_buffers(&mut self, stream: Stream) -> Result<bool, Fault> {
+        let Some(active) = self.streaming.active.as_deref_mut() else { return Ok(false) };
+        let bytes = active.planning.ring_bytes;
+        if active.copies.ring_bytes() != bytes && active.copies.release_ring(self.mover.allocator) && bytes > 0 {
+            let start = self.open_buffer(bytes, stream)?;
+            self.streaming.active.iter_mut().for_each(|active| {
+                active.copies.ring = start.map(|start| Ring { start, bytes, slots: Vec::new() });
+                active.planning.is_short |= start.is_none();
+            });
         }
-        let bytes = active.ring_bytes(allocator.device_size(), allocator.geometry().granule);
-        let is_best = |ring: &Ring| ring.stream == stream && ring.bytes >= bytes;
-        if !active.ring.as_ref().is_some_and(is_best)
-            && self.streaming.close_ring(allocator)
-            && let Some(active) = &mut self.streaming.active
+        if self.mover.allocator.staging_reader() != Some(stream) {
+            self.mover.allocator.open_staging(&[], stream, false)?;
+        }
+        Ok(self.mover.allocator.staging_reader() == Some(stream))
+    }
+
+    fn open_buffer(&mut self, bytes: u64, stream: Stream) -> Result<Option<Address>, Fault> {
+        if !self.make_room_in_one_piece(Request::new(bytes, stream)) {
+            while !self.mover.allocator.could_fit(bytes)? && self.make_room(bytes) {}
+        }
+        Ok(self.mover.allocator.open_staging(&[bytes], stream, true)?[0])
+    }
+
+    /// Returns whether the span now has a valid copy.
+    fn fetch_now(&mut self, span: Span, read: Read, may_keep: bool) -> Result<bool, Fault> {
+        let (allocator, Some(active)) = (&mut *self.mover.allocator, self.streaming.active.as_deref_mut()) else {
+            return Ok(false);
+        };
+        let Active { copies, tracked, .. } = active;
+        if !may_keep {
+            copies.of(span).for_each(|slot| slot.is_valid = false);
+        }
+        if let Some(slot) = copies.valid(span) {
+            tracked.of_mut(span).into_iter().filter(|_| slot.reads == 0).for_each(|it| it.note_fetch_ahead(true));
+            return Ok(true);
+        }
+        let is_fetched_ahead = |slot: &Slot| slot.is_valid && slot.reads == 0;
+        if copies.fetch_kept(span, allocator)?
+            || copies.fetch_into_ring(span, is_fetched_ahead, tracked, allocator)?
+            || copies.fetch_into_ring(span, |_| false, tracked, allocator)?
         {
-            let start = allocator.open_staging(bytes, stream)?;
-            active.ring = start.map(|start| Ring { start, bytes, stream, slots: Vec::new() });
-            active.is_ring_too_small |= start.is_none();
+            return Ok(true);
         }
-        Ok(())
+        // It is too large for the ring, as an activation that overflowed may be.
+        if read.is_once || copies.kept.contains_key(&span) {
+            return Ok(false);
+        }
+        let buffer = self.open_buffer(span.bytes, read.caller.stream)?;
+        let (Some(buffer), Some(active)) = (buffer, &mut self.streaming.active) else { return Ok(false) };
+        active.copies.keep(span, buffer);
+        active.copies.fetch_kept(span, self.mover.allocator)
     }
 }
 
 impl Active {
-    /// A captured graph may write to any block, and so may whoever has been given its address.
-    fn are_writes_seen(&self, span: Span, allocator: &Allocator) -> bool {
-        self.tracked.of(span).is_some_and(|weight| !weight.is_untrusted)
-            && allocator.exposure(span.block) == Exposure::Private
-            && !allocator.has_captured()
+    /// Returns the reads since the last fetching ahead.
+    fn note_read(&mut self, span: Span) -> u32 {
+        self.tracked.of_mut(span).into_iter().for_each(|weight| weight.note_read(span));
+        self.order.note(span);
+        self.reads_since_fetching_ahead += 1;
+        self.reads_since_fetching_ahead
     }
 
-    fn fetch_ahead(&mut self, allocator: &mut Allocator) -> Result<(), Fault> {
-        let (mut wanted, mut left) = (Vec::new(), self.ring.as_ref().map_or(0, |ring| ring.bytes));
-        for span in self.order.upcoming() {
-            let is_unchanged = self.tracked.of(span).is_some_and(|weight| weight.read_since_write.contains(&span));
-            let is_live = || allocator.live_block(span.block).is_some_and(|block| block.serial == span.serial);
-            if is_unchanged && !wanted.contains(&span) && is_live() && is_spilled(span, allocator) {
-                let Some(rest) = left.checked_sub(span.bytes) else { break };
-                wanted.extend(self.are_writes_seen(span, allocator).then_some(span));
+    /// `caller` is that of `Weight::is_settled`, and must be on `stream`.
+    fn fetch_ahead(&mut self, stream: Stream, caller: Option<Caller>, allocator: &mut Allocator) -> Result<(), Fault> {
+        self.reads_since_fetching_ahead = 0;
+        if allocator.staging_reader() != Some(stream) {
+            return Ok(());
+        }
+        let Self { copies, tracked, order, .. } = self;
+        // The ring's copies that are needed next, whether they have been fetched or not.
+        let (mut wanted, mut left) = (Vec::new(), copies.ring_bytes());
+        for span in order.upcoming() {
+            let Some(weight) = tracked.of(span).filter(|weight| weight.was_spilled) else { continue };
+            let kept = copies.kept.get(&span);
+            if kept.is_some_and(|slot| slot.is_valid) || wanted.contains(&span) {
+                continue;
+            }
+            let is_safe = weight.is_settled(span, caller) && weight.are_writes_seen(span.block, allocator);
+            if is_safe && weight.is_worth_fetching_ahead() && is_spilled(span, allocator) {
+                let Some(rest) = left.checked_sub(if kept.is_some() { 0 } else { span.bytes }) else { break };
+                wanted.push(span);
                 left = rest;
             }
         }
-        let Some(ring) = &mut self.ring else { return Ok(()) };
         for &span in &wanted {
-            if ring.find(span).is_none() {
-                let is_wanted = |slot: &Slot| slot.is_valid && wanted.contains(&slot.span);
-                let Some(offset) = ring.gap_for(span.bytes, is_wanted) else { break };
-                fetch(ring, span, offset, allocator)?;
+            let is_wanted = |slot: &Slot| slot.is_valid && wanted.contains(&slot.span);
+            if copies.valid(span).is_none()
+                && !copies.fetch_kept(span, allocator)?
+                && !copies.fetch_into_ring(span, is_wanted, tracked, allocator)?
+            {
+                break;
             }
         }
         Ok(())
@@ -138,12 +207,4 @@ impl Active {
 
 fn is_spilled(span: Span, allocator: &Allocator) -> bool {
     allocator.spilled_in_part(span.block, span.offset..span.offset + span.bytes) > 0
-}
-
-fn fetch(ring: &mut Ring, span: Span, offset: u64, allocator: &mut Allocator) -> Result<(), Fault> {
-    let replaced = ring.clear(offset, span.bytes).into_iter().filter_map(|slot| slot.copied);
-    replaced.for_each(|event| allocator.backend().recycle(event));
-    let copied = allocator.copy_to_staging(span.block, span.offset..span.offset + span.bytes, offset)?;
-    ring.insert(Slot { offset, span, is_valid: true, copied: Some(copied), readers: 0 });
-    Ok(())
 }

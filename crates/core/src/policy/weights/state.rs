@@ -2,51 +2,100 @@
 
 use std::time::Duration;
 
-use super::{order::Order, ring::Ring, tracked::Tracked};
-use crate::{Address, Allocator};
+use super::{copies::Copies, order::Order, tracked::Tracked};
+use crate::{Address, policy::long_lived::LongLived};
 
 #[derive(Default)]
 pub struct Streaming {
     pub(super) active: Option<Box<Active>>,
     /// Since the last operator that autograd recorded. `None` if there has been none.
     pub(super) products_since_graph: Option<u32>,
+    /// The serial number of the newest block when the last backward pass ended.
+    pub(super) last_pass_end: u64,
+    /// How often a training job has been found not to need streaming, and the passes until that is asked again.
+    pub(super) refusals: u32,
+    pub(super) passes_to_wait: u32,
 }
 
 #[derive(Default)]
 pub(super) struct Active {
     pub tracked: Tracked,
     pub order: Order,
-    pub ring: Option<Ring>,
-    /// The largest part of a weight that a product has read from spill pages.
-    pub largest_read: u64,
-    /// Counts operators, and how many of them used a weight.
+    pub copies: Copies,
+    /// Counts outermost operators, and the uses of weights. A round is as many uses as there are weights.
     pub tick: u64,
     pub uses: u64,
+    /// The work since a weight was last used.
+    pub work: f64,
+    pub reads_since_fetching_ahead: u32,
     /// Blocks up to the first serial number have lasted. The second, noted at that tick, is the next to count.
     pub horizon: (u64, u64, u64),
-    /// The peak of live bytes since the weights were last cooled at `cooled_at` uses, and in the period before that.
+    /// No operator with a graph has run since the last backward pass.
+    pub is_between_passes: bool,
+    /// Offloading was not enough, so streaming goes on however small the weights are.
+    pub is_last_resort: bool,
+    /// The tick, and when it was first seen at the end of a step.
+    pub idle_since: (u64, Duration),
+    pub planning: Planning,
+    pub keeping: Keeping,
+}
+
+#[derive(Default)]
+pub(super) struct Planning {
+    /// The peak of live bytes since `peaks_since` uses, and in the period before that.
     pub peaks: [u64; 2],
+    pub peaks_since: u64,
     pub cooled_at: u64,
     /// Device memory to leave free beyond the peak, for the parts of pages that cannot be used.
     pub margin: u64,
-    pub is_ring_too_small: bool,
+    /// The size that the ring should have, and the largest read that it is sized for.
+    pub ring_bytes: u64,
+    pub largest_read: u64,
+    /// Something needs room that no request has yet overflowed for.
+    pub is_short: bool,
     /// The uses at which to plan next, and the tick before which not even an overflow leads to a plan.
     pub next_plan: u64,
     pub quiet_until: u64,
-    /// Plans in a row that moved weights only to improve their spread, or that could not make room.
+    /// Plans in a row that followed an overflow, that only rearranged weights, and that could not make room.
+    pub overflows: u32,
     pub rearrangements: u32,
     pub failures: u32,
     pub plan: Option<Plan>,
-    /// The tick, and when it was first seen at the end of a step.
-    pub idle_since: (u64, Duration),
 }
 
 pub(super) struct Plan {
-    pub off: Vec<Address>,
-    pub on: Vec<Address>,
-    /// The bytes that must be off the device.
+    /// The bytes of weights that must be off the device.
     pub wanted: u64,
-    pub ring_bytes: u64,
+    /// Weights may come back too.
+    pub may_return: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Keeping {
+    /// The peak of live bytes since the last review, at that many uses.
+    pub peak: u64,
+    pub reviewed_at: u64,
+    /// A review comes after half a round, doubled this many times.
+    pub doublings: u32,
+    /// The bytes of copies that have given way since then: those that saved no fetch, and the others.
+    pub released: [u64; 2],
+}
+
+/// For the warning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StreamingFigures {
+    pub weight_bytes: u64,
+    pub off_device: u64,
+    /// The part of those whose writes cannot all be seen, and that are therefore not fetched ahead.
+    pub unwatched: u64,
+    /// Each weight has been used about this many times.
+    pub rounds: u64,
+}
+
+/// The policy's state with what it works on, for the length of a call.
+pub struct Weights<'a> {
+    pub(crate) streaming: &'a mut Streaming,
+    pub(crate) mover: LongLived<'a>,
 }
 
 impl Streaming {
@@ -60,22 +109,35 @@ impl Streaming {
         self.active.as_ref().is_some_and(|active| active.tracked.contains(address))
     }
 
-    /// For a block that is being freed.
-    pub fn forget(&mut self, address: Address) {
-        if let Some(active) = &mut self.active
-            && let Some(weight) = active.tracked.remove(address)
-        {
-            active.peaks = active.peaks.map(|peak| peak.saturating_sub(weight.bytes));
-        }
+    /// The device memory that streaming needs, and does not give up to other requests.
+    pub fn ring_bytes(&self) -> u64 {
+        self.active.as_ref().map_or(0, |active| active.planning.ring_bytes)
+    }
+}
+
+impl Weights<'_> {
+    pub fn is_streaming(&self) -> bool {
+        self.streaming.is_active()
     }
 
-    /// Gives the staging buffer back, unless an operator is reading it. Returns whether there is none now.
-    pub fn close_ring(&mut self, allocator: &mut Allocator) -> bool {
-        let Some(active) = &mut self.active else { return true };
-        if let Some(ring) = active.ring.take_if(|ring| !ring.is_being_read()) {
-            ring.slots.iter().filter_map(|slot| slot.copied).for_each(|event| allocator.backend().recycle(event));
-            allocator.close_staging();
+    /// `None` unless weights are being streamed.
+    pub fn figures(&self) -> Option<StreamingFigures> {
+        let (active, allocator) = (self.streaming.active.as_ref()?, &*self.mover.allocator);
+        let mut figures = StreamingFigures { rounds: active.uses / active.tracked.count(), ..Default::default() };
+        for (address, weight) in active.tracked.iter() {
+            let spilled = allocator.spilled_at(address);
+            figures.weight_bytes += weight.bytes;
+            figures.off_device += spilled;
+            figures.unwatched += if weight.are_writes_seen(address, allocator) { 0 } else { spilled };
         }
-        active.ring.is_none()
+        Some(figures)
+    }
+
+    /// Brings the peaks up to date. Returns the long one, of the live bytes that are not parked.
+    pub(super) fn peak(&mut self) -> u64 {
+        let recent = self.mover.history.take_streaming_peak(self.mover.allocator);
+        let Some(Active { planning, keeping, .. }) = self.streaming.active.as_deref_mut() else { return 0 };
+        (planning.peaks[0], keeping.peak) = (planning.peaks[0].max(recent), keeping.peak.max(recent));
+        planning.peaks[0].max(planning.peaks[1]).saturating_sub(self.mover.residence.parked_bytes())
     }
 }

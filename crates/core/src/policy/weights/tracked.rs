@@ -2,61 +2,160 @@
 
 use std::collections::BTreeMap;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::order::Span;
-use crate::Address;
+use super::{operator::Caller, order::Span};
+use crate::{Address, Allocator, Exposure};
 
-pub struct Weight {
-    pub serial: u64,
-    pub bytes: u64,
-    /// Its uses, halved from time to time.
-    pub heat: f64,
-    pub last_use: u64,
-    pub is_multiplied: bool,
-    /// An operator that is not torch's own has had it, and may write to it at any later time.
-    pub is_untrusted: bool,
-    /// The spans that have been read since it was last written. The program must have let that write end first.
-    pub read_since_write: FxHashSet<Span>,
+/// Bounds what is remembered of a block that is read in ever different parts, and of blocks of ever different sizes.
+const MOST_REMEMBERED: usize = 1024;
+/// After wasted fetches, a weight is not fetched ahead for up to 2 to the power of this many reads.
+const MOST_DOUBLINGS: u32 = 7;
+
+/// Who may have written to a weight since all of it was last read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Writers {
+    Nobody,
+    Only(Caller),
+    #[default]
+    Anybody,
 }
 
 #[derive(Default)]
-pub struct Tracked(BTreeMap<Address, Weight>);
+pub struct Weight {
+    pub serial: u64,
+    pub bytes: u64,
+    /// Its uses, and the work that came just before them. Both are halved from time to time.
+    pub heat: f64,
+    pub lead: f64,
+    /// The tick of its last use.
+    pub last_tick: u64,
+    /// The uses of all weights, when it was first tracked and when it was last used.
+    pub tracked_at: u64,
+    pub used_at: u64,
+    /// The largest part of it that an operator has wanted a copy of.
+    pub largest_read: u64,
+    /// Whether it was off the device when that was last looked up.
+    pub was_spilled: bool,
+    /// It took the place of a block of its size, as a gradient does in each step.
+    pub is_recurring: bool,
+    /// An operator that is not torch's own has had it, and may write to it at any later time.
+    pub is_untrusted: bool,
+    /// The spans that have been read since it was last written. The program must have let that write end first.
+    read_since_write: FxHashSet<Span>,
+    writers: Writers,
+    /// The fetches in a row that no operator read, and the reads to let pass before the next.
+    wasted_fetches: u32,
+    reads_to_skip: u32,
+}
+
+impl Weight {
+    /// A captured graph may write to any block, and so may whoever has been given its address.
+    pub fn are_writes_seen(&self, address: Address, allocator: &Allocator) -> bool {
+        !self.is_untrusted && allocator.exposure(address) == Exposure::Private && !allocator.has_captured()
+    }
+
+    /// `None` stands for a write that may be queued at any time, on any stream.
+    pub fn note_write(&mut self, caller: Option<Caller>) {
+        self.read_since_write.clear();
+        self.writers = match (self.writers, caller) {
+            (Writers::Nobody, Some(caller)) => Writers::Only(caller),
+            (Writers::Only(earlier), Some(caller)) if earlier == caller => self.writers,
+            _ => Writers::Anybody,
+        };
+    }
+
+    pub fn note_read(&mut self, span: Span) {
+        if self.read_since_write.len() < MOST_REMEMBERED {
+            self.read_since_write.insert(span);
+        }
+        if span.bytes == self.bytes {
+            self.writers = Writers::Nobody;
+        }
+        self.reads_to_skip = self.reads_to_skip.saturating_sub(1);
+    }
+
+    pub fn spans_read(&self) -> impl Iterator<Item = Span> {
+        self.read_since_write.iter().copied()
+    }
+
+    /// Whether a copy that follows the caller's queued work would come after every write. `None` stands for a caller
+    /// that is inside an operator which writes, and so may not have queued its own.
+    pub fn is_settled(&self, span: Span, caller: Option<Caller>) -> bool {
+        self.writers == Writers::Nobody
+            || caller.is_some_and(|caller| self.writers == Writers::Only(caller))
+            || self.read_since_write.contains(&span)
+    }
+
+    /// False for one whose turn is hard to predict, such as an expert that the data chooses.
+    pub fn is_worth_fetching_ahead(&self) -> bool {
+        self.reads_to_skip == 0
+    }
+
+    pub fn note_fetch_ahead(&mut self, was_read: bool) {
+        self.wasted_fetches = if was_read { self.wasted_fetches / 2 } else { self.wasted_fetches + 2 };
+        self.wasted_fetches = self.wasted_fetches.min(MOST_DOUBLINGS + 2);
+        // One wasted fetch is forgiven, as each change of model causes some.
+        self.reads_to_skip = if was_read || self.wasted_fetches <= 2 { 0 } else { 1 << (self.wasted_fetches - 2) };
+    }
+}
+
+#[derive(Default)]
+pub struct Tracked {
+    weights: BTreeMap<Address, Weight>,
+    /// By size, the heat of the last weight that was freed.
+    freed: FxHashMap<u64, f64>,
+}
 
 impl Tracked {
-    pub fn len(&self) -> usize {
-        self.0.len()
+    /// At least 1, as periods are measured in multiples of it.
+    pub fn count(&self) -> u64 {
+        self.weights.len().max(1) as u64
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Address, &Weight)> {
-        self.0.iter().map(|(&address, weight)| (address, weight))
+        self.weights.iter().map(|(&address, weight)| (address, weight))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Address, &mut Weight)> {
+        self.weights.iter_mut().map(|(&address, weight)| (address, weight))
     }
 
     pub fn contains(&self, address: Address) -> bool {
-        self.0.contains_key(&address)
+        self.weights.contains_key(&address)
     }
 
     /// A storage may start anywhere inside a block.
     pub fn around(&mut self, address: Address) -> Option<(Address, &mut Weight)> {
-        let (&start, weight) = self.0.range_mut(..=address).next_back()?;
+        let (&start, weight) = self.weights.range_mut(..=address).next_back()?;
         (address < start + weight.bytes).then_some((start, weight))
     }
 
     pub fn of(&self, span: Span) -> Option<&Weight> {
-        self.0.get(&span.block).filter(|weight| weight.serial == span.serial)
+        self.weights.get(&span.block).filter(|weight| weight.serial == span.serial)
     }
 
-    pub fn add(&mut self, address: Address, serial: u64, bytes: u64) {
-        let (heat, last_use, is_multiplied, is_untrusted, read_since_write) = Default::default();
-        let weight = Weight { serial, bytes, heat, last_use, is_multiplied, is_untrusted, read_since_write };
-        self.0.entry(address).or_insert(weight);
+    pub fn of_mut(&mut self, span: Span) -> Option<&mut Weight> {
+        self.weights.get_mut(&span.block).filter(|weight| weight.serial == span.serial)
+    }
+
+    pub fn add(&mut self, address: Address, serial: u64, bytes: u64, uses: u64) {
+        self.weights.entry(address).or_insert_with(|| {
+            let (heat, is_recurring) = self.freed.get(&bytes).map_or((0.0, false), |&heat| (heat, true));
+            Weight { serial, bytes, heat, is_recurring, tracked_at: uses, used_at: uses, ..Weight::default() }
+        });
     }
 
     pub fn remove(&mut self, address: Address) -> Option<Weight> {
-        self.0.remove(&address)
+        let weight = self.weights.remove(&address)?;
+        if self.freed.len() >= MOST_REMEMBERED {
+            self.freed.clear();
+        }
+        self.freed.insert(weight.bytes, weight.heat);
+        Some(weight)
     }
 
     pub fn cool(&mut self) {
-        self.0.values_mut().for_each(|weight| weight.heat /= 2.0);
+        self.weights.values_mut().for_each(|each| (each.heat, each.lead) = (each.heat / 2.0, each.lead / 2.0));
     }
 }

@@ -1,0 +1,165 @@
+//! Decides when streaming starts and ends, and which blocks count as weights.
+//!
+//! Inference streams as soon as it overflows. A training job whose activations overflow is better served by offloading
+//! them, so it streams only if its lasting blocks take most of the device, or if offloading is not enough.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashSet;
+
+use super::{
+    operator::{OperatorCall, OperatorKind, SMALLEST_WEIGHT},
+    state::{Active, Weights},
+};
+use crate::{Address, LiveBlock, policy::long_lived::LongLived};
+
+/// A block has lasted once this many operators have run since it was made, and this many for each weight.
+const LASTING: u64 = 2048;
+const LASTING_PER_WEIGHT: u64 = 32;
+/// This many requests that overflow before a pass begins show that a model is being loaded.
+const LOADING_OVERFLOWS: u32 = 4;
+/// After this many products with no autograd graph, the program is taken to have stopped training.
+const INFERENCE_PRODUCTS: u32 = 256;
+/// The share of the device, in eighths, that lasting blocks must take for training to stream, and to go on streaming.
+const EIGHTHS_TO_START: u64 = 6;
+const EIGHTHS_TO_STAY: u64 = 5;
+/// As if they had been used twice, so that optimizer state and idle models leave before them.
+const HEAT_OF_PARAMETERS_IN_USE: f64 = 2.0;
+/// Streaming ends after this long with no operator, if what is live fits.
+const LINGER: Duration = Duration::from_secs(20);
+
+/// What the framework knows of the blocks when streaming might start. Other blocks count as weights once they last.
+#[derive(Clone, Debug, Default)]
+pub struct Models {
+    /// Parameters, gradients and optimizer state.
+    pub blocks: Vec<Address>,
+    pub parameters_in_use: Vec<Address>,
+}
+
+impl Weights<'_> {
+    /// Whether `consider_starting` should come before this operator, which no other contains.
+    pub fn may_start(&self, call: &OperatorCall) -> bool {
+        let (allocator, overflows) = (&*self.mover.allocator, self.mover.history.overflows());
+        let is_due = call.has_graph && self.streaming.passes_to_wait == 0;
+        !self.is_streaming()
+            && overflows > 0
+            && (is_due || self.is_inferring(call))
+            && allocator.may_spill(0)
+            && allocator.holds_spill_pages()
+            && !allocator.is_capturing()
+    }
+
+    pub fn consider_starting(&mut self, call: &OperatorCall, models: &Models) {
+        if !self.may_start(call) {
+            return;
+        }
+        let (size, granule) = (self.mover.allocator.device_size(), self.mover.allocator.geometry().granule);
+        let LongLived { allocator, history, offloading, .. } = &self.mover;
+        let was_loaded = self.streaming.products_since_graph.is_none() && history.overflows() >= LOADING_OVERFLOWS;
+        let horizon = if was_loaded { allocator.serial() } else { self.streaming.last_pass_end };
+        let mut active = Box::new(Active { tick: 1, horizon: (horizon, allocator.serial(), 0), ..Active::default() });
+        let known = FxHashSet::from_iter(&models.blocks);
+        active.track(&self.mover, |block| known.contains(&block.address));
+
+        let (lasting, overflow) = (active.weight_bytes(), history.lasting_overflow());
+        active.is_last_resort = offloading.is_on() && overflow >= size / 16 && lasting >= 2 * overflow;
+        if call.has_graph && lasting < size / 8 * EIGHTHS_TO_START && !active.is_last_resort {
+            // The second and third passes are asked too, since optimizer state comes only after the first.
+            self.streaming.passes_to_wait = 1 << self.streaming.refusals.saturating_sub(3).min(10);
+            self.streaming.refusals += 1;
+            return;
+        }
+        for &address in models.parameters_in_use.iter().filter(|_| call.has_graph) {
+            active.tracked.around(address).into_iter().for_each(|(_, it)| it.heat = HEAT_OF_PARAMETERS_IN_USE);
+        }
+        active.planning.margin = size / 128 + 4 * granule;
+        active.keeping.doublings = 1;
+        self.streaming.active = Some(active);
+        // The peak so far may include memory that has been freed for good.
+        self.mover.history.take_streaming_peak(self.mover.allocator);
+    }
+
+    /// Returns whether moving weights has made room for the pass, so that the next need not offload for it.
+    pub(crate) fn end_pass(&mut self) -> bool {
+        let size = self.mover.allocator.device_size();
+        self.streaming.last_pass_end = self.mover.allocator.serial();
+        self.streaming.passes_to_wait = self.streaming.passes_to_wait.saturating_sub(1);
+        let Some(active) = &mut self.streaming.active else {
+            self.mover.history.take_overflows();
+            return false;
+        };
+        if !active.is_last_resort && active.weight_bytes() < size / 8 * EIGHTHS_TO_STAY {
+            self.stop();
+            return false;
+        }
+        active.is_between_passes = true;
+        let planning = &mut active.planning;
+        // Only now is the pass's peak known, and the plans so far have moved more than it needs.
+        if planning.overflows > 0 || self.mover.history.overflows() > 0 {
+            planning.next_plan = active.uses;
+        }
+        planning.failures == 0
+    }
+
+    /// Ends streaming once everything fits. The policy for long-lived blocks then moves the weights back.
+    pub(crate) fn end_step(&mut self) {
+        let now = self.mover.allocator.now();
+        let Some(active) = &mut self.streaming.active else { return };
+        if active.idle_since.0 != active.tick {
+            active.idle_since = (active.tick, now);
+        } else if now > active.idle_since.1 + LINGER {
+            active.planning.peaks = [0; 2];
+        }
+        let size = self.mover.allocator.device_size();
+        if !self.mover.allocator.may_spill(0) || self.peak() + size / 64 <= size {
+            self.stop();
+        }
+    }
+
+    /// For a block that has just been freed. A model that is deleted takes its share of the peak with it.
+    pub(crate) fn forget(&mut self, address: Address) {
+        let Some(active) = &mut self.streaming.active else { return };
+        let Some(weight) = active.tracked.remove(address) else { return };
+        active.copies.invalidate(address);
+        for span in Vec::from_iter(active.copies.kept.keys().copied().filter(|span| span.block == address)) {
+            active.copies.release_kept(span, self.mover.allocator);
+        }
+        let is_old = weight.tracked_at == 0 || active.uses >= weight.tracked_at + active.tracked.count();
+        if is_old && !weight.is_recurring {
+            self.peak();
+            let peaks = self.streaming.active.iter_mut().flat_map(|active| &mut active.planning.peaks);
+            peaks.for_each(|peak| *peak = peak.saturating_sub(weight.bytes));
+        }
+    }
+
+    fn is_inferring(&self, call: &OperatorCall) -> bool {
+        let has_stopped_training = self.streaming.products_since_graph.is_none_or(|count| count >= INFERENCE_PRODUCTS);
+        call.kind == OperatorKind::Product && !call.has_graph && has_stopped_training
+    }
+
+    fn stop(&mut self) {
+        if self.release_copies() {
+            self.streaming.active = None;
+            self.mover.history.take_overflows();
+        }
+    }
+}
+
+impl Active {
+    /// Adds the blocks that have lasted, and those that are `known` to.
+    pub(super) fn track(&mut self, mover: &LongLived, known: impl Fn(&LiveBlock) -> bool) {
+        let LongLived { allocator, saved, .. } = mover;
+        if self.tick >= self.horizon.2 + LASTING.max(LASTING_PER_WEIGHT * self.tracked.count()) {
+            self.horizon = (self.horizon.1.max(self.horizon.0), allocator.serial(), self.tick);
+        }
+        for block in allocator.live_blocks().filter(|block| block.requested >= SMALLEST_WEIGHT) {
+            if (block.serial <= self.horizon.0 || known(&block)) && !saved.may_move(block.serial) {
+                self.tracked.add(block.address, block.serial, block.requested, self.uses);
+            }
+        }
+    }
+
+    fn weight_bytes(&self) -> u64 {
+        self.tracked.iter().map(|(_, weight)| weight.bytes).sum()
+    }
+}

@@ -1,0 +1,59 @@
+//! Follows the program's operators, and notes which weights they use and write.
+
+use super::{
+    operator::{Caller, Operand, OperatorCall, OperatorKind},
+    state::Weights,
+};
+use crate::Address;
+
+impl Weights<'_> {
+    /// Comes before an operator that no other contains, whether streaming is on or not.
+    pub fn note_outermost(&mut self, call: &OperatorCall) {
+        let products = &mut self.streaming.products_since_graph;
+        if call.has_graph {
+            *products = Some(0);
+        } else if call.kind == OperatorKind::Product {
+            *products = products.map(|count| count.saturating_add(1));
+        }
+        let Some(active) = &mut self.streaming.active else { return };
+        (active.tick, active.work) = (active.tick + 1, active.work + call.work());
+        // What is live as a pass begins, such as the optimizer's new state, is not one of its activations.
+        if call.has_graph && std::mem::take(&mut active.is_between_passes) {
+            active.horizon.0 = self.mover.allocator.serial();
+        }
+    }
+
+    /// Comes before every operator while streaming, at any depth.
+    pub fn note_operand(&mut self, kind: OperatorKind, operand: Operand, caller: impl FnOnce() -> Caller) {
+        let (allocator, Some(active)) = (&mut *self.mover.allocator, &mut self.streaming.active) else { return };
+        let Some((block, weight)) = active.tracked.around(operand.storage) else { return };
+        if (operand.is_written || kind != OperatorKind::ReadsLittle) && weight.last_tick != active.tick {
+            let share = operand.bytes as f64 / weight.bytes as f64;
+            active.uses += 1;
+            (weight.heat, weight.lead) = (weight.heat + share, weight.lead + std::mem::take(&mut active.work));
+            (weight.last_tick, weight.used_at) = (active.tick, active.uses);
+            let spilled = allocator.spilled_at(block);
+            weight.was_spilled = spilled > 0;
+            if kind != OperatorKind::Product {
+                allocator.counters_mut().read_in_place_bytes += (spilled as f64 * share) as u64;
+            }
+        }
+        if kind == OperatorKind::Product {
+            weight.largest_read = weight.largest_read.max(operand.bytes);
+            active.planning.is_short |= weight.was_spilled && operand.bytes > active.planning.largest_read;
+        }
+        weight.is_untrusted |= kind == OperatorKind::Unknown;
+        if operand.is_written || kind == OperatorKind::Unknown {
+            weight.note_write((kind != OperatorKind::Unknown).then(caller));
+            active.copies.invalidate(block);
+        }
+    }
+
+    /// For any write that `note_operand` does not hear of, and for a raw pointer.
+    pub fn note_write(&mut self, storage: Address) {
+        let Some(active) = &mut self.streaming.active else { return };
+        let Some((block, weight)) = active.tracked.around(storage) else { return };
+        weight.note_write(None);
+        active.copies.invalidate(block);
+    }
+}
