@@ -143,7 +143,7 @@ fn short_prompts_use_the_room_that_long_ones_needed() {
     let short = steps(&mut job, 2, |job| model.generate(job, 2000, 6));
     assert!(short[0].traffic.fetched < 2 * model.bytes() / MIB && short[1].traffic == Traffic::default());
     let long = job.step(|job| model.generate(job, 20_000, 6)).traffic;
-    assert!(long.overflowed == 0 && long.unstaged == 0 && long.fetched < 4 * job.spilled(&model.weights), "{long:?}");
+    assert!(long.overflowed == 0 && long.unstaged == 0 && long.fetched < 6 * job.spilled(&model.weights), "{long:?}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use elbowroom_core::{Bytes, Counters, Device, GIB, Limits};
+use elbowroom_core::{Bytes, Counters, Device, GIB, Limits, StreamingFigures};
 
 use crate::Explanation;
 
@@ -13,8 +13,7 @@ const FIRST_REMINDER: Duration = Duration::from_secs(60);
 
 struct Last {
     at: Instant,
-    peak: u64,
-    lost: Duration,
+    counters: Counters,
 }
 
 pub struct SpillWarning {
@@ -40,11 +39,12 @@ pub struct SpillWarnings {
     last: Option<Last>,
     reminder: Duration,
     has_seen_a_step: bool,
+    has_described_streaming: bool,
 }
 
 impl SpillWarnings {
     pub fn new(device: Device) -> Self {
-        Self { device, last: None, reminder: FIRST_REMINDER, has_seen_a_step: false }
+        Self { device, last: None, reminder: FIRST_REMINDER, has_seen_a_step: false, has_described_streaming: false }
     }
 
     pub fn device(&self) -> Device {
@@ -52,11 +52,19 @@ impl SpillWarnings {
     }
 
     /// The warning to give now, if any, to a job that is spilling.
-    pub fn due(&mut self, now: Instant, counters: &Counters, limits: Limits, step_ended: bool) -> Option<SpillWarning> {
+    pub fn due(
+        &mut self,
+        now: Instant,
+        (counters, limits): (&Counters, Limits),
+        streaming: Option<StreamingFigures>,
+        step_ended: bool,
+    ) -> Option<SpillWarning> {
         // The first warning comes with the first byte, so the size of a whole step follows without delay.
         let least_gap =
             if step_ended && !std::mem::replace(&mut self.has_seen_a_step, true) { Duration::ZERO } else { LEAST_GAP };
-        let (peak, lost) = (counters.spilled.peak, counters.time_lost());
+        let peak = counters.spilled.peak;
+        // Two rounds show which weights are used.
+        let streaming = streaming.filter(|figures| figures.rounds >= 2 && figures.off_device > 0);
         let place = if self.device == Device::Cpu { "disk" } else { "host memory" };
         let news = match &self.last {
             None if peak == 0 => return None,
@@ -67,25 +75,62 @@ impl SpillWarnings {
                 slowdown(counters),
             ),
             Some(last) => {
-                let (gap, has_grown) = (now - last.at, peak >= 2 * last.peak);
-                if gap < if has_grown { least_gap } else { self.reminder } {
-                    return None;
+                let (gap, has_grown) = (now - last.at, peak >= 2 * last.counters.spilled.peak);
+                if streaming.is_none() || std::mem::replace(&mut self.has_described_streaming, true) {
+                    if gap < if has_grown { least_gap } else { self.reminder } {
+                        return None;
+                    }
+                    self.reminder *= if has_grown { 1 } else { 4 };
                 }
-                self.reminder *= if has_grown { 1 } else { 4 };
-                let slower = lost.saturating_sub(last.lost).min(gap);
-                format!(
-                    "is still spilling to {place}, and the peak {} {}. Spilling cost up to {:.1} s of the last {:.1} s",
-                    if has_grown { "has grown to" } else { "is still" },
-                    Bytes(peak),
-                    (10.0 * slower.as_secs_f64()).ceil() / 10.0,
-                    gap.as_secs_f64(),
-                )
+                let change = if has_grown { "has grown to" } else { "is still" };
+                let what = match streaming {
+                    Some(figures) => what_is_streamed(figures, place, counters),
+                    None => format!("is still spilling to {place}, and the peak {change} {}", Bytes(peak)),
+                };
+                format!("{what}. {}", cost(&last.counters, counters, streaming.is_some(), gap))
             }
         };
-        let is_first = self.last.replace(Last { at: now, peak, lost }).is_none();
+        let is_first = self.last.replace(Last { at: now, counters: *counters }).is_none();
         let (device, live) = (self.device, Bytes(counters.all().live.current));
         let news = format!("elbowroom: warning: {device} {news}. {live} is live.");
         Some(SpillWarning { device, is_first, news, remedy: limits.budget.map(|_| "a larger budget".into()) })
+    }
+}
+
+fn what_is_streamed(figures: StreamingFigures, place: &str, counters: &Counters) -> String {
+    let StreamingFigures { weight_bytes, off_device, in_use, unwatched, .. } = figures;
+    let mut text = format!(
+        "is streaming weights: {} of its {} of weights and other lasting tensors have moved to {place}",
+        Bytes(off_device),
+        Bytes(weight_bytes)
+    );
+    let time = counters.bus_time(in_use).as_secs_f64() * 1e3;
+    text += &match in_use {
+        0 => ", and those are not in use".into(),
+        _ if time == 0.0 => format!(". A pass reads {} of them back", Bytes(in_use)),
+        _ => format!(". A pass reads {} of them back, which takes at least {time:.0} ms", Bytes(in_use)),
+    };
+    if unwatched > 0 {
+        text += &format!(
+            ". {} cannot be fetched while other work runs, because an extension, a CUDA graph, a process group or a raw \
+             pointer could change them unseen",
+            Bytes(unwatched)
+        );
+    }
+    text
+}
+
+/// A product that reads a spilled tensor in place is so slow that no bound short of the whole time is known.
+fn cost(before: &Counters, after: &Counters, is_streaming: bool, gap: Duration) -> String {
+    let seconds = (10.0 * after.time_lost().saturating_sub(before.time_lost()).min(gap).as_secs_f64()).ceil() / 10.0;
+    let share = format!("{seconds:.1} s of the last {:.1} s", gap.as_secs_f64().max(seconds));
+    match after.unstaged_bytes - before.unstaged_bytes {
+        0 if is_streaming || after.overflow_bytes == before.overflow_bytes => format!("Spilling cost up to {share}"),
+        0 => format!("Copies took {share}, and any matrix product that read a spilled tensor was much slower"),
+        bytes => format!(
+            "Copies took {share}. Matrix products also read {} with no room for a copy, and were up to 100 times slower",
+            Bytes(bytes)
+        ),
     }
 }
 
@@ -94,7 +139,7 @@ fn slowdown(counters: &Counters) -> String {
     match counters.bus_time(2 * GIB) {
         Duration::ZERO => String::new(),
         time => format!(
-            ": by about {:.0} ms for each GiB spilled, and much more if a matrix multiplication uses a spilled tensor",
+            ": by up to about {:.0} ms for each GiB spilled, once elbowroom has seen a step",
             time.as_secs_f64() * 1e3
         ),
     }
@@ -114,7 +159,7 @@ mod tests {
         for second in 0..2000 {
             counters.spilled.peak = if second < 2 { MIB } else { GIB };
             counters.spill_nanos = second * 250_000_000;
-            let text = warnings.due(start + Duration::from_secs(second), &counters, Limits::default(), true);
+            let text = warnings.due(start + Duration::from_secs(second), (&counters, Limits::default()), None, true);
             warned.extend(text.map(|text| (second, text.text(Explanation::default()))));
         }
         assert_eq!(warned.iter().map(|warning| warning.0).collect::<Vec<_>>(), [0, 5, 65, 305, 1265]);
@@ -122,17 +167,39 @@ mod tests {
         assert!(warned[2].1.contains("is still 1.00 GiB. Spilling cost up to 15.0 s of the last 60.0 s"));
     }
 
+    #[test]
+    fn it_says_once_what_is_streamed_and_gives_no_bound_that_it_does_not_know() {
+        let (start, mut warnings) = (Instant::now(), SpillWarnings::new(Device::Cuda(0)));
+        let mut counters = Counters::default();
+        (counters.spilled.peak, counters.bus_bytes_per_second) = (4 * GIB, 50 * GIB);
+        let mut text = |second, counters: &Counters, rounds, unwatched| {
+            let figures =
+                StreamingFigures { weight_bytes: 7 * GIB, off_device: 4 * GIB, in_use: 3 * GIB, unwatched, rounds };
+            let due =
+                warnings.due(start + Duration::from_secs(second), (counters, Limits::default()), Some(figures), false);
+            due.map(|warning| warning.text(Explanation::default()))
+        };
+        assert!(text(0, &counters, 0, 0).is_some() && text(1, &counters, 1, 0).is_none());
+        counters.staged_bytes = 25 * GIB;
+        let streamed = text(2, &counters, 2, 0).unwrap();
+        assert!(streamed.contains("4.00 GiB of its 7.00 GiB of weights") && streamed.contains("at least 60 ms"));
+        assert!(streamed.contains("cost up to 0.5 s of the last 2.0 s") && text(3, &counters, 3, 0).is_none());
+        counters.unstaged_bytes = GIB;
+        let slow = text(100, &counters, 9, GIB).unwrap();
+        assert!(slow.contains("1.00 GiB cannot be fetched") && slow.contains("100 times") && !slow.contains("cost up"));
+    }
+
     fn first_warning(bus_bytes_per_second: u64, budget: u64) -> String {
         let mut counters = Counters::default();
         (counters.spilled.peak, counters.bus_bytes_per_second) = (MIB, bus_bytes_per_second);
         let limits = Limits { budget: Some(budget), ..Limits::default() };
-        let warning = SpillWarnings::new(Device::Cpu).due(Instant::now(), &counters, limits, false);
+        let warning = SpillWarnings::new(Device::Cpu).due(Instant::now(), (&counters, limits), None, false);
         warning.unwrap().text(Explanation::default())
     }
 
     #[test]
     fn it_gives_a_cost_only_once_the_bus_is_timed() {
-        assert!(first_warning(50 * GIB, GIB).contains("slower: by about 40 ms for each GiB"));
+        assert!(first_warning(50 * GIB, GIB).contains("slower: by up to about 40 ms for each GiB"));
         assert!(first_warning(0, GIB).contains("steps are slower. "));
     }
 }

@@ -21,6 +21,9 @@ constexpr static const size_t MOST_GPUS = 128;
 
 constexpr static const uint64_t NO_LIMIT = 18446744073709551615ull;
 
+// Smaller blocks are not worth a move or a copy.
+constexpr static const uint64_t SMALLEST_WEIGHT = (MIB / 4);
+
 enum class Action : uint8_t {
   EmptyCache,
   ResetPeaks,
@@ -288,6 +291,8 @@ struct Operator {
   // One for each tensor.
   const Operand *operands;
   size_t tensor_count;
+  // About how large a product's output will be.
+  uint64_t output_bytes;
   OperatorKind kind;
   // Gradients are being recorded, and some argument has a node.
   bool has_graph;
@@ -306,8 +311,8 @@ struct Listener {
   void (*leave)();
   void (*enter_node)(NodeKey node, bool keeps_graph);
   // Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
-  Address (*stage)(Operand operand, bool is_part_of_a_write);
-  void (*unstage)(Address copy);
+  Address (*stage)(Operand operand, bool is_once, bool is_being_written);
+  void (*unstage)(Address copy, bool is_inside_a_write);
 };
 
 // Returns whether to go on to the nodes that come before this one.

@@ -6,7 +6,7 @@ use elbowroom_core::{Device, Tier};
 use elbowroom_holders::{Block, Cause, Moment};
 use elbowroom_report::{Explanation, SpillWarning, SpillWarnings};
 
-use crate::{ManagedDevice, Runtime, out_of_memory::other_processes};
+use crate::{ManagedDevice, Need, Runtime, out_of_memory::other_processes};
 
 /// Where the calling thread is, which decides how it can find the holders.
 #[derive(Clone, Copy)]
@@ -35,13 +35,16 @@ impl Runtime {
     }
 
     fn warn_of_spilling(&self, is_after_backward: bool, context: SpillContext) {
+        let sees_writes = !self.operators.has(Need::Streaming) || self.sees_writes();
         let due = |warnings: &mut SpillWarnings| {
             let managed = self.devices.get(warnings.device())?;
             let mut manager = managed.lock();
             let (counters, limits) = (*manager.counters(), manager.limits());
             let is_spilling = manager.long_lived().is_under_pressure();
+            let streaming = manager.weights().figures(sees_writes);
             drop(manager);
-            let warning = is_spilling.then(|| warnings.due(Instant::now(), &counters, limits, is_after_backward))??;
+            let due = || warnings.due(Instant::now(), (&counters, limits), streaming, is_after_backward);
+            let warning = is_spilling.then(due)??;
             Some((managed, warning))
         };
         let warnings: Vec<(_, SpillWarning)> = self.review.lock().warnings.iter_mut().filter_map(due).collect();

@@ -5,7 +5,6 @@ use rustc_hash::FxHashMap;
 use super::{
     order::Span,
     ring::{Ring, Slot},
-    tracked::Tracked,
 };
 use crate::{Address, Allocator, Fault};
 
@@ -48,16 +47,12 @@ impl Copies {
         &mut self,
         span: Span,
         must_stay: impl Fn(&Slot) -> bool,
-        tracked: &mut Tracked,
         allocator: &mut Allocator,
     ) -> Result<bool, Fault> {
         let Some(ring) = &mut self.ring else { return Ok(false) };
         let Some(address) = ring.gap_for(span.bytes, must_stay) else { return Ok(false) };
         let (slot, replaced) = ring.replace(address, span);
-        for old in replaced {
-            old.copied.into_iter().for_each(|event| allocator.backend().recycle(event));
-            tracked.of_mut(old.span).into_iter().filter(|_| old.reads == 0).for_each(|it| it.note_fetch_ahead(false));
-        }
+        replaced.into_iter().filter_map(|old| old.copied).for_each(|event| allocator.backend().recycle(event));
         fetch(slot, allocator).map(|()| true)
     }
 

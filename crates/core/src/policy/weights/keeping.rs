@@ -11,6 +11,8 @@ use crate::{Address, Fault, Request, Stream};
 
 /// A review waits for the device, so reviews get rarer while their copies give way before they are used again.
 const MOST_DOUBLINGS: u32 = 8;
+/// A period must then span a whole step, in which a weight has up to four uses.
+pub const DOUBLINGS_IN_TRAINING: u32 = 4;
 
 impl Weights<'_> {
     /// Gives back all the memory that holds copies, except what operators are reading. Returns whether that was all.
@@ -39,7 +41,7 @@ impl Weights<'_> {
     /// Gives buffers to as many spilled weights as the last period's peak left room for.
     pub(super) fn review_kept(&mut self, stream: Stream) -> Result<(), Fault> {
         let is_due = |active: &Active| {
-            active.uses >= active.keeping.reviewed_at + (active.tracked.count().div_ceil(2) << active.keeping.doublings)
+            active.uses >= active.keeping.reviewed_at + (active.tracked.count().div_ceil(4) << active.keeping.doublings)
         };
         if !self.streaming.active.as_deref().is_some_and(is_due) {
             return Ok(());
@@ -63,7 +65,8 @@ impl Weights<'_> {
 
         let on_device = peak.saturating_sub(allocator.counters().spilled.current) + copies.kept_bytes();
         let mut spare = allocator.device_size().saturating_sub(on_device + planning.ring_bytes + 2 * planning.margin);
-        if spare < planning.margin || !copies.lent.is_empty() {
+        let is_rising = peak > std::mem::replace(&mut keeping.last_peak, peak) + planning.margin;
+        if is_rising || spare < planning.margin || !copies.lent.is_empty() {
             return Ok(());
         }
         let mut weights = Vec::from_iter(tracked.iter().filter(|(address, weight)| {

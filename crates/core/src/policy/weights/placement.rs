@@ -9,7 +9,6 @@ use super::{
 use crate::{Address, Exposure, Fault, MIB, Stopped, Tier, allocator::Permit, policy::long_lived::LongLived};
 
 /// In rounds: how often heat is halved, after how long a weight is idle, and how long a peak is remembered at least.
-/// A move costs about as much as five fetches.
 const ROUNDS_PER_COOLING: u64 = 8;
 const ROUNDS_TO_IDLE: u64 = 4;
 const ROUNDS_PER_PEAK: u64 = 64;
@@ -89,13 +88,12 @@ impl Weights<'_> {
             let margin = active.planning.margin + size / 128 + mover.allocator.geometry().granule;
             active.planning.margin = margin.min(size / 8).max(active.planning.margin);
         }
-        let (needed, has_been_used) = (needed(active), active.uses > 0);
+        let needed = needed(active);
+        // A peak may not have overflowed only because something else had, which will not next time.
+        let is_short = is_short || spilled + offloaded + active.planning.margin < needed;
         let wanted = needed.min(spilled).max(if is_short { needed.saturating_sub(offloaded) } else { 0 });
-        let is_worth_returning = is_due && has_been_used && {
-            let surplus = spilled.saturating_sub(wanted + active.copies.kept_bytes());
-            let misplaced = active.choose(mover, wanted, true).misplaced;
-            surplus > active.planning.margin || misplaced > (wanted / 16).max(active.planning.margin)
-        };
+        let surplus = spilled.saturating_sub(wanted + active.copies.kept_bytes());
+        let is_worth_returning = is_due && (active.is_misplaced(mover, wanted) || surplus > active.planning.margin);
 
         // A plan visits every live block.
         let interval = active.tracked.count().max(mover.allocator.counters().all().blocks.current / 8).max(8);
@@ -125,9 +123,19 @@ impl Active {
         }
         if self.uses >= planning.peaks_since + ROUNDS_PER_PEAK * round {
             (planning.peaks, planning.peaks_since) = ([0, planning.peaks[0]], self.uses);
+            planning.spreadings = planning.spreadings.saturating_sub(1);
         }
         let idle = self.tracked.iter_mut().filter(|(_, weight)| self.uses > weight.used_at + ROUNDS_TO_IDLE * round);
-        idle.for_each(|(_, weight)| (weight.heat, weight.lead, weight.largest_read) = (0.0, 0.0, 0));
+        idle.for_each(|(_, weight)| weight.heat = 0.0);
+    }
+
+    /// Each time the weights are spread again, it takes more to do so the next time.
+    fn is_misplaced(&mut self, mover: &mut LongLived, wanted: u64) -> bool {
+        let (Choice { too_hot, late, .. }, planning) = (self.choose(mover, wanted, true), &mut self.planning);
+        let is_too_hot = too_hot > (wanted / 16).max(planning.margin);
+        let is_late = !is_too_hot && late > (wanted / 64).max(planning.margin) << (2 * planning.spreadings);
+        planning.spreadings += u32::from(is_late);
+        is_too_hot || is_late
     }
 
     /// There is no ring while no operator wants a copy of a spilled weight.
@@ -148,7 +156,7 @@ impl Active {
             bytes: weight.bytes,
             spilled: mover.allocator.spilled_at(address),
             heat: weight.heat,
-            lead: if weight.heat > 0.0 { weight.lead / weight.heat } else { 0.0 },
+            lead: weight.lead,
             rank: (if weight.last_tick == 0 { u64::MAX } else { weight.used_at }, weight.serial),
             is_oversized: false,
         });

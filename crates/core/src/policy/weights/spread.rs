@@ -10,6 +10,8 @@ use crate::Address;
 /// use by which those that this pass has reached are ahead of the others.
 const HEAT_TOLERANCE: f64 = 1.6;
 const HEAT_OFFSET: f64 = 2.0;
+/// Exchanging two weights takes about as long as fetching one this many times.
+const FETCHES_PER_MOVE: f64 = 5.0;
 const SEARCH_STEPS: u32 = 24;
 
 #[derive(Clone, Copy, Debug)]
@@ -37,8 +39,10 @@ pub struct Choice {
     /// Those that matter most come first, so that the list can be cut short.
     pub off: Vec<Candidate>,
     pub on: Vec<Candidate>,
-    /// The bytes that are off the device although colder ones could be, or whose fetch the bucket cannot pay for.
-    pub misplaced: u64,
+    /// The bytes that are off the device although colder ones could be.
+    pub too_hot: u64,
+    /// How many more bytes operators wait for now than they would with this choice.
+    pub late: u64,
 }
 
 /// At least `wanted` bytes are to be off the device. Unless weights `may_return`, those that are off stay off.
@@ -61,17 +65,16 @@ pub fn choose(mut candidates: Vec<Candidate>, wanted: u64, depth: u64, may_retur
     off.extend(fixed);
     equals.sort_by_key(|candidate| candidate.rank);
 
-    let hot_and_off: u64 = on.iter().filter(|each| each.is_off()).map(|each| each.spilled).sum();
+    let is_too_hot = |each: &Candidate| each.is_off() && each.heat + HEAT_OFFSET >= heat + FETCHES_PER_MOVE;
+    let too_hot = on.iter().filter(|each| is_too_hot(each)).map(|each| each.spilled).sum();
     let bucket = Bucket { weights: &equals, depth: depth as f64, may_return };
     let (chosen, rate) = bucket.cheapest(wanted.saturating_sub(total(&off)));
-    let misplaced = hot_and_off
-        + bucket
-            .unpaid(rate, |at| equals[at].spilled)
-            .saturating_sub(bucket.unpaid(rate, |at| if chosen[at] { equals[at].bytes } else { 0 }));
+    let still_late = bucket.unpaid(rate, |at| if chosen[at] { equals[at].bytes } else { 0 });
+    let late = bucket.unpaid(rate, |at| equals[at].spilled).saturating_sub(still_late);
     let mut places = Vec::from_iter(0..equals.len());
     places.sort_by_key(|&at| (!equals[at].is_off(), at.reverse_bits()));
     places.into_iter().for_each(|at| if chosen[at] { &mut off } else { &mut on }.push(equals[at]));
-    Choice { off, on, misplaced }
+    Choice { off, on, too_hot, late }
 }
 
 struct Bucket<'a> {
@@ -151,7 +154,7 @@ mod tests {
     /// With the misplaced bytes.
     fn off(candidates: impl Iterator<Item = Candidate>, wanted: u64, may_return: bool) -> (Vec<Address>, u64) {
         let choice = choose(candidates.collect(), wanted, 40, may_return);
-        (choice.off.iter().map(|each| each.address).collect(), choice.misplaced)
+        (choice.off.iter().map(|each| each.address).collect(), choice.too_hot + choice.late)
     }
 
     fn in_each_fifth(layers: &[Address]) -> Vec<usize> {

@@ -14,6 +14,9 @@ use crate::{Address, Allocator, Fault, Request, Stream};
 
 /// Fetching ahead follows each read from the ring, and one in this many others.
 const READS_PER_LOOK: u32 = 8;
+/// Predictions often fail if this share of about that many recent ones did.
+const MANY_MISSES: f64 = 0.15;
+const RECENT_PREDICTIONS: f64 = 32.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Staged {
@@ -135,18 +138,15 @@ impl Weights<'_> {
         let (allocator, Some(active)) = (&mut *self.mover.allocator, self.streaming.active.as_deref_mut()) else {
             return Ok(false);
         };
-        let Active { copies, tracked, .. } = active;
+        let copies = &mut active.copies;
         if !may_keep {
             copies.of(span).for_each(|slot| slot.is_valid = false);
         }
-        if let Some(slot) = copies.valid(span) {
-            tracked.of_mut(span).into_iter().filter(|_| slot.reads == 0).for_each(|it| it.note_fetch_ahead(true));
-            return Ok(true);
-        }
         let is_fetched_ahead = |slot: &Slot| slot.is_valid && slot.reads == 0;
-        if copies.fetch_kept(span, allocator)?
-            || copies.fetch_into_ring(span, is_fetched_ahead, tracked, allocator)?
-            || copies.fetch_into_ring(span, |_| false, tracked, allocator)?
+        if copies.valid(span).is_some()
+            || copies.fetch_kept(span, allocator)?
+            || copies.fetch_into_ring(span, is_fetched_ahead, allocator)?
+            || copies.fetch_into_ring(span, |_| false, allocator)?
         {
             return Ok(true);
         }
@@ -165,6 +165,10 @@ impl Active {
     /// Returns the reads since the last fetching ahead.
     fn note_read(&mut self, span: Span) -> u32 {
         self.tracked.of_mut(span).into_iter().for_each(|weight| weight.note_read(span));
+        if let Some(expected) = self.order.upcoming().next() {
+            self.tracked.of_mut(expected).into_iter().for_each(|weight| weight.note_prediction(expected == span));
+            self.miss_rate += (f64::from(expected != span) - self.miss_rate) / RECENT_PREDICTIONS;
+        }
         self.order.note(span);
         self.reads_since_fetching_ahead += 1;
         self.reads_since_fetching_ahead
@@ -176,7 +180,7 @@ impl Active {
         if allocator.staging_reader() != Some(stream) {
             return Ok(());
         }
-        let Self { copies, tracked, order, .. } = self;
+        let Self { copies, tracked, order, miss_rate, .. } = self;
         // The ring's copies that are needed next, whether they have been fetched or not.
         let (mut wanted, mut left) = (Vec::new(), copies.ring_bytes());
         for span in order.upcoming() {
@@ -186,7 +190,7 @@ impl Active {
                 continue;
             }
             let is_safe = weight.is_settled(span, caller) && weight.are_writes_seen(span.block, allocator);
-            if is_safe && weight.is_worth_fetching_ahead() && is_spilled(span, allocator) {
+            if is_safe && is_spilled(span, allocator) {
                 let Some(rest) = left.checked_sub(if kept.is_some() { 0 } else { span.bytes }) else { break };
                 wanted.push(span);
                 left = rest;
@@ -194,9 +198,10 @@ impl Active {
         }
         for &span in &wanted {
             let is_wanted = |slot: &Slot| slot.is_valid && wanted.contains(&slot.span);
-            if copies.valid(span).is_none()
+            if tracked.of(span).is_some_and(|weight| weight.is_worth_fetching_ahead(*miss_rate > MANY_MISSES))
+                && copies.valid(span).is_none()
                 && !copies.fetch_kept(span, allocator)?
-                && !copies.fetch_into_ring(span, is_wanted, tracked, allocator)?
+                && !copies.fetch_into_ring(span, is_wanted, allocator)?
             {
                 break;
             }

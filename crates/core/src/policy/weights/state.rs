@@ -28,6 +28,7 @@ pub(super) struct Active {
     /// The work since a weight was last used.
     pub work: f64,
     pub reads_since_fetching_ahead: u32,
+    pub miss_rate: f64,
     /// Blocks up to the first serial number have lasted. The second, noted at that tick, is the next to count.
     pub horizon: (u64, u64, u64),
     /// No operator with a graph has run since the last backward pass.
@@ -60,6 +61,8 @@ pub(super) struct Planning {
     pub overflows: u32,
     pub rearrangements: u32,
     pub failures: u32,
+    /// How often the weights have lately been moved only to spread them better.
+    pub spreadings: u32,
     pub plan: Option<Plan>,
 }
 
@@ -72,10 +75,11 @@ pub(super) struct Plan {
 
 #[derive(Default)]
 pub(super) struct Keeping {
-    /// The peak of live bytes since the last review, at that many uses.
+    /// The peak of live bytes since the last review, at `reviewed_at` uses, and in the period before that.
     pub peak: u64,
+    pub last_peak: u64,
     pub reviewed_at: u64,
-    /// A review comes after half a round, doubled this many times.
+    /// A review comes after a quarter of a round, doubled this many times.
     pub doublings: u32,
     /// The bytes of copies that have given way since then: those that saved no fetch, and the others.
     pub released: [u64; 2],
@@ -86,7 +90,8 @@ pub(super) struct Keeping {
 pub struct StreamingFigures {
     pub weight_bytes: u64,
     pub off_device: u64,
-    /// The part of those whose writes cannot all be seen, and that are therefore not fetched ahead.
+    /// The part of those that is in use, and the part of that whose writes cannot all be seen.
+    pub in_use: u64,
     pub unwatched: u64,
     /// Each weight has been used about this many times.
     pub rounds: u64,
@@ -121,14 +126,16 @@ impl Weights<'_> {
     }
 
     /// `None` unless weights are being streamed.
-    pub fn figures(&self) -> Option<StreamingFigures> {
+    pub fn figures(&self, sees_writes: bool) -> Option<StreamingFigures> {
         let (active, allocator) = (self.streaming.active.as_ref()?, &*self.mover.allocator);
         let mut figures = StreamingFigures { rounds: active.uses / active.tracked.count(), ..Default::default() };
         for (address, weight) in active.tracked.iter() {
             let spilled = allocator.spilled_at(address);
             figures.weight_bytes += weight.bytes;
             figures.off_device += spilled;
-            figures.unwatched += if weight.are_writes_seen(address, allocator) { 0 } else { spilled };
+            let in_use = if weight.heat > 0.0 { spilled } else { 0 };
+            figures.in_use += in_use;
+            figures.unwatched += if sees_writes && weight.are_writes_seen(address, allocator) { 0 } else { in_use };
         }
         Some(figures)
     }

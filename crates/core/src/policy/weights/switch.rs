@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 
 use super::{
+    keeping::DOUBLINGS_IN_TRAINING,
     operator::{OperatorCall, OperatorKind, SMALLEST_WEIGHT},
     state::{Active, Weights},
 };
@@ -73,7 +74,8 @@ impl Weights<'_> {
             active.tracked.around(address).into_iter().for_each(|(_, it)| it.heat = HEAT_OF_PARAMETERS_IN_USE);
         }
         active.planning.margin = size / 128 + 4 * granule;
-        active.keeping.doublings = 1;
+        // Rearranging is worth nothing until a second pass has begun.
+        (active.planning.next_plan, active.keeping.doublings) = (active.tracked.count() * 9 / 8 + 1, 1);
         self.streaming.active = Some(active);
         // The peak so far may include memory that has been freed for good.
         self.mover.history.take_streaming_peak(self.mover.allocator);
@@ -93,6 +95,7 @@ impl Weights<'_> {
             return false;
         }
         active.is_between_passes = true;
+        active.keeping.doublings = active.keeping.doublings.max(DOUBLINGS_IN_TRAINING);
         let planning = &mut active.planning;
         // Only now is the pass's peak known, and the plans so far have moved more than it needs.
         if planning.overflows > 0 || self.mover.history.overflows() > 0 {

@@ -1,6 +1,6 @@
 //! The large blocks that have lasted, with how much each is used and whether it may have changed.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -9,8 +9,8 @@ use crate::{Address, Allocator, Exposure};
 
 /// Bounds what is remembered of a block that is read in ever different parts, and of blocks of ever different sizes.
 const MOST_REMEMBERED: usize = 1024;
-/// After wasted fetches, a weight is not fetched ahead for up to 2 to the power of this many reads.
-const MOST_DOUBLINGS: u32 = 7;
+/// Bounds a weight's score, so that it soon follows a change in the program.
+const SCORES: RangeInclusive<i8> = -4..=1;
 
 /// Who may have written to a weight since all of it was last read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,8 +25,9 @@ enum Writers {
 pub struct Weight {
     pub serial: u64,
     pub bytes: u64,
-    /// Its uses, and the work that came just before them. Both are halved from time to time.
+    /// Its uses, halved from time to time.
     pub heat: f64,
+    /// The usual work between the use of the weight before it and its own. 0 until it has been used.
     pub lead: f64,
     /// The tick of its last use.
     pub last_tick: u64,
@@ -44,9 +45,8 @@ pub struct Weight {
     /// The spans that have been read since it was last written. The program must have let that write end first.
     read_since_write: FxHashSet<Span>,
     writers: Writers,
-    /// The fetches in a row that no operator read, and the reads to let pass before the next.
-    wasted_fetches: u32,
-    reads_to_skip: u32,
+    /// How much more often its turn has been predicted rightly than wrongly.
+    score: i8,
 }
 
 impl Weight {
@@ -72,7 +72,6 @@ impl Weight {
         if span.bytes == self.bytes {
             self.writers = Writers::Nobody;
         }
-        self.reads_to_skip = self.reads_to_skip.saturating_sub(1);
     }
 
     pub fn spans_read(&self) -> impl Iterator<Item = Span> {
@@ -87,16 +86,14 @@ impl Weight {
             || self.read_since_write.contains(&span)
     }
 
-    /// False for one whose turn is hard to predict, such as an expert that the data chooses.
-    pub fn is_worth_fetching_ahead(&self) -> bool {
-        self.reads_to_skip == 0
+    /// False for one whose turn is hard to predict, such as an expert that the data chooses. While many predictions
+    /// fail, it takes a right one to be trusted.
+    pub fn is_worth_fetching_ahead(&self, are_many_wrong: bool) -> bool {
+        self.score >= if are_many_wrong { 1 } else { -1 }
     }
 
-    pub fn note_fetch_ahead(&mut self, was_read: bool) {
-        self.wasted_fetches = if was_read { self.wasted_fetches / 2 } else { self.wasted_fetches + 2 };
-        self.wasted_fetches = self.wasted_fetches.min(MOST_DOUBLINGS + 2);
-        // One wasted fetch is forgiven, as each change of model causes some.
-        self.reads_to_skip = if was_read || self.wasted_fetches <= 2 { 0 } else { 1 << (self.wasted_fetches - 2) };
+    pub fn note_prediction(&mut self, was_right: bool) {
+        self.score = (self.score + if was_right { 1 } else { -1 }).clamp(*SCORES.start(), *SCORES.end());
     }
 }
 
@@ -156,6 +153,6 @@ impl Tracked {
     }
 
     pub fn cool(&mut self) {
-        self.weights.values_mut().for_each(|each| (each.heat, each.lead) = (each.heat / 2.0, each.lead / 2.0));
+        self.weights.values_mut().for_each(|each| each.heat /= 2.0);
     }
 }

@@ -30,7 +30,8 @@ impl Weights<'_> {
         if (operand.is_written || kind != OperatorKind::ReadsLittle) && weight.last_tick != active.tick {
             let share = operand.bytes as f64 / weight.bytes as f64;
             active.uses += 1;
-            (weight.heat, weight.lead) = (weight.heat + share, weight.lead + std::mem::take(&mut active.work));
+            let (work, part) = (std::mem::take(&mut active.work), if weight.last_tick == 0 { 1.0 } else { 0.25 });
+            (weight.heat, weight.lead) = (weight.heat + share, weight.lead + part * (work - weight.lead));
             (weight.last_tick, weight.used_at) = (active.tick, active.uses);
             let spilled = allocator.spilled_at(block);
             weight.was_spilled = spilled > 0;
