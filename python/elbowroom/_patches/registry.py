@@ -62,7 +62,7 @@ PATCHES = (
         name="functions",
         targets=("torch.autograd.Function.apply",),
         apply=runtime.observe_native_methods,
-        reason="to find the activations that custom autograd functions and compiled code save",
+        reason="to find the activations that compiled code and reentrant checkpoints save",
         probe=probes.autograd_functions,
         fallback="Some of those activations are not offloaded",
     ),
