@@ -217,6 +217,50 @@ def test_what_is_saved_in_other_ways_is_offloaded_too(shell, device, saver):
     run(shell, source)
 
 
+SHARING = """
+def use_often(times, mib):
+    shared = torch.ones(int(mib * MiB) // 4, device=device) * WEIGHT
+    return sum(shared[index].sin() for index in range(times))
+"""
+
+
+def test_the_time_of_a_pass_is_linear_in_how_often_it_saves_one_tensor(shell, device):
+    source = """
+def seconds_per_use(times):
+    assert step() + step() > 0 and is_offloading()
+    start = time.process_time()
+    use_often(times, 0.125).backward()
+    return (time.process_time() - start) / times
+torch.set_num_threads(1)
+step()
+few, many = (min(seconds_per_use(times) for _ in range(3)) for times in (50, 1500))
+assert many < 4 * few, (few, many)
+"""
+    run(shell, SHARING + source)
+
+
+def test_a_tensor_that_is_saved_many_times_is_offloaded_and_fetched(shell, device):
+    source = """
+step(), step()
+loss = use_often(6, 24) + forward(layers=1, mib=1).sum()
+for _ in range(30):
+    loss = loss + 1
+filler = block(70)
+assert figures()["spilled_bytes"] >= 23 * MiB
+del filler
+loss.backward()
+
+# This one starts on spill pages, and the backward pass follows at once.
+filler = block(78)
+loss = use_often(50, 16)
+del filler
+moved = figures()["spill_moved_bytes"]
+loss.backward()
+assert figures()["spill_moved_bytes"] - moved >= 16 * MiB
+"""
+    run(shell, SHARING + source)
+
+
 def test_a_tensor_that_the_program_holds_keeps_its_address(shell, device):
     source = """
     step(), step()

@@ -25,6 +25,10 @@ use crate::cpython::{frames, interruption::with_the_gil};
 
 /// A block that the program still holds is looked at again after twice as many operators each time, up to this.
 const LONGEST_WAIT: u64 = 256;
+/// A look reads every node that saved the block, and a loop may save one block at each turn, as it does with autocast's
+/// copy of a weight. So each saver past the first few delays the look, which keeps the cost of a pass linear.
+const FEW_SAVERS: usize = 4;
+const DELAY_PER_SAVER: u64 = 4;
 const FEWEST_BEFORE_A_SWEEP: usize = 1 << 16;
 /// Stands for the thread in the key of a saved tensor that has no node.
 const NO_THREAD: u64 = u64::MAX;
@@ -45,9 +49,16 @@ struct Block {
     savers: Vec<NodeKey>,
     /// Kept for as long as the allocator may have the seal.
     proof: Option<Proof>,
-    /// The tick of the next look, and the ticks that the last one waited.
+    /// The tick of the next look, and the ticks that it waits besides the delay.
     due: Option<u64>,
     wait: u64,
+    was_recalled: bool,
+}
+
+impl Block {
+    fn delay(&self) -> u64 {
+        DELAY_PER_SAVER * self.savers.len().saturating_sub(FEW_SAVERS) as u64
+    }
 }
 
 #[derive(Default)]
@@ -121,8 +132,8 @@ pub fn note_saved_tensor(saved: &Bound<'_, PyAny>) {
 pub fn before_node(key: NodeKey, keeps_graph: bool) {
     attached(|tracker, py| {
         tracker.advance(py);
-        tracker.recall_checkpoint(key);
-        tracker.recall(key, keeps_graph, true);
+        tracker.recall_checkpoint(py, key);
+        tracker.recall(py, key, keeps_graph, true);
     });
 }
 
@@ -176,16 +187,17 @@ impl Tracker {
     }
 
     /// The newest checkpoint that began before this node either contains it, or is the next to be run again.
-    fn recall_checkpoint(&mut self, NodeKey { thread, sequence }: NodeKey) {
+    fn recall_checkpoint(&mut self, py: Python<'_>, NodeKey { thread, sequence }: NodeKey) {
         let Some((_, savers)) = self.checkpoints.range_mut((thread, 0)..=(thread, sequence)).next_back() else {
             return;
         };
-        std::mem::take(savers).into_iter().for_each(|saver| self.recall(saver, true, false));
+        std::mem::take(savers).into_iter().for_each(|saver| self.recall(py, saver, true, false));
     }
 
-    fn recall(&mut self, key: NodeKey, keeps_graph: bool, is_used_now: bool) {
+    fn recall(&mut self, py: Python<'_>, key: NodeKey, keeps_graph: bool, is_used_now: bool) {
         let Some(saved) = self.nodes.get(&key).map(|node| node.saved.clone()) else { return };
         for (device, serial) in saved {
+            serial.into_iter().for_each(|serial| self.delay_or_look(py, (device, serial)));
             let block = serial.and_then(|serial| self.blocks.get_mut(&(device, serial)));
             // Nodes run from the newest to the oldest.
             let is_last =
@@ -199,6 +211,19 @@ impl Tracker {
         }
         if !keeps_graph {
             self.nodes.remove(&key);
+        }
+    }
+
+    /// Each recall starts a block's delay again. The first ends it instead, since only a sealed block can be fetched.
+    fn delay_or_look(&mut self, py: Python<'_>, key: BlockKey) {
+        let Some(block) = self.blocks.get_mut(&key) else { return };
+        let was_recalled = std::mem::replace(&mut block.was_recalled, true);
+        let Some(due) = block.due.filter(|_| block.delay() > 0) else { return };
+        if was_recalled {
+            self.look_again(key, 0);
+        } else {
+            self.looks.remove(&(due, key));
+            self.look_at(py, key);
         }
     }
 
@@ -217,11 +242,12 @@ impl Tracker {
 
     fn look_again(&mut self, key: BlockKey, wait: u64) {
         let Some(block) = self.blocks.get_mut(&key) else { return };
-        if let Some(due) = block.due.replace(self.tick + wait) {
-            self.looks.remove(&(due, key));
+        let due = self.tick + wait + block.delay();
+        if let Some(earlier) = block.due.replace(due) {
+            self.looks.remove(&(earlier, key));
         }
         block.wait = wait;
-        self.looks.insert((self.tick + wait, key));
+        self.looks.insert((due, key));
     }
 
     fn look_at(&mut self, py: Python<'_>, key @ (device, serial): BlockKey) {
