@@ -176,6 +176,22 @@ print(figures()["peak_spilled_bytes"])
     assert spilled > 0 and f'"peak_spilled_bytes": {spilled}' in text and '"steps": 4' in text
 
 
+@pytest.mark.parametrize("update", ["optimizer.step()", "pass"], ids=["optimizer", "no optimizer"])
+def test_a_tensor_made_after_the_backward_pass_is_no_gradient(shell, update):
+    source = f"""
+with elbowroom.record("a.elbow"):
+    for size in (1, 1, 50, 1):
+        model(torch.randn(8, 64)).sum().backward()
+        extra = block(size)
+        {update}
+"""
+    shell.python(TRAINING + source)
+    found = report(shell, "a.elbow")
+    (peak,) = [finding for finding in found["findings"] if finding["topic"] == "peak"]
+    assert "inputs and other tensors" in peak["text"] and "backward phase" not in peak["text"], peak
+    assert "freezing" not in peak["remedy"]
+
+
 def test_accumulated_gradients_and_two_optimizers_make_one_step(shell):
     source = """
 optimizers = [torch.optim.Adam(model.layers[index].parameters()) for index in (0, 2)]

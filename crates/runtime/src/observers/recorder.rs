@@ -34,6 +34,8 @@ struct Training {
     /// One of torch's optimizers has stepped, so steps need not be guessed.
     has_optimizer: bool,
     is_optimizing: bool,
+    /// A backward pass or an optimizer has allocated since the last forward pass did.
+    is_past_forward: bool,
     /// The optimizer that ended the last step, until the next pass starts.
     ended_by: Option<usize>,
 }
@@ -56,9 +58,11 @@ impl Recorder {
     }
 
     pub fn note_end_of_backward(&self) {
-        // Lightning runs the whole pass inside the optimizer's step.
-        if let Some(mut state) = self.is_recording().then(|| self.lock()).filter(|state| state.training.is_optimizing) {
-            state.enter(Phase::Optimizer);
+        if self.is_recording() {
+            let mut state = self.lock();
+            // Lightning runs the whole pass inside the optimizer's step.
+            let phase = if state.training.is_optimizing { Phase::Optimizer } else { Phase::Other };
+            state.enter(phase);
         }
     }
 
@@ -86,9 +90,8 @@ impl Recorder {
         if self.is_recording() {
             let mut state = self.lock();
             let training = &mut state.training;
-            let has_step_ended = phase == Phase::Forward
-                && !training.has_optimizer
-                && matches!(training.phase, Phase::Backward | Phase::Optimizer);
+            let has_step_ended = phase == Phase::Forward && !training.has_optimizer && training.is_past_forward;
+            training.is_past_forward = phase != Phase::Forward;
             training.ended_by.take_if(|_| phase != Phase::Optimizer);
             state.device = device;
             if has_step_ended {

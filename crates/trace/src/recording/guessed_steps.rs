@@ -27,6 +27,8 @@ pub fn wrongly_guessed_steps(mut source: impl Read) -> u64 {
         if kind == Kind::Events {
             let _ = columns::decode(&content, |event| {
                 match (event.change, phase) {
+                    // A guess is written when the next forward pass starts, by which time the backward pass has ended.
+                    (Change::Phase(Phase::Other), Phase::Backward) => {}
                     (Change::Phase(next), _) => phase = next,
                     (Change::Step, Phase::Backward) => guesses += 1,
                     (Change::Step, Phase::Optimizer) => answer = answer.or(Some(guesses)),
