@@ -98,7 +98,8 @@ def fill(address):
         assert driver.cuMemsetD8_v2(ctypes.c_uint64(address), next(values), ctypes.c_size_t(64 << 10)) == 0
 def address_in(capsule):
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return ctypes.c_uint64.from_address(pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")).value
+    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    return ctypes.c_uint64.from_address(tensor).value
 """
 # How to take each, and how to write through it.
 EXPORTS = {
