@@ -21,9 +21,6 @@ constexpr static const size_t MOST_GPUS = 128;
 
 constexpr static const uint64_t NO_LIMIT = 18446744073709551615ull;
 
-// Smaller blocks are not worth a move or a copy.
-constexpr static const uint64_t SMALLEST_WEIGHT = (MIB / 4);
-
 enum class Action : uint8_t {
   EmptyCache,
   ResetPeaks,

@@ -25,8 +25,9 @@ mod switch;
 mod tracked;
 mod uses;
 
-pub use operator::{Caller, Operand, OperatorCall, OperatorKind, Read, SMALLEST_WEIGHT};
+pub use operator::{Caller, Operand, OperatorCall, OperatorKind, Read};
 pub use staging::Staged;
 pub(crate) use state::Streaming;
 pub use state::{StreamingFigures, Weights};
 pub use switch::Models;
+pub use tracked::SMALLEST_WEIGHT;

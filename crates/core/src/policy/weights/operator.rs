@@ -1,13 +1,6 @@
 //! What the policy is told of an operator.
 
-use crate::{Address, MIB, Stream};
-
-/// Smaller blocks are not worth a move or a copy.
-pub const SMALLEST_WEIGHT: u64 = MIB / 4;
-/// Work is counted in bytes that a device would read in the same time. This is what it takes to launch an operator.
-const LAUNCH: f64 = 16e6;
-/// A matrix product's work is the root of the product of its three matrices' bytes, divided by this.
-const PRODUCT_DIVISOR: f64 = 280.0;
+use crate::{Address, Stream};
 
 /// What an operator does with the tensors that it does not write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,20 +54,4 @@ pub struct Read {
     pub is_once: bool,
     /// Every write to a tensor is being reported, and no operator around this one is writing to the operand.
     pub sees_writes: bool,
-}
-
-impl OperatorCall<'_> {
-    /// A rough measure of its time. Only the proportions matter.
-    pub(super) fn work(&self) -> f64 {
-        let sizes = || self.operands.iter().map(|operand| operand.bytes as f64);
-        let larger = |[first, second]: [f64; 2], size: f64| [first.max(size), second.max(first.min(size))];
-        let [first, second] = sizes().fold([0.0; 2], larger);
-        match self.kind {
-            OperatorKind::ReadsLittle => LAUNCH / 4.0,
-            _ => {
-                let arithmetic = (first * second * self.output_bytes as f64).sqrt() / PRODUCT_DIVISOR;
-                LAUNCH.max(sizes().sum::<f64>() + arithmetic)
-            }
-        }
-    }
 }

@@ -5,10 +5,11 @@
 //! to be reported, and only when the copy is known to come after the last one.
 
 use super::{
-    operator::{Caller, Operand, Read, SMALLEST_WEIGHT},
+    operator::{Caller, Operand, Read},
     order::Span,
     ring::{ALIGNMENT, Ring, Slot},
     state::{Active, Weights},
+    tracked::SMALLEST_WEIGHT,
 };
 use crate::{Address, Allocator, Fault, Request, Stream};
 

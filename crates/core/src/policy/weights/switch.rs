@@ -9,8 +9,9 @@ use rustc_hash::FxHashSet;
 
 use super::{
     keeping::DOUBLINGS_IN_TRAINING,
-    operator::{OperatorCall, OperatorKind, SMALLEST_WEIGHT},
+    operator::{OperatorCall, OperatorKind},
     state::{Active, Weights},
+    tracked::SMALLEST_WEIGHT,
 };
 use crate::{Address, LiveBlock, policy::long_lived::LongLived};
 

@@ -6,6 +6,11 @@ use super::{
 };
 use crate::Address;
 
+/// Work is counted in bytes that a device would read in the same time. This is what it takes to launch an operator.
+const LAUNCH: f64 = 16e6;
+/// A matrix product's work is the root of the product of its three matrices' bytes, divided by this.
+const PRODUCT_DIVISOR: f64 = 280.0;
+
 impl Weights<'_> {
     /// Comes before an operator that no other contains, whether streaming is on or not.
     pub fn note_outermost(&mut self, call: &OperatorCall) {
@@ -56,5 +61,21 @@ impl Weights<'_> {
         let Some((block, weight)) = active.tracked.around(storage) else { return };
         weight.note_write(None);
         active.copies.invalidate(block);
+    }
+}
+
+impl OperatorCall<'_> {
+    /// A rough measure of its time. Only the proportions matter.
+    fn work(&self) -> f64 {
+        let sizes = || self.operands.iter().map(|operand| operand.bytes as f64);
+        let larger = |[first, second]: [f64; 2], size: f64| [first.max(size), second.max(first.min(size))];
+        let [first, second] = sizes().fold([0.0; 2], larger);
+        match self.kind {
+            OperatorKind::ReadsLittle => LAUNCH / 4.0,
+            _ => {
+                let arithmetic = (first * second * self.output_bytes as f64).sqrt() / PRODUCT_DIVISOR;
+                LAUNCH.max(sizes().sum::<f64>() + arithmetic)
+            }
+        }
     }
 }
