@@ -249,6 +249,10 @@ pub struct Operator {
     pub kind: OperatorKind,
     /// Gradients are being recorded, and some argument has a node.
     pub has_graph: bool,
+    /// No operator contains it, although a compiled region or an autograd function may.
+    pub is_outermost: bool,
+    /// It is inside an autograd function that was called while gradients were being recorded.
+    pub is_in_function: bool,
     /// No kernel of this thread is running, so torch could call Python here too.
     pub is_above_kernels: bool,
 }

@@ -8,7 +8,10 @@ use std::sync::{
 use elbowroom_core::{Device, Stream};
 use elbowroom_runtime::Framework;
 
-use crate::abi::{Hooks, Inspector, Listener, Mappings, Pointer, Seam};
+use crate::{
+    abi::{Hooks, Inspector, Listener, Mappings, Pointer, Seam},
+    workspaces::workspace_sizes,
+};
 
 /// Whose tensors an allocator's shim serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +78,10 @@ impl Framework for Tables {
             // SAFETY: the runtime's calls do not overlap, and the shim has its listener.
             unsafe { (seam.stage_operands)() };
         }
+    }
+
+    fn workspace_sizes(&self, device: Device) -> Vec<u64> {
+        if device == Device::Cpu { Vec::new() } else { workspace_sizes() }
     }
 
     fn is_in_backward(&self) -> bool {

@@ -71,6 +71,11 @@ pub trait Framework: Sync {
     /// From now on, has each product call `Runtime::stage` for its operands. Calls do not overlap, but may repeat.
     fn stage_operands(&self) {}
 
+    /// The sizes of the blocks that its libraries keep for their own use on a device that is in use.
+    fn workspace_sizes(&self, _device: Device) -> Vec<u64> {
+        Vec::new()
+    }
+
     /// Whether this thread is running a backward pass.
     fn is_in_backward(&self) -> bool {
         false

@@ -39,7 +39,7 @@ impl Job {
     fn product(&self, blocks: [Address; 2], has_graph: bool, mib: u64) -> Outcome<Address> {
         let operands = blocks.map(|storage| Operand { storage, offset: 0, bytes: MIB, is_written: false });
         let call = OperatorCall { kind: OperatorKind::Product, operands: &operands, output_bytes: 0, has_graph };
-        self.0.runtime.note_operator(&call, |_| Stream::new(0));
+        self.0.runtime.note_operator(&call, true, |_| Stream::new(0));
         self.0.try_allocate(GPU, mib)
     }
 

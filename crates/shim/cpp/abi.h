@@ -293,6 +293,10 @@ struct Operator {
   OperatorKind kind;
   // Gradients are being recorded, and some argument has a node.
   bool has_graph;
+  // No operator contains it, although a compiled region or an autograd function may.
+  bool is_outermost;
+  // It is inside an autograd function that was called while gradients were being recorded.
+  bool is_in_function;
   // No kernel of this thread is running, so torch could call Python here too.
   bool is_above_kernels;
 };

@@ -20,16 +20,17 @@ inline const Listener* listener = nullptr;
 
 inline bool is_in_backward() noexcept { return torch::autograd::get_current_graph_task_id() != -1; }
 
-// What the operators that this thread is in may write to, outermost first. Null stands for any storage.
-struct Writes {
-  std::vector<Address> storages;
-  int operators = 0;
+// The operators and ranges that this thread is in.
+struct Nesting {
+  int operators = 0, writing_operators = 0, functions = 0;
+  // What they may write to, outermost first. Null stands for any storage.
+  std::vector<Address> written;
 
-  bool may_reach(Address storage) const {
-    return std::any_of(storages.begin(), storages.end(), [&](Address each) { return !each || each == storage; });
+  bool may_write_to(Address storage) const {
+    return std::any_of(written.begin(), written.end(), [&](Address each) { return !each || each == storage; });
   }
 };
-inline thread_local Writes writes_under_way;
+inline thread_local Nesting nesting;
 
 struct Arguments {
   c10::SmallVector<void*, 16> tensors;
@@ -49,20 +50,28 @@ struct Arguments {
 };
 
 struct Entered : at::ObserverContext {
-  Entered(Effects effects, c10::ArrayRef<Operand> operands)
-      : may_write(effects.may_write()), earlier_storages(writes_under_way.storages.size()) {
-    writes_under_way.operators += may_write;
-    if (effects.kind == OperatorKind::Unknown) writes_under_way.storages.push_back(nullptr);
+  Entered(const at::RecordFunction& call, Effects effects, c10::ArrayRef<Operand> operands)
+      : effects(effects),
+        is_function(effects.is_range && call.seqNr() >= 0 && c10::GradMode::is_enabled()),
+        earlier_writes(nesting.written.size()) {
+    count(1);
+    if (effects.kind == OperatorKind::Unknown) nesting.written.push_back(nullptr);
     for (const Operand& operand : operands) {
-      if (operand.is_written) writes_under_way.storages.push_back(operand.storage);
+      if (operand.is_written) nesting.written.push_back(operand.storage);
     }
   }
   void leave() const {
-    writes_under_way.operators -= may_write;
-    writes_under_way.storages.resize(std::min(earlier_storages, writes_under_way.storages.size()));
+    count(-1);
+    nesting.written.resize(std::min(earlier_writes, nesting.written.size()));
   }
-  const bool may_write;
-  const size_t earlier_storages;
+  void count(int change) const {
+    nesting.operators += effects.is_range ? 0 : change;
+    nesting.writing_operators += effects.may_write() ? change : 0;
+    nesting.functions += is_function ? change : 0;
+  }
+  const Effects effects;
+  const bool is_function;
+  const size_t earlier_writes;
 };
 
 inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& call) {
@@ -79,9 +88,11 @@ inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunct
                     effects.kind == OperatorKind::Product ? output_bytes(call.name(), call.inputs()) : 0,
                     effects.kind,
                     arguments.has_node && c10::GradMode::is_enabled(),
+                    nesting.operators == 0,
+                    nesting.functions > 0,
                     !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality)};
   listener->enter(&op);
-  return std::make_unique<Entered>(effects, arguments.operands);
+  return std::make_unique<Entered>(call, effects, arguments.operands);
 }
 
 inline void leave_operator(const at::RecordFunction&, at::ObserverContext* entered) {

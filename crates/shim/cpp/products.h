@@ -22,14 +22,14 @@ inline at::Tensor on_copy(const at::Tensor& tensor, const Operand& operand, Addr
 // The copies that one operator has been lent.
 class Copies {
  public:
-  explicit Copies(bool writes) : is_inside_a_write(writes_under_way.operators > writes || !at::isRecordFunctionEnabled()) {}
+  explicit Copies(bool writes) : is_inside_a_write(nesting.writing_operators > writes || !at::isRecordFunctionEnabled()) {}
   ~Copies() {
     for (Address copy : addresses) listener->unstage(copy, is_inside_a_write);
   }
 
   void substitute(c10::IValue& value, bool is_once) {
     const Operand operand = to_operand(*value.unsafeToTensorImpl(), false);
-    const bool is_being_written = writes_under_way.may_reach(operand.storage) || !at::isRecordFunctionEnabled();
+    const bool is_being_written = nesting.may_write_to(operand.storage) || !at::isRecordFunctionEnabled();
     if (Address copy = listener->stage(operand, is_once, is_being_written)) {
       addresses.push_back(copy);
       value = on_copy(value.toTensor(), operand, copy);

@@ -53,9 +53,9 @@ unsafe extern "C" fn enter(operator: &Operator) {
             // SAFETY: as above.
             unsafe { offloading::note_tensors(tensors) };
         }
-        let Operator { kind, output_bytes, has_graph, .. } = *operator;
-        let call = OperatorCall { kind, operands, output_bytes, has_graph };
-        if runtime().note_operator(&call, current_stream) && is_python_thread() {
+        let Operator { kind, output_bytes, has_graph, is_outermost, is_in_function, .. } = *operator;
+        let call = OperatorCall { kind, operands, output_bytes, has_graph: has_graph || is_in_function };
+        if runtime().note_operator(&call, is_outermost, current_stream) && is_python_thread() {
             with_the_gil(|py| unless_failed(py, with_memory_users(py, |users| runtime().place_weights(users))));
         }
     });

@@ -35,13 +35,15 @@ impl Runtime {
     }
 
     fn warn_of_spilling(&self, is_after_backward: bool, context: SpillContext) {
-        let sees_writes = !self.operators.has(Need::Streaming) || self.sees_writes();
+        let is_streaming = self.operators.has(Need::Streaming);
+        let unseen =
+            Vec::from_iter(self.devices.all().map(|it| it.device).filter(|&it| is_streaming && !self.sees_writes(it)));
         let due = |warnings: &mut SpillWarnings| {
             let managed = self.devices.get(warnings.device())?;
             let mut manager = managed.lock();
             let (counters, limits) = (*manager.counters(), manager.limits());
             let is_spilling = manager.long_lived().is_under_pressure();
-            let streaming = manager.weights().figures(sees_writes);
+            let streaming = manager.weights().figures(!unseen.contains(&managed.device));
             drop(manager);
             let due = || warnings.due(Instant::now(), (&counters, limits), streaming, is_after_backward);
             let warning = is_spilling.then(due)??;

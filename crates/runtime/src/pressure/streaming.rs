@@ -23,8 +23,8 @@ type CurrentStream = fn(Device) -> Stream;
 
 impl Runtime {
     /// Comes before each operator while the seam is on. Returns whether `place_weights` should come first.
-    pub fn note_operator(&'static self, call: &OperatorCall, stream_of: CurrentStream) -> bool {
-        let (is_outermost, was_streaming) = (self.operators.is_outermost(), self.operators.has(Need::Streaming));
+    pub fn note_operator(&'static self, call: &OperatorCall, is_outermost: bool, stream_of: CurrentStream) -> bool {
+        let was_streaming = self.operators.has(Need::Streaming);
         let is_part_of_a_pass = is_outermost && (call.kind == OperatorKind::Product || call.has_graph);
         let main = call.operands.iter().find_map(|operand| self.devices.owner_of(operand.storage));
         let Some(main) = main.filter(|_| was_streaming || is_part_of_a_pass) else { return false };
@@ -95,7 +95,8 @@ impl Runtime {
     ) -> Option<Address> {
         let is_wanted = operand.bytes >= SMALLEST_WEIGHT && self.operators.has(Need::Streaming);
         let managed = self.devices.owner_of(operand.storage).filter(|_| is_wanted)?;
-        let (caller, sees_writes) = (caller(stream_of(managed.device)), !is_being_written && self.sees_writes());
+        let (caller, sees_writes) =
+            (caller(stream_of(managed.device)), !is_being_written && self.sees_writes(managed.device));
         let mut start = None;
         loop {
             let staged = managed.lock().weights().stage(Read { operand, caller, is_once, sees_writes });
@@ -112,13 +113,13 @@ impl Runtime {
     pub fn unstage(&self, copy: Address, is_inside_a_write: bool, stream_of: CurrentStream) {
         let Some(managed) = self.devices.owner_of(copy) else { return };
         let (caller, sees_writes) =
-            ((!is_inside_a_write).then(|| caller(stream_of(managed.device))), self.sees_writes());
+            ((!is_inside_a_write).then(|| caller(stream_of(managed.device))), self.sees_writes(managed.device));
         // A device that fails here is broken, and fails the next operator too.
         let _ = managed.lock().weights().unstage(copy, caller, sees_writes);
     }
 
-    pub(super) fn sees_writes(&self) -> bool {
-        self.review.are_groups_harmless.load(SeqCst) && !self.extensions.may_write_unseen()
+    pub(super) fn sees_writes(&self, device: Device) -> bool {
+        self.review.are_groups_harmless.load(SeqCst) && !self.extensions.may_write_unseen(device)
     }
 
     fn consider_streaming(&'static self, managed: &ManagedDevice, call: &OperatorCall) {
@@ -128,6 +129,7 @@ impl Runtime {
             models.blocks.extend(blocks.clone());
             models.parameters_in_use.extend(blocks.filter(|_| holder.kind == Kind::Parameters && holder.in_use > 0));
         }
+        models.workspace_sizes = self.framework.workspace_sizes(managed.device);
         let mut manager = managed.lock();
         manager.weights().consider_starting(call, &models);
         if manager.weights().is_streaming() {

@@ -5,12 +5,18 @@
 
 use std::ops::Range;
 
+use elbowroom_core::Device;
 use elbowroom_system::{LoadedLibrary, ThreadId, for_each_library, innermost_stack, libraries_loaded};
 
 use crate::lock_order::{Rank, RankedGuard, RankedMutex};
 
 /// A Python module takes tensors without going through an operator, and so does a model compiled ahead of time.
 const DIRECT_CALLS: [&str; 2] = ["PyInit_", "AOTInductor"];
+/// Inductor's C++ kernels are handed a function that gives them addresses. Only Halide's can be for a GPU.
+const COMPILED_KERNEL: &str = "PyInit_kernel";
+const HALIDE: &str = "halide_";
+/// By these a library can use torch without linking to it.
+const TORCH_SYMBOLS: [&str; 4] = ["_ZN3c10", "_ZNK3c10", "_ZN2at", "aoti_torch_"];
 /// TVM's foreign function interface takes a tensor's address through torch's C interface for DLPack.
 const DLPACK_USER: &str = "TVMFFI";
 /// Triton's driver, without which neither it nor compiled code can launch a kernel.
@@ -34,6 +40,7 @@ pub struct Loaded {
     count: u64,
     extensions: Vec<Extension>,
     may_write_unseen: bool,
+    has_cpu_kernels: bool,
     has_triton: bool,
     /// Whether the framework asks Python for the addresses that it gives to Triton's kernels, as Triton itself does.
     are_launches_seen: bool,
@@ -55,9 +62,14 @@ impl Extensions {
 
     /// Whether any code has been loaded that can write to a tensor outside an operator, and without asking Python for
     /// its address.
-    pub fn may_write_unseen(&self) -> bool {
+    pub fn may_write_unseen(&self, device: Device) -> bool {
         let loaded = self.current();
-        loaded.may_write_unseen || (loaded.has_triton && !loaded.are_launches_seen)
+        loaded.may_write_unseen
+            || if device == Device::Cpu {
+                loaded.has_cpu_kernels
+            } else {
+                loaded.has_triton && !loaded.are_launches_seen
+            }
     }
 
     pub fn note_that_launches_are_seen(&self) {
@@ -83,7 +95,13 @@ impl Extensions {
 impl Loaded {
     fn add(&mut self, library: &LoadedLibrary) {
         let path = String::from_utf8_lossy(library.path);
-        if !library.links_to("libtorch") && !library.links_to("libc10") {
+        // Reading the symbols of the system's and CUDA's large libraries would take long.
+        let is_module = path.rsplit('/').next().is_some_and(|name| !name.is_empty() && !name.starts_with("lib"));
+        let links_to_torch = library.links_to("libtorch") || library.links_to("libc10");
+        if is_module && !links_to_torch && library.has_symbol(&[COMPILED_KERNEL]) {
+            self.has_cpu_kernels = true;
+            self.may_write_unseen |= library.has_symbol(&[HALIDE]);
+        } else if !(links_to_torch || (is_module && library.has_symbol(&TORCH_SYMBOLS))) {
             self.has_triton |= path.contains("cuda_utils") && library.has_symbol(&[TRITON_DRIVER]);
             self.may_write_unseen |= path.contains("tvm_ffi") && library.has_symbol(&[DLPACK_USER]);
         } else if !path.contains("/torch/lib/")

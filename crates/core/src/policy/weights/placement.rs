@@ -5,6 +5,7 @@
 use super::{
     spread::{Candidate, Choice, choose},
     state::{Active, Plan, Weights},
+    tracked::Weight,
 };
 use crate::{Address, Exposure, Fault, MIB, Stopped, Tier, allocator::Permit, policy::long_lived::LongLived};
 
@@ -12,6 +13,8 @@ use crate::{Address, Exposure, Fault, MIB, Stopped, Tier, allocator::Permit, pol
 const ROUNDS_PER_COOLING: u64 = 8;
 const ROUNDS_TO_IDLE: u64 = 4;
 const ROUNDS_PER_PEAK: u64 = 64;
+/// More than any weight has.
+const HEAT_OF_A_WORKSPACE: f64 = 1e12;
 /// This many requests that overflow with no plan between them show that another model has been loaded.
 const LOADING_OVERFLOWS: u32 = 16;
 /// The ring is 12% of the device, up to this, and at least twice the largest read.
@@ -131,8 +134,10 @@ impl Active {
 
     /// Each time the weights are spread again, it takes more to do so the next time.
     fn is_misplaced(&mut self, mover: &mut LongLived, wanted: u64) -> bool {
-        let (Choice { too_hot, late, .. }, planning) = (self.choose(mover, wanted, true), &mut self.planning);
-        let is_too_hot = too_hot > (wanted / 16).max(planning.margin);
+        let (Choice { too_hot, late, on, .. }, planning) = (self.choose(mover, wanted, true), &mut self.planning);
+        let is_workspace_off =
+            on.iter().any(|candidate| candidate.heat == HEAT_OF_A_WORKSPACE && candidate.spilled > 0);
+        let is_too_hot = is_workspace_off || too_hot > (wanted / 16).max(planning.margin);
         let is_late = !is_too_hot && late > (wanted / 64).max(planning.margin) << (2 * planning.spreadings);
         planning.spreadings += u32::from(is_late);
         is_too_hot || is_late
@@ -155,12 +160,16 @@ impl Active {
             address,
             bytes: weight.bytes,
             spilled: mover.allocator.spilled_at(address),
-            heat: weight.heat,
+            heat: if self.is_workspace(weight) { HEAT_OF_A_WORKSPACE } else { weight.heat },
             lead: weight.lead,
             rank: (if weight.last_tick == 0 { u64::MAX } else { weight.used_at }, weight.serial),
             is_oversized: false,
         });
         candidates.filter(|it| it.spilled > 0 || mover.allocator.exposure(it.address) <= Exposure::Address)
+    }
+
+    fn is_workspace(&self, weight: &Weight) -> bool {
+        !weight.is_tensor && self.workspace_sizes.contains(&weight.bytes)
     }
 
     fn spilled(&self, mover: &LongLived) -> u64 {

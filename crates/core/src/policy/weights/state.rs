@@ -22,6 +22,7 @@ pub(super) struct Active {
     pub tracked: Tracked,
     pub order: Order,
     pub copies: Copies,
+    pub workspace_sizes: Vec<u64>,
     /// Counts outermost operators, and the uses of weights. A round is as many uses as there are weights.
     pub tick: u64,
     pub uses: u64,

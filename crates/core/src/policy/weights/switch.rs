@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 
 use super::{
     keeping::DOUBLINGS_IN_TRAINING,
-    operator::{OperatorCall, OperatorKind},
+    operator::{Operand, OperatorCall, OperatorKind},
     state::{Active, Weights},
     tracked::SMALLEST_WEIGHT,
 };
@@ -36,19 +36,20 @@ pub struct Models {
     /// Parameters, gradients and optimizer state.
     pub blocks: Vec<Address>,
     pub parameters_in_use: Vec<Address>,
+    /// The sizes of the blocks that libraries keep for their products, which no operator is seen to use.
+    pub workspace_sizes: Vec<u64>,
 }
 
 impl Weights<'_> {
     /// Whether `consider_starting` should come before this operator, which no other contains.
-    pub fn may_start(&self, call: &OperatorCall) -> bool {
-        let (allocator, overflows) = (&*self.mover.allocator, self.mover.history.overflows());
-        let is_due = call.has_graph && self.streaming.passes_to_wait == 0;
+    pub fn may_start(&mut self, call: &OperatorCall) -> bool {
+        let (allocator, is_due) = (&*self.mover.allocator, call.has_graph && self.streaming.passes_to_wait == 0);
         !self.is_streaming()
-            && overflows > 0
             && (is_due || self.is_inferring(call))
             && allocator.may_spill(0)
             && allocator.holds_spill_pages()
             && !allocator.is_capturing()
+            && (self.mover.history.overflows() > 0 || self.reads_a_weight_with_no_room(call))
     }
 
     pub fn consider_starting(&mut self, call: &OperatorCall, models: &Models) {
@@ -71,10 +72,12 @@ impl Weights<'_> {
             self.streaming.refusals += 1;
             return;
         }
+        active.tracked.iter_mut().for_each(|(address, weight)| weight.is_tensor = known.contains(&address));
+        active.workspace_sizes = models.workspace_sizes.clone();
         for &address in models.parameters_in_use.iter().filter(|_| call.has_graph) {
             active.tracked.around(address).into_iter().for_each(|(_, it)| it.heat = HEAT_OF_PARAMETERS_IN_USE);
         }
-        active.planning.margin = size / 128 + 4 * granule;
+        active.planning.margin = size / 128 + (4 * granule).min(size / 16);
         // Rearranging is worth nothing until a second pass has begun.
         (active.planning.next_plan, active.keeping.doublings) = (active.tracked.count() * 9 / 8 + 1, 1);
         self.streaming.active = Some(active);
@@ -139,6 +142,15 @@ impl Weights<'_> {
     fn is_inferring(&self, call: &OperatorCall) -> bool {
         let has_stopped_training = self.streaming.products_since_graph.is_none_or(|count| count >= INFERENCE_PRODUCTS);
         call.kind == OperatorKind::Product && !call.has_graph && has_stopped_training
+    }
+
+    /// As after `resume` on a device that is too small. Nothing need overflow then.
+    fn reads_a_weight_with_no_room(&mut self, call: &OperatorCall) -> bool {
+        let LongLived { allocator, residence, .. } = &mut self.mover;
+        let is_left_out = |it: &Operand| residence.is_long_lived(it.storage) && !residence.is_parked(it.storage);
+        call.kind == OperatorKind::Product
+            && call.operands.iter().any(is_left_out)
+            && allocator.own_live().saturating_sub(residence.parked_bytes()) > allocator.device_size()
     }
 
     fn stop(&mut self) {

@@ -40,6 +40,8 @@ pub struct Weight {
     pub largest_read: u64,
     /// Whether it was off the device when that was last looked up.
     pub was_spilled: bool,
+    /// The framework has named it, or an operator has had it.
+    pub is_tensor: bool,
     /// It took the place of a block of its size, as a gradient does in each step.
     pub is_recurring: bool,
     /// An operator that is not torch's own has had it, and may write to it at any later time.

@@ -6,6 +6,8 @@ use super::{
 };
 use crate::Address;
 
+/// As a number of uses.
+const HEAT_OF_A_POINTER: f64 = 3.0;
 /// Work is counted in bytes that a device would read in the same time. This is what it takes to launch an operator.
 const LAUNCH: f64 = 16e6;
 /// A matrix product's work is the root of the product of its three matrices' bytes, divided by this.
@@ -48,6 +50,7 @@ impl Weights<'_> {
             weight.largest_read = weight.largest_read.max(operand.bytes);
             active.planning.is_short |= weight.was_spilled && operand.bytes > active.planning.largest_read;
         }
+        weight.is_tensor = true;
         weight.is_untrusted |= kind == OperatorKind::Unknown;
         if operand.is_written || kind == OperatorKind::Unknown {
             weight.note_write((kind != OperatorKind::Unknown).then(caller));
@@ -59,6 +62,12 @@ impl Weights<'_> {
     pub fn note_write(&mut self, storage: Address) {
         let Some(active) = &mut self.streaming.active else { return };
         let Some((block, weight)) = active.tracked.around(storage) else { return };
+        // Whoever has the pointer gets no copy, and may read each byte many times.
+        if std::mem::replace(&mut weight.last_tick, active.tick) != active.tick {
+            active.uses += 1;
+            (weight.heat, weight.used_at) = (weight.heat + HEAT_OF_A_POINTER, active.uses);
+        }
+        weight.is_tensor = true;
         weight.note_write(None);
         active.copies.invalidate(block);
     }

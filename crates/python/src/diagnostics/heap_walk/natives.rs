@@ -1,6 +1,6 @@
 //! Holders inside torch that offer no way to list what they hold. Their blocks are known by their sizes.
 
-use elbowroom_capi::inspector;
+use elbowroom_capi::workspace_sizes;
 use elbowroom_core::Device;
 use elbowroom_holders::{Cause, Class, Link, Node, ROOT};
 use rustc_hash::FxHashMap;
@@ -31,7 +31,7 @@ impl Walker<'_> {
 
         unheld.retain(|(device, _), _| *device != Device::Cpu);
         if !unheld.is_empty() {
-            let sizes = inspector::workspace_sizes();
+            let sizes = workspace_sizes();
             let workspaces: Vec<_> =
                 unheld.into_iter().filter(|entry| sizes.contains(&entry.0.1)).flat_map(|entry| entry.1).collect();
             self.add_native_holder("cuBLAS workspaces", Cause::Workspace, &workspaces);
