@@ -199,6 +199,22 @@ def test_lora_on_a_frozen_base(shell, device, checkpointing):
     streams_the_same(shell, source)
 
 
+def test_a_backward_pass_uses_the_copies_of_its_own_checkpoints_again(shell, device):
+    source = """
+    from torch.utils.checkpoint import checkpoint
+    model = layers().requires_grad_(False)
+    for _ in range(4):
+        x = batch().requires_grad_()
+        for layer in model:
+            x = checkpoint(layer, x, use_reentrant=False)
+        before = staged()
+        x.sum().backward()
+    assert not is_managed or 0 < staged() - before < 1.3 * figures()["spilled_bytes"], figures()
+    show(x)
+    """
+    streams_the_same(shell, source)
+
+
 @pytest.mark.parametrize("kernels", ["foreach=False", "foreach=True", "fused=True"])
 def test_full_training_with_clipping_accumulation_and_a_scheduler(shell, device, kernels):
     source = f"""

@@ -147,6 +147,26 @@ fn short_prompts_use_the_room_that_long_ones_needed() {
 }
 
 #[test]
+fn biases_that_were_loaded_off_the_device_come_back() {
+    let mut job = Job::under_budget(GIB);
+    let layers = (0..48).map(|_| (job.model([2 * WIDTH * 8192])[0], job.tensor(16 << 10)));
+    let (weights, biases): (Vec<_>, Vec<_>) = layers.unzip();
+    let model = Model { weights, uses: vec![((WIDTH, 8192), 1.0); 48] };
+    let addresses = Vec::from_iter(biases.iter().map(|bias| bias.address));
+    assert!(job.manager.lock().placement(Some(&addresses))[1] > 0);
+    for _ in 0..12 {
+        job.step(|job| {
+            for (at, &bias) in biases.iter().enumerate() {
+                model.apply(job, at, 512);
+                let output = job.map(bias, MIB);
+                job.free([output]);
+            }
+        });
+        assert_eq!(job.manager.lock().placement(Some(&addresses))[1], 0);
+    }
+}
+
+#[test]
 fn experts_that_cannot_be_predicted_are_soon_not_fetched_ahead() {
     let (mut job, mut random) = (Job::under_budget(2 * GIB), fastrand::Rng::with_seed(1));
     let layer = [&ATTENTION[..], &[(WIDTH, 4096); 16]].concat();

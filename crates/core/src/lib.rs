@@ -34,10 +34,8 @@ pub use policy::{
     garbage::{CollectionOutcome, Garbage},
     leak_stop::LeakStop,
     long_lived::{LongLived, Roles},
-    weights::{
-        Caller, Models, Operand, OperatorCall, OperatorKind, Read, SMALLEST_WEIGHT, Staged, StreamingFigures, Weights,
-    },
+    weights::{Caller, Models, Operand, OperatorCall, OperatorKind, Read, Staged, StreamingFigures, Weights},
 };
 pub use shared::{ManagerGuard, Poisoned, SharedManager};
-pub use size::{Budget, Bytes, GIB, MIB, Size, SizeError};
+pub use size::{Budget, Bytes, GIB, MIB, SMALLEST_WEIGHT, Size, SizeError};
 pub use throttle::Throttle;

@@ -4,6 +4,8 @@ use std::{fmt, str::FromStr};
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
+/// Smaller blocks are not worth streaming.
+pub const SMALLEST_WEIGHT: u64 = MIB / 4;
 const ZERO: &str = "it is zero";
 
 /// An amount of memory, which may depend on the device.

@@ -31,7 +31,7 @@ bool is_among(std::string_view name, const std::string_view (&names)[Count]) {
 struct Effects {
   OperatorKind kind;
   uint64_t written;  // A bit for each argument.
-  // It only contains operators, as an autograd function or a compiled region does.
+  // It only contains operators, as an autograd function, a backward node or a compiled region does.
   bool is_range = false;
 
   bool may_write() const { return written != 0 || kind == OperatorKind::Unknown; }
@@ -52,8 +52,10 @@ inline Effects effects_in(const c10::FunctionSchema& schema) {
 
 inline Effects effects_of(const at::RecordFunction& call) {
   const std::string_view name = call.name();
-  if (name.find("::") == name.npos) return {OperatorKind::ReadsLittle, 0, true};
-  if (name.substr(0, 6) != "aten::") return {OperatorKind::Unknown, 0};
+  if (name.substr(0, 6) != "aten::") {
+    const bool is_range = name.find("::") == name.npos || name.rfind("autograd::engine::", 0) == 0;
+    return {is_range ? OperatorKind::ReadsLittle : OperatorKind::Unknown, 0, is_range};
+  }
   // By the address of the name inside the schema, which torch keeps for as long as the process lives.
   struct Known {
     const char* name;

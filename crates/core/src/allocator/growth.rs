@@ -56,6 +56,13 @@ impl Allocator {
         Ok(())
     }
 
+    /// Adds a spill page for small blocks only, if the limit leaves room.
+    pub(super) fn grow_apart(&mut self, stream_id: StreamId) -> Result<bool, Fault> {
+        let Some(site) = self.heap.site_apart() else { return Ok(false) };
+        let room = self.room(Tier::Spill, 0)?;
+        self.grow(site, (stream_id, Tier::Spill), room)
+    }
+
     /// The bytes of device pages that this allocator may hold.
     pub(crate) fn device_size(&mut self) -> u64 {
         self.driver.held(Tier::Device) + self.room_to_grow().unwrap_or(0)
@@ -159,7 +166,7 @@ impl Allocator {
         if site.bytes.next_multiple_of(page_bytes) <= most.min(site.most) {
             site.bytes = site.bytes.next_multiple_of(page_bytes);
         }
-        let (start, first_page) = (self.driver.backend.now(), self.heap.start_of(site));
+        let (start, first_page) = (self.driver.backend.now(), site.start);
         let grown = self.heap.grow(&mut self.driver, site, (stream_id, tier), page_bytes);
         if tier == Tier::Spill {
             self.driver.counters.spill_nanos += (self.driver.backend.now() - start).as_nanos() as u64;

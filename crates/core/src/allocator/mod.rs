@@ -125,7 +125,7 @@ pub struct Allocator {
     exposed: FxHashMap<Address, (u64, Exposure)>,
     has_shared: bool,
     staging: staging::Staging,
-    /// The device's size, while its pages are made large for offloading.
+    /// The device's size, while its pages are made large for offloading or streaming.
     large_pages_for: Option<u64>,
     listener: Option<Arc<dyn AllocatorListener>>,
     limits: Limits,

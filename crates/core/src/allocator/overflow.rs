@@ -2,7 +2,7 @@
 
 use super::{Allocator, Block, Body, Request};
 use crate::{
-    Address, Fault, Limits, Stream, Tier,
+    Address, Fault, Limits, SMALLEST_WEIGHT, Stream, Tier,
     placement::{heap::pool, stitch::Plan, streams::StreamId},
 };
 
@@ -62,11 +62,28 @@ impl Allocator {
         self.note_spill_use();
     }
 
+    /// Small blocks, such as biases, are read many times and get no copy. On pages of their own they can move back
+    /// without the large blocks that were made between them.
+    fn place_apart(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
+        if bytes >= SMALLEST_WEIGHT {
+            return Ok(None);
+        }
+        let mut id = self.heap.layout.take(pool(stream_id, Tier::Device), bytes);
+        id = id.or_else(|| self.heap.take_apart(stream_id, bytes));
+        if id.is_none() && self.grow_apart(stream_id)? {
+            id = self.heap.take_apart(stream_id, bytes);
+        }
+        Ok(id.map(Body::Plain))
+    }
+
     fn place_on_both_tiers(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
         if let Some(body) = self.place(stream_id, bytes)? {
             return Ok(Some(body));
         }
         self.grow_anywhere((stream_id, Tier::Device), bytes)?;
+        if let Some(body) = self.place_apart(stream_id, bytes)? {
+            return Ok(Some(body));
+        }
         let on_device = Plan::new(bytes).draw_on(&self.heap, &[pool(stream_id, Tier::Device)]);
         // A view is not worth its mapping calls for the sake of a sliver of the device, unless nothing else fits.
         let is_sliver = bytes < self.geometry.granule || bytes - on_device.missing < bytes / 8;

@@ -14,6 +14,11 @@ impl Allocator {
         self.large_pages_for.is_some()
     }
 
+    /// As `resize_pages`, but only for the pages that are made from now on.
+    pub(crate) fn size_new_pages(&mut self, device_size: Option<u64>) {
+        self.large_pages_for = device_size.filter(|_| self.geometry.aliases);
+    }
+
     /// Replaces the idle pages with large ones for a device of that size, or with `None` goes back to the usual size.
     pub(crate) fn resize_pages(&mut self, device_size: Option<u64>) -> Result<(), Fault> {
         let (start, stream_id, old_page_bytes) = (self.now(), self.busiest_stream(), self.page_bytes(Tier::Device, 0));

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use crate::{
     Address, Fault, Page, Tier,
     movement::driver::Driver,
-    placement::layout::{ExtentId, Layout, Pool},
+    placement::layout::{Extent, ExtentId, Layout, Pool},
     placement::streams::StreamId,
 };
 
@@ -28,6 +28,7 @@ pub fn owner(pool: Pool) -> Option<(StreamId, Tier)> {
 #[derive(Clone, Copy, Debug)]
 pub struct Site {
     vacancy: ExtentId,
+    pub start: Address,
     /// The least to add.
     pub bytes: u64,
     /// The most that there are addresses for.
@@ -38,6 +39,8 @@ pub struct Heap {
     pub layout: Layout,
     pages: BTreeMap<Address, Page>,
     spill_region: Address,
+    /// Where the addresses for `site_apart` begin.
+    apart: Address,
     granule: u64,
 }
 
@@ -48,7 +51,13 @@ impl Heap {
         let mut layout = Layout::default();
         layout.add_region(range.start..spill_region, vacant(Tier::Device));
         layout.add_region(spill_region..range.end, vacant(Tier::Spill));
-        Self { layout, pages: BTreeMap::new(), spill_region, granule }
+        Self {
+            layout,
+            pages: BTreeMap::new(),
+            spill_region,
+            apart: range.end - (range.end - spill_region) / 16,
+            granule,
+        }
     }
 
     /// The free bytes of all streams together.
@@ -112,7 +121,12 @@ impl Heap {
             let extent = self.layout[vacancy];
             let missing = bytes.saturating_sub(free(extent.previous)).max(1);
             let bytes = missing.next_multiple_of(self.granule).min(extent.bytes);
-            (missing <= extent.bytes + free(extent.next)).then_some(Site { vacancy, bytes, most: extent.bytes })
+            (missing <= extent.bytes + free(extent.next)).then_some(Site {
+                vacancy,
+                start: extent.start,
+                bytes,
+                most: extent.bytes,
+            })
         };
         self.layout.free_extents(vacant(tier), 1).filter_map(site).min_by_key(|site| site.bytes)
     }
@@ -120,12 +134,24 @@ impl Heap {
     /// A site for up to `bytes` of pages that need not join anything.
     pub fn any_site(&self, tier: Tier, bytes: u64) -> Option<Site> {
         let vacancy = self.layout.free_extents(vacant(tier), 1).min_by_key(|&id| self.layout[id].start)?;
-        let most = self.layout[vacancy].bytes;
-        Some(Site { vacancy, bytes: bytes.next_multiple_of(self.granule).min(most), most })
+        let Extent { start, bytes: most, .. } = self.layout[vacancy];
+        Some(Site { vacancy, start, bytes: bytes.next_multiple_of(self.granule).min(most), most })
     }
 
-    pub fn start_of(&self, site: Site) -> Address {
-        self.layout[site.vacancy].start
+    /// A site for one small spill page, at the far end of the addresses, where no large block will share it.
+    pub fn site_apart(&self) -> Option<Site> {
+        let vacancy = self.layout.free_extents(vacant(Tier::Spill), 1).max_by_key(|&id| self.layout[id].start)?;
+        let start = self.layout[vacancy].end() - self.granule;
+        (start >= self.apart).then_some(Site { vacancy, start, bytes: self.granule, most: self.granule })
+    }
+
+    /// Takes `bytes` on such a page.
+    pub fn take_apart(&mut self, stream_id: StreamId, bytes: u64) -> Option<ExtentId> {
+        let mut holes =
+            self.layout.free_extents(pool(stream_id, Tier::Spill), bytes).map(|id| (id, self.layout[id].start));
+        let (hole, start) = holes.find(|&(_, start)| start >= self.apart)?;
+        drop(holes);
+        Some(self.layout.carve(hole, start..start + bytes))
     }
 
     /// Adds `site.bytes` of free memory, or nothing.
@@ -136,8 +162,7 @@ impl Heap {
         (stream_id, tier): (StreamId, Tier),
         page_bytes: u64,
     ) -> Result<(), Fault> {
-        let start = self.start_of(site);
-        let range = start..start + site.bytes;
+        let range = site.start..site.start + site.bytes;
         let added = self.add_pages(driver, range.clone(), tier, page_bytes);
         if let Err(fault) = added.and_then(|()| driver.backend.grant(range.clone())) {
             self.remove_pages(driver, range);

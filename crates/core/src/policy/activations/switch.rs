@@ -51,15 +51,26 @@ impl Switch {
             self.is_on &= self.fitting_passes < enough;
         }
         // Only a fall shows that shapes change: a rise may be the optimizer's state.
-        self.prepare_heap(activations.allocator, peak < last_peak && !is_the_same_peak(last_peak, peak))
+        let have_shapes_changed = peak < last_peak && !is_the_same_peak(last_peak, peak);
+        self.prepare_heap(activations.allocator, activations.streaming.is_active(), have_shapes_changed)
     }
 
     /// Pays at once what would otherwise stall many later steps.
     ///
     /// A full heap stitches its large blocks again whenever shapes change, so it gets large pages while offloading.
     /// The small pages under the first gradients must wait for a later pass, which puts its gradients elsewhere.
-    fn prepare_heap(&self, allocator: &mut Allocator, have_shapes_changed: bool) -> Result<(), Fault> {
-        if self.is_on != allocator.has_large_pages() && allocator.geometry().aliases && allocator.drain()? {
+    fn prepare_heap(
+        &self,
+        allocator: &mut Allocator,
+        is_streaming: bool,
+        have_shapes_changed: bool,
+    ) -> Result<(), Fault> {
+        // Streaming chooses the size of its own pages.
+        if !is_streaming
+            && self.is_on != allocator.has_large_pages()
+            && allocator.geometry().aliases
+            && allocator.drain()?
+        {
             let size = self.is_on.then(|| allocator.device_size());
             allocator.resize_pages(size)
         } else if have_shapes_changed && allocator.has_large_pages() && !allocator.is_capturing() {

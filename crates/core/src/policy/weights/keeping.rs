@@ -10,9 +10,12 @@ use super::{
 use crate::{Address, Fault, Request, Stream};
 
 /// A review waits for the device, so reviews get rarer while their copies give way before they are used again.
-const MOST_DOUBLINGS: u32 = 8;
+const MOST_DOUBLINGS: u32 = 10;
+/// The shortest period between reviews is this part of a round, and at least a layer's uses.
+const PERIODS_PER_ROUND: u64 = 16;
+const FEWEST_USES: u64 = 8;
 /// A period must then span a whole step, in which a weight has up to four uses.
-pub const DOUBLINGS_IN_TRAINING: u32 = 4;
+pub const DOUBLINGS_IN_TRAINING: u32 = 6;
 
 impl Weights<'_> {
     /// Gives back all the memory that holds copies, except what operators are reading. Returns whether that was all.
@@ -41,7 +44,8 @@ impl Weights<'_> {
     /// Gives buffers to as many spilled weights as the last period's peak left room for.
     pub(super) fn review_kept(&mut self, stream: Stream) -> Result<(), Fault> {
         let is_due = |active: &Active| {
-            active.uses >= active.keeping.reviewed_at + (active.tracked.count().div_ceil(4) << active.keeping.doublings)
+            let shortest = (active.tracked.count() / PERIODS_PER_ROUND).max(FEWEST_USES);
+            active.uses >= active.keeping.reviewed_at + (shortest << active.keeping.doublings)
         };
         if !self.streaming.active.as_deref().is_some_and(is_due) {
             return Ok(());
@@ -51,13 +55,12 @@ impl Weights<'_> {
             return Ok(());
         };
         let Active { keeping, planning, copies, tracked, uses, .. } = active;
-        let ([wasted, useful], peak) = (std::mem::take(&mut keeping.released), std::mem::take(&mut keeping.peak));
+        let ([wasted, useful], peak) = (keeping.released, std::mem::take(&mut keeping.peak));
         keeping.reviewed_at = *uses;
-        keeping.doublings = match wasted.cmp(&useful) {
-            std::cmp::Ordering::Greater => (keeping.doublings + 1).min(MOST_DOUBLINGS),
-            std::cmp::Ordering::Equal => keeping.doublings,
-            std::cmp::Ordering::Less => keeping.doublings.saturating_sub(1),
-        };
+        if wasted + useful > keeping.opened / 2 {
+            let doublings = if wasted > useful { keeping.doublings + 2 } else { keeping.doublings.saturating_sub(2) };
+            (keeping.doublings, keeping.opened, keeping.released) = (doublings.min(MOST_DOUBLINGS), 0, [0; 2]);
+        }
         let is_in_use = |span: Span| tracked.of(span).is_some_and(|weight| weight.was_spilled && weight.heat > 0.0);
         for span in Vec::from_iter(copies.kept.keys().copied().filter(|&span| !is_in_use(span))) {
             copies.release_kept(span, allocator);
@@ -86,8 +89,10 @@ impl Weights<'_> {
         });
         let sizes = Vec::from_iter(spans.iter().map(|span| span.bytes));
         if sizes.iter().sum::<u64>() >= planning.margin {
+            allocator.enlarge_pages()?;
             let buffers = allocator.open_staging(&sizes, stream, false)?;
-            keeping.released[0] = if buffers.iter().all(Option::is_none) { 1 } else { 0 };
+            keeping.opened += sizes.iter().sum::<u64>();
+            keeping.released[0] += sizes.iter().zip(&buffers).filter(|it| it.1.is_none()).map(|it| it.0).sum::<u64>();
             spans.into_iter().zip(buffers).for_each(|(span, at)| at.into_iter().for_each(|at| copies.keep(span, at)));
         }
         Ok(())

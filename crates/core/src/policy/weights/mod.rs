@@ -8,16 +8,18 @@
 //! | --- | --- |
 //! | `switch` | When streaming starts and ends |
 //! | `uses`, `tracked`, `order` | How much each weight is used, and which is next |
-//! | `placement`, `spread` | How many bytes are off the device, and which |
+//! | `placement`, `spread`, `small`, `moves` | How many bytes are off the device, and which |
 //! | `staging`, `copies`, `ring` | Which copy an operator reads, and what is fetched ahead |
 //! | `keeping` | Which copies stay for as long as the working memory leaves room |
 
 mod copies;
 mod keeping;
+mod moves;
 mod operator;
 mod order;
 mod placement;
 mod ring;
+mod small;
 mod spread;
 mod staging;
 mod state;
@@ -30,4 +32,3 @@ pub use staging::Staged;
 pub(crate) use state::Streaming;
 pub use state::{StreamingFigures, Weights};
 pub use switch::Models;
-pub use tracked::SMALLEST_WEIGHT;

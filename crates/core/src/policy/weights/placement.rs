@@ -1,4 +1,4 @@
-//! Decides how many bytes of weights are off the device, and moves them.
+//! Decides how many bytes of weights are off the device, and when to move them.
 //!
 //! More leave only when something has run short of room. They return when a long time has shown room to spare.
 
@@ -7,7 +7,7 @@ use super::{
     state::{Active, Plan, Weights},
     tracked::Weight,
 };
-use crate::{Address, Exposure, Fault, MIB, Stopped, Tier, allocator::Permit, policy::long_lived::LongLived};
+use crate::{Exposure, Fault, MIB, Stopped, Tier, policy::long_lived::LongLived};
 
 /// In rounds: how often heat is halved, after how long a weight is idle, and how long a peak is remembered at least.
 const ROUNDS_PER_COOLING: u64 = 8;
@@ -19,10 +19,6 @@ const HEAT_OF_A_WORKSPACE: f64 = 1e12;
 const LOADING_OVERFLOWS: u32 = 16;
 /// The ring is 12% of the device, up to this, and at least twice the largest read.
 const USUAL_RING: u64 = 256 * MIB;
-/// Weights leave and return in turns of this size, so that few spill pages are needed beyond those that stay.
-const BATCH: u64 = 256 * MIB;
-/// A weight's first and last pages may have to stay for its neighbours. More are then chosen, up to this many times.
-const ATTEMPTS: u32 = 8;
 
 impl Weights<'_> {
     /// Whether `place` has weights to move, before an outermost operator whose output takes `output_bytes`. It is cheap
@@ -97,6 +93,10 @@ impl Weights<'_> {
         let wanted = needed.min(spilled).max(if is_short { needed.saturating_sub(offloaded) } else { 0 });
         let surplus = spilled.saturating_sub(wanted + active.copies.kept_bytes());
         let is_worth_returning = is_due && (active.is_misplaced(mover, wanted) || surplus > active.planning.margin);
+        let has_stranded = is_due && !active.small.stranded(mover).is_empty();
+        if is_due {
+            active.small.note_lasting(mover.allocator);
+        }
 
         // A plan visits every live block.
         let interval = active.tracked.count().max(mover.allocator.counters().all().blocks.current / 8).max(8);
@@ -104,7 +104,8 @@ impl Weights<'_> {
         planning.quiet_until = planning.quiet_until.max(active.tick + interval / 256);
         if is_due {
             // Pages that several weights share can keep a plan from ever being met.
-            planning.rearrangements = if is_worth_returning { (planning.rearrangements + 1).min(12) } else { 0 };
+            planning.rearrangements =
+                if is_worth_returning || has_stranded { (planning.rearrangements + 1).min(12) } else { 0 };
             planning.next_plan = active.uses + (interval << planning.rearrangements.saturating_sub(2));
             planning.overflows = 0;
         }
@@ -112,7 +113,7 @@ impl Weights<'_> {
         // While the working memory is still growing, some extra saves several more moves.
         let extra = if is_rising { (size / 64) << planning.overflows.min(2) } else { 0 };
         planning.overflows += u32::from(is_rising);
-        planning.plan = (spilled < wanted || is_worth_returning)
+        planning.plan = (spilled < wanted || is_worth_returning || has_stranded)
             .then_some(Plan { wanted: wanted + extra, may_return: is_worth_returning });
     }
 }
@@ -128,6 +129,7 @@ impl Active {
             (planning.peaks, planning.peaks_since) = ([0, planning.peaks[0]], self.uses);
             planning.spreadings = planning.spreadings.saturating_sub(1);
         }
+        self.small.age(self.uses, ROUNDS_TO_IDLE * round);
         let idle = self.tracked.iter_mut().filter(|(_, weight)| self.uses > weight.used_at + ROUNDS_TO_IDLE * round);
         idle.for_each(|(_, weight)| weight.heat = 0.0);
     }
@@ -172,11 +174,11 @@ impl Active {
         !weight.is_tensor && self.workspace_sizes.contains(&weight.bytes)
     }
 
-    fn spilled(&self, mover: &LongLived) -> u64 {
+    pub(super) fn spilled(&self, mover: &LongLived) -> u64 {
         self.movable(mover).map(|candidate| candidate.spilled).sum()
     }
 
-    fn choose(&self, mover: &mut LongLived, wanted: u64, may_return: bool) -> Choice {
+    pub(super) fn choose(&self, mover: &mut LongLived, wanted: u64, may_return: bool) -> Choice {
         let usual_ring = usual_ring(mover.allocator.device_size());
         let mut candidates = Vec::from_iter(self.movable(mover));
         candidates.sort_by_key(|candidate| candidate.bytes);
@@ -194,69 +196,8 @@ impl Active {
         // The weight that is being read takes part of the ring.
         choose(candidates, wanted, usual_ring.max(2 * median) - median / 2, may_return)
     }
-
-    fn move_weights(&mut self, plan: &Plan, permits: (Permit, Permit), mover: &mut LongLived) -> Result<(), Fault> {
-        if mover.allocator.is_capturing() || !mover.allocator.drain()? {
-            return Ok(());
-        }
-        if plan.may_return {
-            self.copies.release_all(mover.allocator);
-            let choice = self.choose(mover, plan.wanted, true);
-            exchange(&addresses(&choice.off), &addresses(&choice.on), plan.wanted, permits, mover)?;
-        }
-        let limit = mover.allocator.limits().spill;
-        for attempt in 0..ATTEMPTS {
-            let spilled = self.spilled(mover);
-            let Some(missing) = plan.wanted.checked_sub(spilled).filter(|&missing| missing > 0) else { break };
-            let choice = self.choose(mover, spilled + (missing << attempt), false);
-            mover
-                .relocate(|allocator| allocator.move_off_device(&addresses(&choice.off), missing, limit, permits.0))?;
-            if choice.on.is_empty() {
-                break;
-            }
-        }
-        Ok(())
-    }
 }
 
 fn usual_ring(device_size: u64) -> u64 {
     (device_size / 8).min(USUAL_RING)
-}
-
-fn addresses(candidates: &[Candidate]) -> Vec<Address> {
-    candidates.iter().map(|candidate| candidate.address).collect()
-}
-
-/// Sends `off` out until `wanted` of its bytes are spilled, and brings `on` back as that makes room.
-fn exchange(
-    off: &[Address],
-    on: &[Address],
-    wanted: u64,
-    (outward, inward): (Permit, Permit),
-    mover: &mut LongLived,
-) -> Result<(), Fault> {
-    let limit = mover.allocator.limits().spill;
-    let spilled = |mover: &LongLived, blocks: &[Address]| mover.allocator.placement(Some(blocks))[1];
-    // A page that both kinds of weight share could otherwise go to and fro.
-    for _ in 0..=wanted / BATCH + 1 {
-        let (before, missing) = (spilled(mover, off), wanted.saturating_sub(spilled(mover, off)));
-        if missing > 0 {
-            mover.relocate(|allocator| allocator.move_off_device(off, missing.min(BATCH), limit, outward))?;
-        }
-        let (after, misplaced) = (spilled(mover, off), spilled(mover, on));
-        let surplus = (after + misplaced).saturating_sub(wanted);
-        if surplus > 0 && misplaced > 0 {
-            mover.relocate(|allocator| allocator.move_to_device(on, surplus, inward))?;
-        }
-        if after == before {
-            break;
-        }
-    }
-    // The last of those chosen may be larger than was needed.
-    let (surplus, last_first) = (spilled(mover, off).saturating_sub(wanted), Vec::from_iter(off.iter().rev().copied()));
-    if surplus > 0 {
-        mover.relocate(|allocator| allocator.move_to_device(&last_first, surplus, inward))
-    } else {
-        Ok(())
-    }
 }

@@ -9,9 +9,8 @@ use super::{
     order::Span,
     ring::{ALIGNMENT, Ring, Slot},
     state::{Active, Weights},
-    tracked::SMALLEST_WEIGHT,
 };
-use crate::{Address, Allocator, Fault, Request, Stream};
+use crate::{Address, Allocator, Fault, Request, SMALLEST_WEIGHT, Stream};
 
 /// Fetching ahead follows each read from the ring, and one in this many others.
 const READS_PER_LOOK: u32 = 8;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{copies::Copies, order::Order, tracked::Tracked};
+use super::{copies::Copies, order::Order, small::SmallBlocks, tracked::Tracked};
 use crate::{Address, policy::long_lived::LongLived};
 
 #[derive(Default)]
@@ -20,6 +20,7 @@ pub struct Streaming {
 #[derive(Default)]
 pub(super) struct Active {
     pub tracked: Tracked,
+    pub small: SmallBlocks,
     pub order: Order,
     pub copies: Copies,
     pub workspace_sizes: Vec<u64>,
@@ -80,9 +81,11 @@ pub(super) struct Keeping {
     pub peak: u64,
     pub last_peak: u64,
     pub reviewed_at: u64,
-    /// A review comes after a quarter of a round, doubled this many times.
+    /// The shortest period, doubled this many times.
     pub doublings: u32,
-    /// The bytes of copies that have given way since then: those that saved no fetch, and the others.
+    /// The bytes of buffers opened since `doublings` last changed, and of the copies that have given way since: those
+    /// that saved no fetch, and the others.
+    pub opened: u64,
     pub released: [u64; 2],
 }
 

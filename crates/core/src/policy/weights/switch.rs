@@ -11,9 +11,8 @@ use super::{
     keeping::DOUBLINGS_IN_TRAINING,
     operator::{Operand, OperatorCall, OperatorKind},
     state::{Active, Weights},
-    tracked::SMALLEST_WEIGHT,
 };
-use crate::{Address, LiveBlock, policy::long_lived::LongLived};
+use crate::{Address, LiveBlock, SMALLEST_WEIGHT, policy::long_lived::LongLived};
 
 /// A block has lasted once this many operators have run since it was made, and this many for each weight.
 const LASTING: u64 = 2048;
@@ -79,8 +78,11 @@ impl Weights<'_> {
         }
         active.planning.margin = size / 128 + (4 * granule).min(size / 16);
         // Rearranging is worth nothing until a second pass has begun.
-        (active.planning.next_plan, active.keeping.doublings) = (active.tracked.count() * 9 / 8 + 1, 1);
+        active.planning.next_plan = active.tracked.count() * 9 / 8 + 1;
+        active.small.note_lasting(allocator);
         self.streaming.active = Some(active);
+        // The heap stays full, so each new shape is stitched. Larger pages than offloading's make that cheaper still.
+        self.mover.allocator.size_new_pages(Some(2 * size));
         // The peak so far may include memory that has been freed for good.
         self.mover.history.take_streaming_peak(self.mover.allocator);
     }
@@ -156,6 +158,7 @@ impl Weights<'_> {
     fn stop(&mut self) {
         if self.release_copies() {
             self.streaming.active = None;
+            self.mover.allocator.size_new_pages(None);
             self.mover.history.take_overflows();
         }
     }

@@ -5,10 +5,8 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{operator::Caller, order::Span};
-use crate::{Address, Allocator, Exposure, MIB};
+use crate::{Address, Allocator, Exposure};
 
-/// Smaller blocks are not worth a move or a copy.
-pub const SMALLEST_WEIGHT: u64 = MIB / 4;
 /// Bounds what is remembered of a block that is read in ever different parts, and of blocks of ever different sizes.
 const MOST_REMEMBERED: usize = 1024;
 /// Bounds a weight's score, so that it soon follows a change in the program.

@@ -4,7 +4,7 @@ use super::{
     operator::{Caller, Operand, OperatorCall, OperatorKind},
     state::Weights,
 };
-use crate::Address;
+use crate::{Address, SMALLEST_WEIGHT};
 
 /// As a number of uses.
 const HEAT_OF_A_POINTER: f64 = 3.0;
@@ -24,6 +24,9 @@ impl Weights<'_> {
         }
         let Some(active) = &mut self.streaming.active else { return };
         (active.tick, active.work) = (active.tick + 1, active.work + call.work());
+        let read =
+            call.operands.iter().filter(|it| it.bytes < SMALLEST_WEIGHT && call.kind != OperatorKind::ReadsLittle);
+        read.for_each(|operand| active.small.note_use(operand.storage));
         // What is live as a pass begins, such as the optimizer's new state, is not one of its activations.
         if call.has_graph && std::mem::take(&mut active.is_between_passes) {
             active.horizon.0 = self.mover.allocator.serial();
@@ -61,7 +64,7 @@ impl Weights<'_> {
     /// For any write that `note_operand` does not hear of, and for a raw pointer.
     pub fn note_write(&mut self, storage: Address) {
         let Some(active) = &mut self.streaming.active else { return };
-        let Some((block, weight)) = active.tracked.around(storage) else { return };
+        let Some((block, weight)) = active.tracked.around(storage) else { return active.small.note_use(storage) };
         // Whoever has the pointer gets no copy, and may read each byte many times.
         if std::mem::replace(&mut weight.last_tick, active.tick) != active.tick {
             active.uses += 1;
