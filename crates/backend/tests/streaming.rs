@@ -190,7 +190,7 @@ fn an_idle_model_makes_way_and_streaming_ends_when_it_is_deleted() {
     let models = [(); 2].map(|()| Model::language(&mut job, 14));
     for model in [1, 0, 1, 0].map(|at| &models[at]) {
         let last = steps(&mut job, 16, |job| model.forward(job, 4096)).pop().unwrap();
-        assert!(last.traffic.fetched <= 32 && job.spilled(&model.weights) <= 32);
+        assert!(last.traffic.fetched == 0 && job.spilled(&model.weights) <= 64);
     }
     job.free(models[1].weights.clone());
     job.step(|job| models[0].forward(job, 4096));

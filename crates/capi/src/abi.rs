@@ -261,6 +261,8 @@ pub struct Operator {
 pub struct Listener {
     pub enter: unsafe extern "C" fn(op: &Operator),
     pub leave: extern "C" fn(),
+    /// If not, it hears of no view or allocation inside another operator.
+    pub wants_every_operator: extern "C" fn() -> bool,
     pub enter_node: extern "C" fn(node: NodeKey, keeps_graph: bool),
     /// Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
     pub stage: extern "C" fn(operand: Operand, is_once: bool, is_being_written: bool) -> Address,

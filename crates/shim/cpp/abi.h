@@ -310,6 +310,8 @@ struct NodeKey {
 struct Listener {
   void (*enter)(const Operator *op);
   void (*leave)();
+  // If not, it hears of no view or allocation inside another operator.
+  bool (*wants_every_operator)();
   void (*enter_node)(NodeKey node, bool keeps_graph);
   // Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
   Address (*stage)(Operand operand, bool is_once, bool is_being_written);

@@ -45,30 +45,36 @@ inline Effects effects_in(const c10::FunctionSchema& schema) {
   }
   const bool is_view = effects.written == 0 && !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr;
   const std::string& name = schema.name();
-  if (is_view || is_among(name, kGathers)) effects.kind = OperatorKind::ReadsLittle;
+  const auto is_tensor = [](const c10::Argument& each) { return each.type()->str().find("Tensor") != std::string::npos; };
+  const bool is_factory = std::none_of(schema.arguments().begin(), schema.arguments().end(), is_tensor);
+  if (is_view || is_factory || is_among(name, kGathers)) effects.kind = OperatorKind::ReadsLittle;
   if (is_among(name, kProducts) || is_among(name, kCallersOfProducts)) effects.kind = OperatorKind::Product;
   return effects;
 }
 
-inline Effects effects_of(const at::RecordFunction& call) {
-  const std::string_view name = call.name();
-  if (name.substr(0, 6) != "aten::") {
-    const bool is_range = name.find("::") == name.npos || name.rfind("autograd::engine::", 0) == 0;
-    return {is_range ? OperatorKind::ReadsLittle : OperatorKind::Unknown, 0, is_range};
+// Remembers aten's operators by the address of the name inside the schema, which lasts as long as the process.
+class EffectsCache {
+ public:
+  Effects of(const at::RecordFunction& call) {
+    const char* const text = call.name();
+    Known& entry = known[reinterpret_cast<uintptr_t>(text) % std::size(known)];
+    if (entry.name == text) return entry.effects;
+    if (const std::string_view name = text; name.substr(0, 6) != "aten::") {
+      const bool is_range = name.find("::") == name.npos || name.rfind("autograd::engine::", 0) == 0;
+      return {is_range ? OperatorKind::ReadsLittle : OperatorKind::Unknown, 0, is_range};
+    }
+    const auto schema = call.operator_schema();
+    if (!schema) return {OperatorKind::Unknown, 0};
+    entry = {text, effects_in(*schema)};
+    return entry.effects;
   }
-  // By the address of the name inside the schema, which torch keeps for as long as the process lives.
+
+ private:
   struct Known {
     const char* name;
     Effects effects;
-  };
-  static thread_local Known known[509];
-  Known& entry = known[reinterpret_cast<uintptr_t>(name.data()) % std::size(known)];
-  if (entry.name == name.data()) return entry.effects;
-  const auto schema = call.operator_schema();
-  if (!schema) return {OperatorKind::Unknown, 0};
-  entry = {name.data(), effects_in(*schema)};
-  return entry.effects;
-}
+  } known[509] = {};
+};
 
 inline Operand to_operand(const c10::TensorImpl& tensor, bool is_written) {
   c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();

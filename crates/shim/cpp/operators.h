@@ -25,6 +25,7 @@ struct Nesting {
   int operators = 0, writing_operators = 0, functions = 0;
   // What they may write to, outermost first. Null stands for any storage.
   std::vector<Address> written;
+  EffectsCache effects;
 
   bool may_write_to(Address storage) const {
     return std::any_of(written.begin(), written.end(), [&](Address each) { return !each || each == storage; });
@@ -50,25 +51,27 @@ struct Arguments {
 };
 
 struct Entered : at::ObserverContext {
-  Entered(const at::RecordFunction& call, Effects effects, c10::ArrayRef<Operand> operands)
-      : effects(effects),
+  Entered(Nesting& thread, const at::RecordFunction& call, Effects effects, c10::ArrayRef<Operand> operands)
+      : thread(thread),
+        effects(effects),
         is_function(effects.is_range && call.seqNr() >= 0 && c10::GradMode::is_enabled()),
-        earlier_writes(nesting.written.size()) {
+        earlier_writes(thread.written.size()) {
     count(1);
-    if (effects.kind == OperatorKind::Unknown) nesting.written.push_back(nullptr);
+    if (effects.kind == OperatorKind::Unknown) thread.written.push_back(nullptr);
     for (const Operand& operand : operands) {
-      if (operand.is_written) nesting.written.push_back(operand.storage);
+      if (operand.is_written) thread.written.push_back(operand.storage);
     }
   }
   void leave() const {
     count(-1);
-    nesting.written.resize(std::min(earlier_writes, nesting.written.size()));
+    thread.written.resize(std::min(earlier_writes, thread.written.size()));
   }
   void count(int change) const {
-    nesting.operators += effects.is_range ? 0 : change;
-    nesting.writing_operators += effects.may_write() ? change : 0;
-    nesting.functions += is_function ? change : 0;
+    thread.operators += effects.is_range ? 0 : change;
+    thread.writing_operators += effects.may_write() ? change : 0;
+    thread.functions += is_function ? change : 0;
   }
+  Nesting& thread;
   const Effects effects;
   const bool is_function;
   const size_t earlier_writes;
@@ -77,7 +80,11 @@ struct Entered : at::ObserverContext {
 inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& call) {
   // Such a range may end on another thread.
   if (call.isAsync()) return nullptr;
-  const Effects effects = effects_of(call);
+  Nesting& thread = nesting;
+  const Effects effects = thread.effects.of(call);
+  // Most calls are views and allocations inside another operator.
+  const bool is_trivial = effects.kind == OperatorKind::ReadsLittle && !effects.may_write() && !effects.is_range;
+  if (is_trivial && thread.operators > 0 && !listener->wants_every_operator()) return nullptr;
   Arguments arguments;
   size_t index = 0;
   for (const c10::IValue& input : call.inputs()) arguments.add(input, effects.written >> std::min<size_t>(index++, 63) & 1);
@@ -88,11 +95,11 @@ inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunct
                     effects.kind == OperatorKind::Product ? output_bytes(call.name(), call.inputs()) : 0,
                     effects.kind,
                     arguments.has_node && c10::GradMode::is_enabled(),
-                    nesting.operators == 0,
-                    nesting.functions > 0,
+                    thread.operators == 0,
+                    thread.functions > 0,
                     !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality)};
   listener->enter(&op);
-  return std::make_unique<Entered>(call, effects, arguments.operands);
+  return std::make_unique<Entered>(thread, call, effects, arguments.operands);
 }
 
 inline void leave_operator(const at::RecordFunction&, at::ObserverContext* entered) {

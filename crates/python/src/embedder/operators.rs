@@ -22,14 +22,15 @@ use crate::{
 /// Operators that hand their tensors to a communication library.
 const COLLECTIVES: [&[u8]; 4] = [b"c10d::", b"_c10d_functional", b"symm_mem::", b"record_param_comms"];
 
-pub static LISTENER: Listener = Listener { enter, leave, enter_node, stage, unstage };
+pub static LISTENER: Listener = Listener { enter, leave, wants_every_operator, enter_node, stage, unstage };
 
 /// # Safety
 /// The operator's name and tensors must be valid.
 unsafe extern "C" fn enter(operator: &Operator) {
     // SAFETY: passed on to the caller. The list may be empty, but is never null.
-    let (name, tensors) =
-        unsafe { (CStr::from_ptr(operator.name), std::slice::from_raw_parts(operator.tensors, operator.tensor_count)) };
+    let tensors = unsafe { std::slice::from_raw_parts(operator.tensors, operator.tensor_count) };
+    // SAFETY: as above.
+    let name = || unsafe { CStr::from_ptr(operator.name) };
     // SAFETY: as above.
     let operands = unsafe { std::slice::from_raw_parts(operator.operands, operator.tensor_count) };
     let operators = runtime().operators();
@@ -37,7 +38,7 @@ unsafe extern "C" fn enter(operator: &Operator) {
         if operators.is_outermost() {
             collection::before_operator(operator.is_above_kernels);
         }
-        let is_collective = || COLLECTIVES.iter().any(|start| name.to_bytes().starts_with(start));
+        let is_collective = || COLLECTIVES.iter().any(|start| name().to_bytes().starts_with(start));
         let (is_captured, is_offloading) =
             (operators.has(Need::Capture) && is_collective(), operators.has(Need::Offloading));
         let register = |manager: &mut Manager, address| {
@@ -66,6 +67,10 @@ unsafe extern "C" fn enter(operator: &Operator) {
 extern "C" fn leave() {
     runtime().operators().leave();
     unless_panic(seals::release_moved);
+}
+
+extern "C" fn wants_every_operator() -> bool {
+    runtime().operators().has(Need::Offloading)
 }
 
 extern "C" fn enter_node(node: NodeKey, keeps_graph: bool) {

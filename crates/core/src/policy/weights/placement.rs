@@ -136,10 +136,12 @@ impl Active {
 
     /// Each time the weights are spread again, it takes more to do so the next time.
     fn is_misplaced(&mut self, mover: &mut LongLived, wanted: u64) -> bool {
-        let (Choice { too_hot, late, on, .. }, planning) = (self.choose(mover, wanted, true), &mut self.planning);
+        let (Choice { too_hot, late, on, off }, planning) = (self.choose(mover, wanted, true), &mut self.planning);
         let is_workspace_off =
             on.iter().any(|candidate| candidate.heat == HEAT_OF_A_WORKSPACE && candidate.spilled > 0);
-        let is_too_hot = is_workspace_off || too_hot > (wanted / 16).max(planning.margin);
+        // Among weights that are all in use, as experts are, some are hotter only by chance.
+        let by_chance = if off.iter().all(|candidate| candidate.heat == 0.0) { 0 } else { wanted / 16 };
+        let is_too_hot = is_workspace_off || too_hot > by_chance.max(planning.margin);
         let is_late = !is_too_hot && late > (wanted / 64).max(planning.margin) << (2 * planning.spreadings);
         planning.spreadings += u32::from(is_late);
         is_too_hot || is_late
