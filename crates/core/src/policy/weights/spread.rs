@@ -65,7 +65,7 @@ pub fn choose(mut candidates: Vec<Candidate>, wanted: u64, depth: u64, may_retur
     off.extend(fixed);
     equals.sort_by_key(|candidate| candidate.rank);
 
-    let is_too_hot = |each: &Candidate| each.is_off() && each.heat + HEAT_OFFSET >= heat + FETCHES_PER_MOVE;
+    let is_too_hot = |each: &Candidate| each.heat + HEAT_OFFSET >= heat + FETCHES_PER_MOVE;
     let too_hot = on.iter().filter(|each| is_too_hot(each)).map(|each| each.spilled).sum();
     let bucket = Bucket { weights: &equals, depth: depth as f64, may_return };
     let (chosen, rate) = bucket.cheapest(wanted.saturating_sub(total(&off)));
