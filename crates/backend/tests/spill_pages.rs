@@ -6,7 +6,7 @@ use std::time::Duration;
 use elbowroom_backend::Simulated;
 use elbowroom_core::{Address, Counters, Exposure, GIB, Limits, MIB, Manager, Refusal, Request, Stream, Tier};
 
-const BUDGET: u64 = 64 * MIB;
+const BUDGET: u64 = GIB;
 const AHEAD: u64 = 256 * MIB;
 
 struct Job {

@@ -19,11 +19,17 @@ struct Model {
     weights: Vec<Tensor>,
     /// For each weight, its shape and the share of the rows that go through it.
     uses: Vec<(Shape, f64)>,
+    /// The weights that come after attention, which takes this many times as long as a square product.
+    after_attention: (Vec<usize>, usize),
 }
 
 impl Model {
     fn new(job: &mut Job, uses: Vec<(Shape, f64)>) -> Self {
-        Self { weights: job.model(uses.iter().map(|((inputs, outputs), _)| 2 * inputs * outputs)), uses }
+        Self {
+            weights: job.model(uses.iter().map(|((inputs, outputs), _)| 2 * inputs * outputs)),
+            uses,
+            after_attention: (Vec::new(), 0),
+        }
     }
 
     fn language(job: &mut Job, layers: usize) -> Self {
@@ -34,16 +40,26 @@ impl Model {
     fn denoiser(job: &mut Job) -> Self {
         let (square, up, down) = ((WIDTH, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH));
         let both = |shapes: &[Shape]| [0.89, 0.11].map(|share| Vec::from_iter(shapes.iter().map(|&it| (it, share))));
-        let double = [vec![((WIDTH, 6 * WIDTH), 0.0); 2], both(&[square; 4]).concat(), both(&[up, down]).concat()];
+        let double = [vec![((WIDTH, 6 * WIDTH), 0.0); 2], both(&[square; 3]).concat(), both(&[square]).concat()];
+        let double = [double.concat(), both(&[up, down]).concat()].concat();
         let single = [(WIDTH, 3 * WIDTH), up, square, square, square, (5 * WIDTH, WIDTH)];
         let single = Vec::from_iter(single.iter().enumerate().map(|(at, &shape)| (shape, at.min(1) as f64)));
-        Self::new(job, [double.concat().repeat(6), single.repeat(12)].concat())
+        let outputs = (0..6).map(|block| 14 * block + 8).chain((0..12).map(|block| 84 + 6 * block + 5));
+        Self {
+            after_attention: (outputs.collect(), 6),
+            ..Self::new(job, [double.repeat(6), single.repeat(12)].concat())
+        }
     }
 
     fn apply(&self, job: &mut Job, at: usize, rows: u64) {
         let ((inputs, outputs), share) = self.uses[at];
         let rows = ((rows as f64 * share) as u64).max(1);
         let input = job.tensor(2 * rows * inputs);
+        for _ in (0..self.after_attention.1).filter(|_| self.after_attention.0.contains(&at)) {
+            let keys = job.tensor(2 * WIDTH * WIDTH);
+            let mixed = job.multiply(Tensor { bytes: 2 * rows * WIDTH, ..input }, keys, 2 * rows * WIDTH);
+            job.free([keys, mixed]);
+        }
         let output = job.multiply(input, self.weights[at], 2 * rows * outputs);
         let activated = job.map(output, output.bytes);
         let normalised = job.map(activated, input.bytes);
@@ -109,7 +125,7 @@ fn fetches_hide_behind_uneven_work() {
     for budget in [4800 * MIB, 3600 * MIB, 2400 * MIB] {
         let mut job = Job::under_budget(budget);
         let model = Model::denoiser(&mut job);
-        let steps = steps(&mut job, 6, |job| model.forward(job, 12_000));
+        let steps = steps(&mut job, 6, |job| model.forward(job, 9216));
         assert!(worst_slowdown(&steps) < 1.12 * floor(&job, &steps[5], budget, 1.0));
         assert!(steps[0].seconds < steps[0].seconds_with_room + 2.0 * steps[5].seconds);
     }
@@ -121,7 +137,7 @@ fn of_two_models_that_take_turns_the_one_that_is_used_less_is_streamed() {
     let (encoder, denoiser) = (Model::language(&mut job, 24), Model::denoiser(&mut job));
     let steps = steps(&mut job, 5, |job| {
         encoder.forward(job, 512);
-        (0..8).for_each(|_| denoiser.forward(job, 6000));
+        (0..8).for_each(|_| denoiser.forward(job, 4608));
     });
     assert!(worst_slowdown(&steps) < 1.2 && job.spilled(&denoiser.weights) < 64);
 }
@@ -147,11 +163,31 @@ fn short_prompts_use_the_room_that_long_ones_needed() {
 }
 
 #[test]
+fn decoding_uses_the_room_that_each_prompt_needed() {
+    let mut job = Job::under_budget(3 * GIB);
+    let model = Model::language(&mut job, 16);
+    let steps = steps(&mut job, 5, |job| model.generate(job, 16_000, 6));
+    assert!(steps[4].traffic.fetched < 6 * job.spilled(&model.weights) - 3 * 400, "{}", job.spilled(&model.weights));
+}
+
+#[test]
+fn a_settled_pass_does_not_ask_the_driver_for_memory() {
+    for mut job in [Job::under_budget(2500 * MIB), Job::on_card(2500 * MIB)] {
+        let model = Model::denoiser(&mut job);
+        steps(&mut job, 8, |job| model.forward(job, 9216));
+        let before = job.backend.device().memory_queries;
+        job.step(|job| model.forward(job, 9216));
+        let queries = job.backend.device().memory_queries - before;
+        assert!(queries <= 8, "{queries}");
+    }
+}
+
+#[test]
 fn biases_that_were_loaded_off_the_device_come_back() {
     let mut job = Job::under_budget(GIB);
     let layers = (0..48).map(|_| (job.model([2 * WIDTH * 8192])[0], job.tensor(16 << 10)));
     let (weights, biases): (Vec<_>, Vec<_>) = layers.unzip();
-    let model = Model { weights, uses: vec![((WIDTH, 8192), 1.0); 48] };
+    let model = Model { weights, uses: vec![((WIDTH, 8192), 1.0); 48], after_attention: (Vec::new(), 0) };
     let addresses = Vec::from_iter(biases.iter().map(|bias| bias.address));
     assert!(job.manager.lock().placement(Some(&addresses))[1] > 0);
     for _ in 0..12 {

@@ -107,7 +107,7 @@ fn what_is_streamed(figures: StreamingFigures, place: &str, counters: &Counters)
     let time = counters.bus_time(in_use).as_secs_f64() * 1e3;
     text += &match in_use {
         0 => ", and those are not in use".into(),
-        _ if time == 0.0 => format!(". A pass reads {} of them back", Bytes(in_use)),
+        _ if time < 1.0 => format!(". A pass reads {} of them back", Bytes(in_use)),
         _ => format!(". A pass reads {} of them back, which takes at least {time:.0} ms", Bytes(in_use)),
     };
     if unwatched > 0 {

@@ -54,6 +54,8 @@ pub struct SimulatedDevice {
     pub fail_as_exhausted: bool,
     pub calls: u64,
     pub copies_giving_way: u64,
+    /// How often it has been asked what memory is available, which is slow on a real device.
+    pub memory_queries: u64,
     /// What each call adds to the clock.
     pub call_time: Duration,
     /// What it takes to make one MiB of spill pages.

@@ -100,7 +100,9 @@ impl Backend for Simulated {
     }
 
     fn available(&mut self, tier: Tier) -> Result<u64, Fault> {
-        Ok(self.call()?.available[tier as usize])
+        let mut device = self.call()?;
+        device.memory_queries += 1;
+        Ok(device.available[tier as usize])
     }
 
     fn reserve(&mut self, bytes: u64) -> Result<Address, Fault> {

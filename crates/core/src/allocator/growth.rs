@@ -1,5 +1,7 @@
 //! When the heap may take new pages.
 
+use std::time::Duration;
+
 use super::Allocator;
 use crate::{
     Address, Bound, Fault, MIB, Refusal, Shortfall, Tier,
@@ -9,6 +11,8 @@ use crate::{
 
 /// Left on the device for the driver and libraries, which load kernels and make handles as the job goes.
 const HEADROOM: u64 = 512 * MIB;
+/// How long a full device is not asked again for growth that the heap can do without.
+const FULL_FOR: Duration = Duration::from_millis(50);
 
 impl Allocator {
     /// Grows to fit `bytes` in one extent, if the heap stays near the peak of live bytes. A little slack spares most
@@ -18,10 +22,17 @@ impl Allocator {
         // Other streams' free memory is of no use to this one, so it does not count against the slack.
         let others = self.cached() - self.heap.layout.free_bytes(pool(stream_id, Tier::Device));
         let slack = self.slack.target(peak).saturating_sub(self.driver.held(Tier::Device) - others);
+        // Asking the driver what is left is slow, and a heap at its limit comes here for every stitched block.
+        let slack = slack.min(self.left_under_limit());
         let Some(site) = self.heap.site_for(stream_id, Tier::Device, bytes).filter(|site| site.bytes <= slack) else {
             return Ok(false);
         };
+        let held = self.driver.held(Tier::Device);
+        if self.found_full.is_some_and(|(then, at)| then == held && self.now() < at + FULL_FOR) {
+            return Ok(false);
+        }
         let room = self.room(Tier::Device, HEADROOM)?;
+        self.found_full = (room < site.bytes).then(|| (held, self.now()));
         self.grow(site, (stream_id, Tier::Device), room.min(slack))
     }
 
@@ -76,7 +87,9 @@ impl Allocator {
     pub(super) fn spill_room(&mut self, limit: u64) -> Result<u64, Fault> {
         let spare = self.driver.spare_bytes();
         let allowed = limit.saturating_sub(self.driver.held(Tier::Spill) - spare + self.mapped.spilled);
-        Ok(if allowed == 0 { 0 } else { allowed.min(self.driver.backend.available(Tier::Spill)? + spare) })
+        let room = if allowed == 0 { 0 } else { allowed.min(self.driver.backend.available(Tier::Spill)? + spare) };
+        self.driver.most_spill_pages = self.driver.held(Tier::Spill) - spare + room;
+        Ok(room)
     }
 
     /// Adds up to `bytes` of pages wherever there are addresses, as far as there is room.
@@ -144,12 +157,15 @@ impl Allocator {
         if self.may_spill(0) { HEADROOM } else { 0 }
     }
 
+    fn left_under_limit(&self) -> u64 {
+        self.limits.bound().map_or(u64::MAX, Bound::bytes).saturating_sub(self.driver.counters.reserved.current)
+    }
+
     fn room(&mut self, tier: Tier, headroom: u64) -> Result<u64, Fault> {
         if tier == Tier::Spill {
             return self.spill_room(self.limits.spill);
         }
-        let limit = self.limits.bound().map_or(u64::MAX, Bound::bytes);
-        let allowed = limit.saturating_sub(self.driver.counters.reserved.current);
+        let allowed = self.left_under_limit();
         let headroom = headroom.min(self.geometry.capacity / 32);
         if allowed < self.geometry.granule {
             return Ok(0);

@@ -137,6 +137,8 @@ pub struct Allocator {
     /// The peak of `own_live` since `take_recent_peak`.
     recent_peak: u64,
     slack: Slack,
+    /// The bytes of device pages held when the device last had no room for more, and the time.
+    found_full: Option<(u64, std::time::Duration)>,
     spill_allowance: SpillAllowance,
     /// Graph captures that may be under way, during which the device must not be asked or waited on.
     captures: u32,
@@ -180,6 +182,7 @@ impl Allocator {
             large_pages_for: None,
             listener: None,
             slack: Slack::default(),
+            found_full: None,
             spill_allowance: SpillAllowance::default(),
             captures: 0,
             has_captured: false,

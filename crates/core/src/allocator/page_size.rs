@@ -1,11 +1,12 @@
 //! How large new pages are, and replacing small pages with large ones.
 
 use super::Allocator;
-use crate::{Fault, Geometry, Tier, placement::heap::pool};
+use crate::{Bound, Fault, Geometry, Tier, placement::heap::pool};
 
 const PAGES_PER_HEAP: u64 = 1024;
 const PAGES_PER_FULL_HEAP: u64 = 512;
 const PAGES_PER_SPILL_LIMIT: u64 = 256;
+const SPILL_PAGES_PER_DEVICE: u64 = 32;
 /// Replacing fewer small pages than this is not worth waiting for the device and closing its views.
 const WORTH_ENLARGING: usize = 64;
 
@@ -51,7 +52,11 @@ impl Allocator {
     pub(crate) fn page_bytes(&self, tier: Tier, adding: u64) -> u64 {
         let Geometry { granule, largest_page, .. } = self.geometry;
         let share = match (tier, self.large_pages_for) {
-            (Tier::Spill, _) => self.limits.spill / PAGES_PER_SPILL_LIMIT,
+            // A spill page can move to the device only whole.
+            (Tier::Spill, _) => {
+                let device = self.limits.bound().map_or(u64::MAX, Bound::bytes);
+                (self.limits.spill / PAGES_PER_SPILL_LIMIT).min(device / SPILL_PAGES_PER_DEVICE)
+            }
             (Tier::Device, Some(size)) => size / PAGES_PER_FULL_HEAP,
             (Tier::Device, None) if self.limits.bound().is_some() => granule,
             (Tier::Device, None) => (self.driver.held(tier) + adding) / PAGES_PER_HEAP,

@@ -58,7 +58,8 @@ impl Allocator {
     }
 
     pub(crate) fn could_fit(&mut self, bytes: u64) -> Result<bool, Fault> {
-        Ok(self.cached() + self.driver.counters.all().pending.bytes + self.room_to_grow()? >= bytes)
+        let held = self.cached() + self.driver.counters.all().pending.bytes;
+        Ok(held >= bytes || held + self.room_to_grow()? >= bytes)
     }
 
     /// Waits for all of the device's work, for something that the program did not ask for. Returns false during

@@ -63,7 +63,7 @@ impl Manager {
         if let Some(address) = self.allocator.allocate_in_one_piece(request)? {
             return Ok(Some(address));
         }
-        if self.weights().has_kept_copies()
+        if self.weights().is_outgrowing_copies(request.bytes)
             && self.weights().make_room_in_one_piece(request)
             && let Some(address) = self.allocator.allocate_cached(request)
         {

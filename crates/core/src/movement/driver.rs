@@ -27,12 +27,14 @@ pub struct Driver {
     spare: Vec<Page>,
     /// The sizes of the spill pages that the backend is making or has ready, oldest first. They count as spare.
     ordered: VecDeque<u64>,
+    /// The bytes of spill pages that the limit and the host had room for, when that was last asked.
+    pub most_spill_pages: u64,
 }
 
 impl Driver {
     pub fn new(backend: Box<dyn Backend>) -> Self {
         let (counters, held, teardown, spare, ordered) = Default::default();
-        Self { backend, counters, held, teardown, spare, ordered }
+        Self { backend, counters, held, teardown, spare, ordered, most_spill_pages: 0 }
     }
 
     pub fn held(&self, tier: Tier) -> u64 {
@@ -49,8 +51,10 @@ impl Driver {
                     return Ok(page);
                 }
             }
-            // The room that callers count on includes the spare pages.
-            self.destroy_spare(bytes);
+            // The room that callers count on includes the spare pages. The ordered ones will be used, if they can stay.
+            let set_aside = self.spare.iter().map(|page| page.bytes).sum::<u64>().min(bytes);
+            let excess = (self.held(Tier::Spill) + bytes).saturating_sub(self.most_spill_pages).min(bytes);
+            self.destroy_spare(set_aside.max(excess));
             self.sweep()?;
         }
         let page = self.backend.create(tier, bytes)?;

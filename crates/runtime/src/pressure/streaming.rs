@@ -80,6 +80,10 @@ impl Runtime {
         let are_harmless = !groups.any(|groups| groups.has_workers || groups.registers_anything);
         self.review.are_groups_harmless.store(are_harmless && users.are_exports_watched, SeqCst);
         self.review.are_groups_checked.store(true, SeqCst);
+        // Waiting for other threads costs less than products that read over the bus.
+        if self.devices.all().any(|managed| managed.lock().weights().lacks_its_ring()) {
+            self.stopper.forget_failures();
+        }
         let needs_a_stop = |manager: &mut Manager| manager.weights().has_a_plan();
         self.move_automatically(users, needs_a_stop, |_, manager, stopped| manager.weights().place(stopped))
     }

@@ -58,6 +58,11 @@ impl Stopper {
         self.0.lock()
     }
 
+    /// Lets the next attempt go ahead at once, for a caller that spaces out its own.
+    pub fn forget_failures(&self) {
+        self.lock().failed_attempts = Throttle::FRESH;
+    }
+
     pub fn attempt<'a>(
         &self,
         operators: &'a Operators,

@@ -42,27 +42,29 @@ impl Copies {
         slot.map_or(Ok(false), |slot| fetch(slot, allocator).map(|()| true))
     }
 
-    /// Queues a copy into the ring. Returns false if it has no gap between the slots that `must_stay`.
+    /// Queues a copy into the ring. Returns false if it has no place, as `Ring::place_for` sees it.
     pub fn fetch_into_ring(
         &mut self,
         span: Span,
-        must_stay: impl Fn(&Slot) -> bool,
+        needed_at: impl Fn(&Slot) -> Option<usize>,
         allocator: &mut Allocator,
     ) -> Result<bool, Fault> {
         let Some(ring) = &mut self.ring else { return Ok(false) };
-        let Some(address) = ring.gap_for(span.bytes, must_stay) else { return Ok(false) };
+        let Some(address) = ring.place_for(span.bytes, needed_at) else { return Ok(false) };
         let (slot, replaced) = ring.replace(address, span);
         replaced.into_iter().filter_map(|old| old.copied).for_each(|event| allocator.backend().recycle(event));
         fetch(slot, allocator).map(|()| true)
     }
 
-    /// Gives a span's own buffer back, unless an operator is reading it or a graph is being captured.
-    pub fn release_kept(&mut self, span: Span, allocator: &mut Allocator) -> Option<Slot> {
-        self.kept.get(&span).filter(|slot| slot.readers == 0 && !allocator.is_capturing())?;
-        let slot = self.kept.remove(&span)?;
-        allocator.close_staging(slot.buffer, slot.copied.is_some());
-        slot.copied.into_iter().for_each(|event| allocator.backend().recycle(event));
-        Some(slot)
+    /// Gives a span's own buffer back, unless an operator is reading it or a graph is being captured. Returns whether it
+    /// did.
+    pub fn release_kept(&mut self, span: Span, allocator: &mut Allocator) -> bool {
+        let is_free = self.kept.get(&span).is_some_and(|slot| slot.readers == 0) && !allocator.is_capturing();
+        if let Some(slot) = is_free.then(|| self.kept.remove(&span)).flatten() {
+            allocator.close_staging(slot.buffer, slot.copied.is_some());
+            slot.copied.into_iter().for_each(|event| allocator.backend().recycle(event));
+        }
+        is_free
     }
 
     /// Under the same conditions. Returns whether there is none now.

@@ -5,11 +5,11 @@
 
 use super::{
     order::Span,
-    state::{Active, Weights},
+    state::{Active, Keeping, Weights},
 };
 use crate::{Address, Fault, Request, Stream};
 
-/// A review waits for the device, so reviews get rarer while their copies give way before they are used again.
+/// A review waits for the device, so reviews get rarer while their copies do not save as much as that costs.
 const MOST_DOUBLINGS: u32 = 10;
 /// The shortest period between reviews is this part of a round, and at least a layer's uses.
 const PERIODS_PER_ROUND: u64 = 16;
@@ -23,9 +23,13 @@ impl Weights<'_> {
         self.streaming.active.as_mut().is_none_or(|active| active.copies.release_all(self.mover.allocator))
     }
 
+    /// Whether copies should give way to a request that could be stitched. They do while live memory is rising, since
+    /// they must go soon anyway.
     #[inline]
-    pub(crate) fn has_kept_copies(&self) -> bool {
-        self.streaming.active.as_ref().is_some_and(|active| !active.copies.kept.is_empty())
+    pub(crate) fn is_outgrowing_copies(&self, bytes: u64) -> bool {
+        let (allocator, Some(active)) = (&*self.mover.allocator, &self.streaming.active) else { return false };
+        !active.copies.kept.is_empty()
+            && allocator.own_live() + bytes > active.keeping.last_peak + active.planning.margin
     }
 
     /// Releases the fewest bytes of copies that leave a free extent for the request. Returns whether there were such.
@@ -55,20 +59,16 @@ impl Weights<'_> {
             return Ok(());
         };
         let Active { keeping, planning, copies, tracked, uses, .. } = active;
-        let ([wasted, useful], peak) = (keeping.released, std::mem::take(&mut keeping.peak));
+        let peak = std::mem::take(&mut keeping.peak);
         keeping.reviewed_at = *uses;
-        if wasted + useful > keeping.opened / 2 {
-            let doublings = if wasted > useful { keeping.doublings + 2 } else { keeping.doublings.saturating_sub(2) };
-            (keeping.doublings, keeping.opened, keeping.released) = (doublings.min(MOST_DOUBLINGS), 0, [0; 2]);
-        }
         let is_in_use = |span: Span| tracked.of(span).is_some_and(|weight| weight.was_spilled && weight.heat > 0.0);
         for span in Vec::from_iter(copies.kept.keys().copied().filter(|&span| !is_in_use(span))) {
             copies.release_kept(span, allocator);
         }
 
         let on_device = peak.saturating_sub(allocator.counters().spilled.current) + copies.kept_bytes();
-        let mut spare = allocator.device_size().saturating_sub(on_device + planning.ring_bytes + 2 * planning.margin);
-        let is_rising = peak > std::mem::replace(&mut keeping.last_peak, peak) + planning.margin;
+        let mut spare = planning.device_size.saturating_sub(on_device + planning.ring_bytes + 2 * planning.margin);
+        let is_rising = peak > std::mem::replace(&mut keeping.last_peak, peak) + allocator.geometry().granule / 2;
         if is_rising || spare < planning.margin || !copies.lent.is_empty() {
             return Ok(());
         }
@@ -91,25 +91,42 @@ impl Weights<'_> {
         if sizes.iter().sum::<u64>() >= planning.margin {
             allocator.enlarge_pages()?;
             let buffers = allocator.open_staging(&sizes, stream, false)?;
-            keeping.opened += sizes.iter().sum::<u64>();
-            keeping.released[0] += sizes.iter().zip(&buffers).filter(|it| it.1.is_none()).map(|it| it.0).sum::<u64>();
+            keeping.note_wait(planning.ring_bytes.max(planning.margin));
             spans.into_iter().zip(buffers).for_each(|(span, at)| at.into_iter().for_each(|at| copies.keep(span, at)));
         }
         Ok(())
     }
 
     fn release_kept(&mut self, is_chosen: impl Fn(Address) -> bool, mut enough: u64) -> bool {
-        let Some(Active { copies, keeping, .. }) = self.streaming.active.as_deref_mut() else { return false };
+        let Some(Active { copies, .. }) = self.streaming.active.as_deref_mut() else { return false };
         let before = copies.kept.len();
         let mut chosen = Vec::from_iter(copies.kept.values().map(|slot| (slot.buffer, slot.span)));
         chosen.retain(|&(buffer, _)| is_chosen(buffer));
         chosen.sort_unstable_by_key(|&(buffer, _)| buffer);
         for (_, span) in chosen {
-            if let Some(slot) = (enough > 0).then(|| copies.release_kept(span, self.mover.allocator)).flatten() {
-                keeping.released[usize::from(slot.reads > 1)] += span.bytes;
+            if enough > 0 && copies.release_kept(span, self.mover.allocator) {
                 enough = enough.saturating_sub(span.bytes);
             }
         }
         copies.kept.len() < before
+    }
+}
+
+impl Keeping {
+    /// For the nth read of a kept copy since it was fetched. Only the first few count, or a copy that stays for good
+    /// would pay for any number of useless reviews.
+    pub(super) fn note_read(&mut self, nth: u32, bytes: u64) {
+        self.credit += if (2..=5).contains(&nth) { bytes as i64 } else { 0 };
+    }
+
+    /// A wait for the device leaves the bus idle for about as long as it takes to fill the ring.
+    fn note_wait(&mut self, ring_bytes: u64) {
+        let cost = ring_bytes as i64;
+        self.credit -= cost;
+        if self.credit < -cost {
+            (self.doublings, self.credit) = ((self.doublings + 4).min(MOST_DOUBLINGS), 0);
+        } else if self.credit > 2 * cost {
+            (self.doublings, self.credit) = (self.doublings.saturating_sub(2), 2 * cost);
+        }
     }
 }

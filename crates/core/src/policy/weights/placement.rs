@@ -5,7 +5,6 @@
 use super::{
     spread::{Candidate, Choice, choose},
     state::{Active, Plan, Weights},
-    tracked::Weight,
 };
 use crate::{Exposure, Fault, MIB, Stopped, Tier, policy::long_lived::LongLived};
 
@@ -60,10 +59,10 @@ impl Weights<'_> {
             None => Ok(()),
         };
         let is_short = active.spilled(mover) + active.planning.margin < plan.wanted;
-        active.size_ring(mover);
         let planning = &mut active.planning;
         planning.failures = if is_short { (planning.failures + 1).min(14) } else { 0 };
         planning.quiet_until = active.tick + (1 << planning.failures);
+        active.size_ring(mover);
         moved
     }
 
@@ -74,6 +73,7 @@ impl Weights<'_> {
         let (mover, Some(active)) = (&mut self.mover, self.streaming.active.as_deref_mut()) else { return };
         active.track(mover, |_| overflows >= LOADING_OVERFLOWS);
         active.age();
+        active.planning.needs_a_ring &= !is_due;
         let needed =
             |active: &Active| (peak + active.planning.ring_bytes + active.planning.margin).saturating_sub(size);
         if active.movable(mover).map(|weight| weight.bytes).sum::<u64>() < needed(active).min(size / 8) {
@@ -152,9 +152,15 @@ impl Active {
         self.tracked.iter_mut().for_each(|(address, it)| it.was_spilled = mover.allocator.spilled_at(address) > 0);
         let spilled = self.tracked.iter().filter(|(_, weight)| weight.was_spilled);
         let largest_read = spilled.map(|(_, weight)| weight.largest_read).max().unwrap_or(0);
-        let size = mover.allocator.device_size();
-        let bytes = if largest_read == 0 { 0 } else { usual_ring(size).max(2 * largest_read).min(size / 3) };
-        self.planning.ring_bytes = bytes.next_multiple_of(mover.allocator.geometry().granule);
+        let planning = &mut self.planning;
+        planning.device_size = mover.allocator.device_size();
+        // With every weight off the device and still no room, the ring only takes memory from activations.
+        let bytes = match planning.failures > 0 && self.tracked.iter().all(|(_, weight)| weight.was_spilled) {
+            _ if largest_read == 0 && !planning.needs_a_ring => 0,
+            true => (usual_ring(planning.device_size) / 4).max(largest_read + largest_read / 4),
+            false => usual_ring(planning.device_size).max(2 * largest_read),
+        };
+        planning.ring_bytes = bytes.min(planning.device_size / 3).next_multiple_of(mover.allocator.geometry().granule);
         self.planning.largest_read = largest_read;
     }
 
@@ -170,10 +176,6 @@ impl Active {
             is_oversized: false,
         });
         candidates.filter(|it| it.spilled > 0 || mover.allocator.exposure(it.address) <= Exposure::Address)
-    }
-
-    fn is_workspace(&self, weight: &Weight) -> bool {
-        !weight.is_tensor && self.workspace_sizes.contains(&weight.bytes)
     }
 
     pub(super) fn spilled(&self, mover: &LongLived) -> u64 {

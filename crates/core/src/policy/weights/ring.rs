@@ -40,12 +40,21 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// The smallest gap of `bytes` between the slots that are being read or that `must_stay`.
-    pub fn gap_for(&self, bytes: u64, must_stay: impl Fn(&Slot) -> bool) -> Option<Address> {
-        let (staying, end) = (self.slots.iter().filter(|slot| slot.readers > 0 || must_stay(slot)), self.end());
-        let taken = staying.map(|slot| (slot.address, slot.end().next_multiple_of(ALIGNMENT))).chain([(end, end)]);
-        let gaps = taken
-            .scan(self.start, |start, (next, end)| Some((next.saturating_sub(*start), std::mem::replace(start, end))));
+    /// A place for `bytes` between the slots that must stay. `needed_at` gives the turn at which such a slot is read.
+    ///
+    /// It takes the smallest gap, at the end whose neighbour is read later. What is left then joins the space that is
+    /// freed first.
+    pub fn place_for(&self, bytes: u64, needed_at: impl Fn(&Slot) -> Option<usize>) -> Option<Address> {
+        let (bytes, never) = (bytes.next_multiple_of(ALIGNMENT), usize::MAX);
+        let staying = self.slots.iter().filter_map(|slot| {
+            let turn = if slot.readers > 0 { 0 } else { needed_at(slot)? };
+            Some((slot.address, slot.address + slot.span.bytes.next_multiple_of(ALIGNMENT), turn))
+        });
+        let gaps =
+            staying.chain([(self.end(), self.end(), never)]).scan((self.start, never), |last, (next, end, turn)| {
+                let (start, turn_before) = std::mem::replace(last, (end, turn));
+                Some((next - start, if turn_before >= turn { start } else { next.saturating_sub(bytes) }))
+            });
         gaps.filter(|gap| gap.0 >= bytes).min().map(|gap| gap.1)
     }
 

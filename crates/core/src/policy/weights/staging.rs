@@ -76,6 +76,10 @@ impl Weights<'_> {
         }
         (slot.readers, slot.reads) = (slot.readers + 1, slot.reads.saturating_add(1));
         let copy = slot.address + (operand.offset - span.offset);
+        let (nth, buffer) = (slot.reads, slot.buffer);
+        if active.copies.ring.as_ref().is_none_or(|ring| ring.start != buffer) {
+            active.keeping.note_read(nth, span.bytes);
+        }
         active.copies.lent.push((copy, span));
         Ok(Staged::At(copy))
     }
@@ -142,11 +146,11 @@ impl Weights<'_> {
         if !may_keep {
             copies.of(span).for_each(|slot| slot.is_valid = false);
         }
-        let is_fetched_ahead = |slot: &Slot| slot.is_valid && slot.reads == 0;
+        let is_fetched_ahead = |slot: &Slot| (slot.is_valid && slot.reads == 0).then_some(1);
         if copies.valid(span).is_some()
             || copies.fetch_kept(span, allocator)?
             || copies.fetch_into_ring(span, is_fetched_ahead, allocator)?
-            || copies.fetch_into_ring(span, |_| false, allocator)?
+            || copies.fetch_into_ring(span, |_| None, allocator)?
         {
             return Ok(true);
         }
@@ -197,11 +201,11 @@ impl Active {
             }
         }
         for &span in &wanted {
-            let is_wanted = |slot: &Slot| slot.is_valid && wanted.contains(&slot.span);
+            let needed_at = |slot: &Slot| wanted.iter().position(|&span| slot.is_valid && span == slot.span);
             if tracked.of(span).is_some_and(|weight| weight.is_worth_fetching_ahead(*miss_rate > MANY_MISSES))
                 && copies.valid(span).is_none()
                 && !copies.fetch_kept(span, allocator)?
-                && !copies.fetch_into_ring(span, is_wanted, allocator)?
+                && !copies.fetch_into_ring(span, needed_at, allocator)?
             {
                 break;
             }

@@ -2,7 +2,12 @@
 
 use std::time::Duration;
 
-use super::{copies::Copies, order::Order, small::SmallBlocks, tracked::Tracked};
+use super::{
+    copies::Copies,
+    order::Order,
+    small::SmallBlocks,
+    tracked::{Tracked, Weight},
+};
 use crate::{Address, policy::long_lived::LongLived};
 
 #[derive(Default)]
@@ -49,11 +54,15 @@ pub(super) struct Planning {
     pub peaks: [u64; 2],
     pub peaks_since: u64,
     pub cooled_at: u64,
+    /// As it was at the last plan, since asking the driver is slow.
+    pub device_size: u64,
     /// Device memory to leave free beyond the peak, for the parts of pages that cannot be used.
     pub margin: u64,
     /// The size that the ring should have, and the largest read that it is sized for.
     pub ring_bytes: u64,
     pub largest_read: u64,
+    /// Inference is sure to need a ring, so it gets room for one before any spilled weight has been read.
+    pub needs_a_ring: bool,
     /// Something needs room that no request has yet overflowed for.
     pub is_short: bool,
     /// The uses at which to plan next, and the tick before which not even an overflow leads to a plan.
@@ -83,10 +92,8 @@ pub(super) struct Keeping {
     pub reviewed_at: u64,
     /// The shortest period, doubled this many times.
     pub doublings: u32,
-    /// The bytes of buffers opened since `doublings` last changed, and of the copies that have given way since: those
-    /// that saved no fetch, and the others.
-    pub opened: u64,
-    pub released: [u64; 2],
+    /// The bytes of fetches that copies have lately saved, less the cost of the reviews that made them.
+    pub credit: i64,
 }
 
 /// For the warning.
@@ -105,6 +112,12 @@ pub struct StreamingFigures {
 pub struct Weights<'a> {
     pub(crate) streaming: &'a mut Streaming,
     pub(crate) mover: LongLived<'a>,
+}
+
+impl Active {
+    pub fn is_workspace(&self, weight: &Weight) -> bool {
+        !weight.is_tensor && self.workspace_sizes.contains(&weight.bytes)
+    }
 }
 
 impl Streaming {
@@ -129,11 +142,15 @@ impl Weights<'_> {
         self.streaming.is_active()
     }
 
+    pub fn lacks_its_ring(&self) -> bool {
+        self.streaming.active.as_ref().is_some_and(|active| active.copies.ring_bytes() < active.planning.ring_bytes)
+    }
+
     /// `None` unless weights are being streamed.
     pub fn figures(&self, sees_writes: bool) -> Option<StreamingFigures> {
         let (active, allocator) = (self.streaming.active.as_ref()?, &*self.mover.allocator);
         let mut figures = StreamingFigures { rounds: active.uses / active.tracked.count(), ..Default::default() };
-        for (address, weight) in active.tracked.iter() {
+        for (address, weight) in active.tracked.iter().filter(|(_, weight)| !active.is_workspace(weight)) {
             let spilled = allocator.spilled_at(address);
             figures.weight_bytes += weight.bytes;
             figures.off_device += spilled;

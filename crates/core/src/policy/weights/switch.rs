@@ -63,6 +63,8 @@ impl Weights<'_> {
         let known = FxHashSet::from_iter(&models.blocks);
         active.track(&self.mover, |block| known.contains(&block.address));
 
+        active.tracked.iter_mut().for_each(|(address, weight)| weight.is_tensor = known.contains(&address));
+        active.workspace_sizes = models.workspace_sizes.clone();
         let (lasting, overflow) = (active.weight_bytes(), history.lasting_overflow());
         active.is_last_resort = offloading.is_on() && overflow >= size / 16 && lasting >= 2 * overflow;
         if call.has_graph && lasting < size / 8 * EIGHTHS_TO_START && !active.is_last_resort {
@@ -71,12 +73,11 @@ impl Weights<'_> {
             self.streaming.refusals += 1;
             return;
         }
-        active.tracked.iter_mut().for_each(|(address, weight)| weight.is_tensor = known.contains(&address));
-        active.workspace_sizes = models.workspace_sizes.clone();
         for &address in models.parameters_in_use.iter().filter(|_| call.has_graph) {
             active.tracked.around(address).into_iter().for_each(|(_, it)| it.heat = HEAT_OF_PARAMETERS_IN_USE);
         }
         active.planning.margin = size / 128 + (4 * granule).min(size / 16);
+        (active.planning.device_size, active.planning.needs_a_ring) = (size, !call.has_graph);
         // Rearranging is worth nothing until a second pass has begun.
         active.planning.next_plan = active.tracked.count() * 9 / 8 + 1;
         active.small.note_lasting(allocator);
@@ -179,6 +180,6 @@ impl Active {
     }
 
     fn weight_bytes(&self) -> u64 {
-        self.tracked.iter().map(|(_, weight)| weight.bytes).sum()
+        self.tracked.iter().filter(|(_, weight)| !self.is_workspace(weight)).map(|(_, weight)| weight.bytes).sum()
     }
 }
