@@ -4,8 +4,6 @@ import contextlib
 import functools
 import os
 import statistics
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,7 +11,7 @@ from typing import Any, NamedTuple
 import large_workloads
 import torch
 import workloads
-from harness import MIB, Figures, Job, once, peak_live, steps, table, verdict
+from harness import MIB, Figures, Job, once, peak_live, quietly, steps, table, verdict
 from spilling import GIB, bus_speed, parking
 from torch import nn
 
@@ -124,34 +122,29 @@ def _main_tensor(output: Any) -> torch.Tensor:
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
-def _with_stderr(descriptor: int, items: Iterator[Figures]) -> Iterator[Figures]:
-    os.dup2(descriptor, 2)
-    yield from items
+def _answer(job: Job, deadline: float) -> Figures:
+    try:
+        return job.answer(max(0, deadline - time.monotonic()))
+    except TimeoutError:
+        raise Unfinished(f"stopped after {MOST_SECONDS} s") from None
+    except (EOFError, ConnectionError):
+        raise Unfinished("fails: the process died") from None
+    except (RuntimeError, MemoryError) as error:
+        raise Unfinished(f"fails: {str(error).strip().splitlines()[-1][:100]}") from None
 
 
 def _run(count: int, *programs: Iterator[Figures]) -> list[list[Figures]]:
-    """`count` steps of each program, at the same time. Their warnings are printed only if one does not finish."""
+    """`count` steps of each program, at the same time."""
     runs: list[list[Figures]] = [[] for _ in programs]
     deadline = time.monotonic() + MOST_SECONDS
-    with tempfile.TemporaryFile("w+", errors="replace") as log, contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(Job(_with_stderr, log.fileno(), program)) for program in programs]
-        try:
-            for _ in range(count):
-                for job in jobs:
-                    job.ask()
-                for job, run in zip(jobs, runs, strict=True):
-                    run.append(job.answer(max(0, deadline - time.monotonic())))
-            return runs
-        except TimeoutError:
-            reason, details = f"stopped after {MOST_SECONDS} s", ""
-        except (EOFError, ConnectionError):
-            reason, details = "fails: the process died", ""
-        except (RuntimeError, MemoryError) as error:
-            details = str(error).strip()
-            reason = f"fails: {details.splitlines()[-1][:100]}"
-        log.seek(0)
-        print(log.read()[-1000:], details[-1000:], file=sys.stderr)
-    raise Unfinished(f"{reason}; steps of {_milliseconds(runs[-1])} ms" if runs[-1] else reason)
+    with contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(Job(quietly, program)) for program in programs]
+        for _ in range(count):
+            for job in jobs:
+                job.ask()
+            for job, run in zip(jobs, runs, strict=True):
+                run.append(_answer(job, deadline))
+    return runs
 
 
 def _milliseconds(run: list[Figures]) -> str:
@@ -281,33 +274,45 @@ def _group_offloading(model: nn.Module) -> nn.Module:
     return model
 
 
-def _peer_figures(name: str, share: float | None) -> list[Any]:
-    """Of `device_map` at a budget, which a workload's models share by their sizes. Without one, of group offloading."""
+def _peer_rows(name: str) -> Iterator[list[Any]]:
+    """The peers load their models at the same time, and then take turns. Only each one's last step is timed."""
     roomy = _with_room(name)
-    if share is None:
-        # Its first pass only learns the order of the layers.
-        count, place = 3, _group_offloading
-    else:
-        count, place = 2, functools.partial(_device_map, share * _peak(roomy) / roomy[-1]["weight_bytes"])
-    [run] = _run(count, _steps(name, "stock", place))
-    with_room = statistics.median(step["seconds"] for step in roomy[2:])
-    return [
-        f"{run[-1]['seconds'] * 1e3:.0f}",
-        f"{run[-1]['seconds'] / with_room:.2f}",
-        f"{run[-1]['live'] / _peak(roomy):.0%}",
-        "" if CASES[name].trains else _equality(run, roomy),
-    ]
+    # A workload's models share the budget by their sizes.
+    per_weight = _peak(roomy) / roomy[-1]["weight_bytes"]
+    places: dict[str, Place] = {
+        f"accelerate's `device_map` at {share:.0%}": functools.partial(_device_map, share * per_weight)
+        for share in CASES[name].targets
+    }
+    places["diffusers' group offloading"] = _group_offloading
+    with_room, runs = statistics.median(step["seconds"] for step in roomy[2:]), {}
+    with contextlib.ExitStack() as stack:
+        jobs = {peer: stack.enter_context(Job(quietly, _steps(name, "stock", place))) for peer, place in places.items()}
+        deadline = time.monotonic() + MOST_SECONDS
+        for job in jobs.values():
+            job.ask()
+        for peer, job in jobs.items():
+            try:
+                runs[peer] = [_answer(job, deadline)]
+            except Unfinished as reason:
+                job.__exit__()
+                yield [name, peer, str(reason), "", "", ""]
+        for peer, run in runs.items():
+            try:
+                # Group offloading's first pass only learns the order of the layers, so it gets one more.
+                for _ in range(2 if places[peer] is _group_offloading else 1):
+                    jobs[peer].ask()
+                    run.append(_answer(jobs[peer], time.monotonic() + MOST_SECONDS))
+            except Unfinished as reason:
+                yield [name, peer, str(reason), "", "", ""]
+                continue
+            seconds, peak = run[-1]["seconds"], run[-1]["live"] / _peak(roomy)
+            results = "" if CASES[name].trains else _equality(run, roomy)
+            yield [name, peer, f"{seconds * 1e3:.0f}", f"{seconds / with_room:.2f}", f"{peak:.0%}", results]
 
 
 def large_peers(names: list[str]) -> None:
     _preload()
+    # Neither peer offloads an optimizer's state or a key-value cache, which are what these two lack room for.
+    rows = (row for name in names if name not in ("full_finetune", "generate") for row in _peer_rows(name))
     header = ["Workload", "Peer", "Step ms", "× with room", "Peak", "Results"]
-
-    def rows() -> Iterator[list[Any]]:
-        # Neither peer offloads an optimizer's state or a key-value cache, which are what these two lack room for.
-        for name in (name for name in names if name not in ("full_finetune", "generate")):
-            for share in CASES[name].targets:
-                yield _row([name, f"accelerate's `device_map` at {share:.0%}"], len(header), _peer_figures, name, share)
-            yield _row([name, "diffusers' group offloading"], len(header), _peer_figures, name, None)
-
-    table("Models larger than the budget, with a change of code, on the stock allocator", header, rows())
+    table("Models larger than the budget, with a change of code, on the stock allocator", header, rows)

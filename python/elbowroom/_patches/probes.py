@@ -38,6 +38,12 @@ def autograd_functions() -> bool:
     return (runtime.observe_native_methods() or (False, False))[1]
 
 
+def product_kernels() -> bool:
+    """Whether torch has left their place free."""
+    names = ("mm", "addmm", "bmm", "convolution", "copy_")
+    return not any(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "BackendSelect") for name in names)
+
+
 def checkpointed_inputs() -> bool | None:
     if not hasattr(torch.utils.checkpoint, "_make_saved_tensor"):
         return None

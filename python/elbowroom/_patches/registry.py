@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from elbowroom import _native
 from elbowroom._patches import cpu_storages, probes, runtime, temporary
 
 
@@ -50,11 +51,12 @@ PATCHES = (
             "Tensor.const_data_ptr",
             "UntypedStorage.data_ptr",
             "Tensor.numpy",
+            "Tensor.apply_, map_ and map2_",
             "torch._C._to_dlpack",
             "torch._C._to_dlpack_versioned",
         ),
         apply=runtime.observe_native_methods,
-        reason="to leave memory in place while code outside torch may use its address",
+        reason="to leave memory in place while code outside torch may use its address, and to see such writes",
         probe=probes.raw_pointers,
         fallback="Activations are not offloaded, and memory that other code could be using is not moved automatically",
     ),
@@ -65,6 +67,14 @@ PATCHES = (
         reason="to find the activations that compiled code and reentrant checkpoints save",
         probe=probes.autograd_functions,
         fallback="Some of those activations are not offloaded",
+    ),
+    Patch(
+        name="products",
+        targets=("the BackendSelect kernels of matrix products, convolutions, attention and copy_",),
+        apply=_native.install,
+        reason="to give those operators a copy on the device of a weight that is spilled, once streaming starts",
+        probe=probes.product_kernels,
+        fallback="They read spilled weights over the bus, up to 100 times more slowly",
     ),
     Patch(
         name="checkpoint",

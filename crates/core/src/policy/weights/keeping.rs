@@ -98,7 +98,7 @@ impl Weights<'_> {
     }
 
     fn release_kept(&mut self, is_chosen: impl Fn(Address) -> bool, mut enough: u64) -> bool {
-        let Some(Active { copies, .. }) = self.streaming.active.as_deref_mut() else { return false };
+        let Some(Active { copies, keeping, .. }) = self.streaming.active.as_deref_mut() else { return false };
         let before = copies.kept.len();
         let mut chosen = Vec::from_iter(copies.kept.values().map(|slot| (slot.buffer, slot.span)));
         chosen.retain(|&(buffer, _)| is_chosen(buffer));
@@ -108,6 +108,7 @@ impl Weights<'_> {
                 enough = enough.saturating_sub(span.bytes);
             }
         }
+        keeping.has_given_way |= copies.kept.len() < before;
         copies.kept.len() < before
     }
 }
@@ -122,8 +123,9 @@ impl Keeping {
     /// A wait for the device leaves the bus idle for about as long as it takes to fill the ring.
     fn note_wait(&mut self, ring_bytes: u64) {
         let cost = ring_bytes as i64;
-        self.credit -= cost;
-        if self.credit < -cost {
+        // Copies that are still there may yet pay.
+        self.credit -= if std::mem::take(&mut self.has_given_way) { cost } else { 0 };
+        if self.credit < 0 {
             (self.doublings, self.credit) = ((self.doublings + 4).min(MOST_DOUBLINGS), 0);
         } else if self.credit > 2 * cost {
             (self.doublings, self.credit) = (self.doublings.saturating_sub(2), 2 * cost);

@@ -94,6 +94,8 @@ pub(super) struct Keeping {
     pub doublings: u32,
     /// The bytes of fetches that copies have lately saved, less the cost of the reviews that made them.
     pub credit: i64,
+    /// Some copy has given way to a request since buffers were last opened.
+    pub has_given_way: bool,
 }
 
 /// For the warning.
