@@ -1,8 +1,10 @@
 """A model that is larger than the budget is streamed, and gives the stock allocator's results bit for bit."""
 
+import re
+
 import pytest
 from conftest import needs
-from streaming_helpers import run_both, streams_the_same
+from streaming_helpers import BUDGET, PRELUDE, run_both, streams_the_same
 
 MODES = {
     "no_grad": "torch.no_grad()",
@@ -170,6 +172,55 @@ def test_threads_serve_one_model(shell, device):
         show(*pool.map(torch.inference_mode()(model), [batch(rows) for rows in range(1, 25)]))
     """
     streams_the_same(shell, source)
+
+
+@pytest.mark.gpu
+def test_threads_serve_one_model_on_streams_of_their_own(shell):
+    source = """
+    from concurrent.futures import ThreadPoolExecutor
+    model, batches = layers(), [batch(rows) for rows in range(1, 13)]
+    infer(model)
+    def serve(x):
+        with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream()):
+            return model(x).cpu()
+    with ThreadPoolExecutor(3) as pool:
+        show(*pool.map(serve, batches))
+    """
+    streams_the_same(shell, source)
+
+
+@pytest.mark.gpu
+def test_a_streamed_model_is_captured_in_a_cuda_graph(shell):
+    source = """
+    model, x, graph = layers().requires_grad_(False), batch(), torch.cuda.CUDAGraph()
+    infer(model)
+    with torch.cuda.graph(graph):
+        y = model(x)
+    for _ in range(3):
+        x.copy_(batch()), model[9].weight.neg_(), graph.replay()
+        show(y, model(x))
+    """
+    streams_the_same(shell, source)
+
+
+def test_a_saved_language_model_is_loaded_and_generates(shell, device):
+    needs("transformers")
+    source = """
+    from transformers import AutoModelForCausalLM, LlamaConfig
+    sizes = dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=10, num_attention_heads=4, vocab_size=1000)
+    if not is_managed:
+        AutoModelForCausalLM.from_config(LlamaConfig(**sizes)).save_pretrained("saved")
+    model = AutoModelForCausalLM.from_pretrained("saved", dtype=torch.bfloat16).to(device)
+    options = dict(max_new_tokens=6, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    show(*model.generate(torch.arange(3, 40, device=device)[None], **options).logits)
+    """
+    streams_the_same(shell, source)
+
+
+def test_the_warning_says_what_is_streamed(shell, device):
+    source = "model = layers()\nfor _ in range(6): infer(model, 1), time.sleep(0.1)"
+    warnings = shell.run(PRELUDE + source, BUDGET).stderr
+    assert re.search(r"is streaming weights: [23]\d\.\d MiB of its 64\.0 MiB .* A pass reads [23]\d\.\d MiB", warnings)
 
 
 @pytest.mark.parametrize("checkpointing", ["none", "reentrant", "not_reentrant"])

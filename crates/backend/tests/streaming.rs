@@ -4,7 +4,7 @@
 #[path = "support/streamed_job.rs"]
 mod streamed_job;
 
-use elbowroom_core::{Caller, Exposure, GIB, MIB, Stream};
+use elbowroom_core::{Caller, Exposure, GIB, MIB, Read, Staged, Stream};
 use streamed_job::{BUS, Job, Step, Tensor, Traffic};
 
 /// A matrix of two-byte numbers, by its inputs and outputs.
@@ -297,6 +297,24 @@ fn training_whose_activations_fill_the_device_offloads_instead() {
     steps(&mut job, 3, |job| train(job, &model, 64 * MIB, |_, _| {}));
     let mut manager = job.manager.lock();
     assert!(!manager.weights().is_streaming() && manager.last_pass_did_not_fit());
+}
+
+#[test]
+fn another_stream_gets_the_buffers_only_once_they_are_returned() {
+    let mut job = Job::on_card(GIB);
+    let model = Model::language(&mut job, 8);
+    steps(&mut job, 3, |job| model.forward(job, 512));
+    let weight = *model.weights.iter().find(|&&weight| job.spilled(&[weight]) > 0).unwrap();
+    let (first, second) = (job.caller, Caller { thread: 1, stream: Stream::new(1) });
+    let stage = |caller| {
+        let read = Read { operand: weight.operand(false), caller, is_once: false, sees_writes: true };
+        job.manager.lock().weights().stage(read).unwrap()
+    };
+    let Staged::At(copy) = stage(first) else { panic!("it has no copy") };
+    assert_eq!(stage(second), Staged::Busy);
+    job.manager.lock().weights().unstage(copy, Some(first), true).unwrap();
+    let Staged::At(copy) = stage(second) else { panic!("it has no copy") };
+    assert!(job.backend.device().holds(second.stream, copy..copy + weight.bytes, weight.value));
 }
 
 #[test]

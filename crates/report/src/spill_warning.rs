@@ -19,6 +19,7 @@ struct Last {
 pub struct SpillWarning {
     pub device: Device,
     pub is_first: bool,
+    is_streaming: bool,
     news: String,
     remedy: Option<String>,
 }
@@ -26,7 +27,9 @@ pub struct SpillWarning {
 impl SpillWarning {
     pub fn text(&self, explanation: Explanation) -> String {
         let Explanation { text, mut remedies } = explanation;
-        if remedies.is_empty() {
+        if self.is_streaming {
+            remedies = vec!["a smaller or quantised model; deleting any model that is no longer needed".into()];
+        } else if remedies.is_empty() {
             remedies.push("deleting what is no longer needed, such as an old model; a smaller batch".into());
         }
         remedies.extend(self.remedy.clone());
@@ -93,7 +96,13 @@ impl SpillWarnings {
         let is_first = self.last.replace(Last { at: now, counters: *counters }).is_none();
         let (device, live) = (self.device, Bytes(counters.all().live.current));
         let news = format!("elbowroom: warning: {device} {news}. {live} is live.");
-        Some(SpillWarning { device, is_first, news, remedy: limits.budget.map(|_| "a larger budget".into()) })
+        Some(SpillWarning {
+            device,
+            is_first,
+            is_streaming: streaming.is_some(),
+            news,
+            remedy: limits.budget.map(|_| "a larger budget".into()),
+        })
     }
 }
 
@@ -136,12 +145,9 @@ fn cost(before: &Counters, after: &Counters, is_streaming: bool, gap: Duration) 
 
 /// The bus cannot be timed during a capture, or with no page on the device.
 fn slowdown(counters: &Counters) -> String {
-    match counters.bus_time(2 * GIB) {
+    match counters.bus_time(GIB) {
         Duration::ZERO => String::new(),
-        time => format!(
-            ": by up to about {:.0} ms for each GiB spilled, once elbowroom has seen a step",
-            time.as_secs_f64() * 1e3
-        ),
+        time => format!(": each GiB takes about {:.0} ms to copy, each way", time.as_secs_f64() * 1e3),
     }
 }
 
@@ -184,6 +190,7 @@ mod tests {
         let streamed = text(2, &counters, 2, 0).unwrap();
         assert!(streamed.contains("4.00 GiB of its 7.00 GiB of weights") && streamed.contains("at least 60 ms"));
         assert!(streamed.contains("cost up to 0.5 s of the last 2.0 s") && text(3, &counters, 3, 0).is_none());
+        assert!(streamed.contains("Try: a smaller or quantised model") && !streamed.contains("batch"));
         counters.unstaged_bytes = GIB;
         let slow = text(100, &counters, 9, GIB).unwrap();
         assert!(slow.contains("1.00 GiB cannot be fetched") && slow.contains("100 times") && !slow.contains("cost up"));
@@ -199,7 +206,7 @@ mod tests {
 
     #[test]
     fn it_gives_a_cost_only_once_the_bus_is_timed() {
-        assert!(first_warning(50 * GIB, GIB).contains("slower: by up to about 40 ms for each GiB"));
+        assert!(first_warning(50 * GIB, GIB).contains("slower: each GiB takes about 20 ms"));
         assert!(first_warning(0, GIB).contains("steps are slower. "));
     }
 }
