@@ -50,6 +50,10 @@ WRITES = {
     "out_of_a_product": "torch.matmul(new(1024, 64), new(64, 1024), out=layer.weight.data)",
     "foreach": "torch._foreach_neg_([layer.bias, layer.weight])",
     "embedding_with_max_norm": "F.embedding(torch.randint(1024, (64,), device=device), layer.weight, max_norm=0.1)",
+    "batch_norm_statistics": "F.batch_norm(new(4, 1024), layer.weight[0], new(1024).abs(), training=True)",
+    "storage_byteswap": "layer.weight.data.view(torch.int32).bitwise_and_(0x3C00003C), layer(batch()), "
+    "device == 'cpu' and layer.weight.untyped_storage().byteswap(torch.float32)",
+    "with_the_seam_off": "(switch := torch.autograd._enable_record_function)(False), layer.weight.neg_(), switch(True)",
     "storage_copy": "layer.weight.untyped_storage().copy_(new().untyped_storage())",
     "storage_fill": "layer.weight.untyped_storage()[4096:8192].fill_(int(torch.randint(50, 60, ())))",
     "storage_item": "layer.weight.untyped_storage()[3] = int(torch.randint(55, 64, ()))",
@@ -86,6 +90,25 @@ def test_a_write_by_another_thread(shell, device):
     writes_are_seen(shell, source)
 
 
+def test_a_read_that_races_with_a_write_leaves_no_copy_behind(shell, device):
+    source = """
+    model, side = layers().requires_grad_(False), device == "cuda" and torch.cuda.Stream()
+    infer(model)
+    x = batch()
+    def write(weight):
+        with torch.cuda.stream(side or None):
+            side and torch.cuda._sleep(30_000_000)
+            weight.normal_(0, 0.03, generator=torch.Generator(device).manual_seed(0))
+    for layer in model:
+        side and torch.cuda.synchronize()
+        (writer := threading.Thread(target=write, args=(layer.weight,))).start()
+        while writer.is_alive() or (side and not side.query()):
+            layer(x)
+        show(layer(x))
+    """
+    streams_the_same(shell, source)
+
+
 # Sets the first rows to a value that changes each time, with no operator.
 FILL = """
 import ctypes, itertools
@@ -105,6 +128,8 @@ def address_in(capsule):
 EXPORTS = {
     "pointer": ("weight.data_ptr()", "fill(export)"),
     "storage_pointer": ("weight.untyped_storage().data_ptr()", "fill(export)"),
+    "pointer_taken_by_torch": ("torch.utils._pytree.tree_map(torch.Tensor.data_ptr, weight)", "fill(export)"),
+    "private_address": ("torch._C._data_address(weight)", "fill(export)"),
     "capsule": ("torch.utils.dlpack.to_dlpack(weight)", "fill(address_in(export))"),
     "tensor_from_dlpack": ("torch.from_dlpack(weight)", "export[512:].neg_()"),
     "array": (
@@ -186,6 +211,35 @@ def test_a_write_by_an_extension_that_is_first_loaded_while_streaming(shell, dev
         extension.fill(layer.weight._cdata)
     """
     writes_are_seen(shell, source)
+
+
+# Its second operator is not given the tensor that it writes to.
+OPERATORS = """
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+static auto& kept = *new std::vector<at::Tensor>;
+TORCH_LIBRARY(own, library) {
+  library.def("keep", [](const at::Tensor& tensor) { kept.push_back(tensor); });
+  library.def("negate", [](int64_t index) {
+    for (int at = 0; at < 1 << 14; ++at) static_cast<float*>(kept[index].data_ptr())[at] *= -1;
+  });
+}
+"""
+
+
+def test_a_write_by_an_extensions_operator_to_a_tensor_from_before_the_pressure(shell):
+    root = Path(torch.__file__).parent
+    flags = ["-std=c++20", "-shared", "-fPIC", "-o", "own.so", f"-L{root / 'lib'}", f"-I{root / 'include'}"]
+    shell.call("c++", shell.write(OPERATORS, "own.cpp"), *flags, "-lc10", "-ltorch_cpu")
+    source = """
+    torch.ops.load_library(os.path.abspath("own.so"))
+    model = nn.Sequential()
+    for _ in range(16):
+        torch.ops.own.keep(model.append(Layer())[-1].weight.data)
+    def write(layer):
+        torch.ops.own.negate(list(model).index(layer))
+    """
+    writes_are_seen(shell, source, model="")
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

@@ -168,7 +168,8 @@ def test_threads_serve_one_model(shell, device):
     source = """
     from concurrent.futures import ThreadPoolExecutor
     model = layers()
-    with ThreadPoolExecutor(4) as pool:
+    # A new thread's first products would otherwise use the default number of CPU threads, which changes their bits.
+    with ThreadPoolExecutor(4, initializer=torch.set_num_threads, initargs=[1]) as pool:
         show(*pool.map(torch.inference_mode()(model), [batch(rows) for rows in range(1, 25)]))
     """
     streams_the_same(shell, source)
@@ -292,6 +293,35 @@ def test_int8_weights_of_torchao(shell, device):
     model = nn.Sequential(*(quantised() for _ in range(64)))
     assert model[0][0].weight.qdata.dtype == torch.int8
     infer(model)
+    """
+    streams_the_same(shell, source)
+
+
+def test_a_model_whose_products_are_all_inside_a_librarys_own_operator(shell, device):
+    source = """
+    @torch.library.custom_op("own::linear", mutates_args=())
+    def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return x + (x @ weight).tanh()
+    weights = [layer.weight.detach() for layer in layers()]
+    for _ in range(3):
+        x = batch()
+        for weight in weights:
+            x = linear(x, weight)
+        show(x)
+    """
+    streams_the_same(shell, source)
+
+
+def test_tensors_with_no_storage(shell, device):
+    source = """
+    model, dense = layers(), batch(1024)
+    infer(model)
+    csr, coo, weight = dense.relu().to_sparse_csr(), dense[:8].relu().to_sparse(), model[-1].weight.detach()
+    products = csr @ weight, csr @ weight[0], F.linear(dense[:8], csr), torch.mm(coo, weight, out=batch())
+    # Sparse kernels on a GPU add in any order.
+    show(*products) if device == "cpu" else print([product.isfinite().all().item() for product in products])
+    with pytest.raises(RuntimeError):
+        batch().half().copy_(coo)
     """
     streams_the_same(shell, source)
 

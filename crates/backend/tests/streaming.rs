@@ -312,7 +312,7 @@ fn another_stream_gets_the_buffers_only_once_they_are_returned() {
     };
     let Staged::At(copy) = stage(first) else { panic!("it has no copy") };
     assert_eq!(stage(second), Staged::Busy);
-    job.manager.lock().weights().unstage(copy, Some(first), true).unwrap();
+    job.manager.lock().weights().unstage(copy, true).unwrap();
     let Staged::At(copy) = stage(second) else { panic!("it has no copy") };
     assert!(job.backend.device().holds(second.stream, copy..copy + weight.bytes, weight.value));
 }

@@ -260,13 +260,14 @@ pub struct Operator {
 #[repr(C)]
 pub struct Listener {
     pub enter: unsafe extern "C" fn(op: &Operator),
-    pub leave: extern "C" fn(),
+    /// With the storages that the operator may have written to. Null stands for any.
+    pub leave: unsafe extern "C" fn(written: *const Address, count: usize),
     /// If not, it hears of no view or allocation inside another operator.
     pub wants_every_operator: extern "C" fn() -> bool,
     pub enter_node: extern "C" fn(node: NodeKey, keeps_graph: bool),
     /// Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
     pub stage: extern "C" fn(operand: Operand, is_once: bool, is_being_written: bool) -> Address,
-    pub unstage: extern "C" fn(copy: Address, is_inside_a_write: bool),
+    pub unstage: extern "C" fn(copy: Address),
 }
 
 /// Returns whether to go on to the nodes that come before this one.

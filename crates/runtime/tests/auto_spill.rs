@@ -3,7 +3,7 @@
 mod support;
 
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, GIB, MIB, Operand, OperatorCall, OperatorKind, Size, Stream};
+use elbowroom_core::{Address, GIB, MIB, Operand, OperatorCall, OperatorKind, Size};
 use elbowroom_runtime::{AllocError, OpenedBackend, Runtime, settings::Spill};
 use support::{GPU, Language, Process};
 
@@ -38,8 +38,14 @@ impl Job {
     /// Returns a result of that size.
     fn product(&self, blocks: [Address; 2], has_graph: bool, mib: u64) -> Outcome<Address> {
         let operands = blocks.map(|storage| Operand { storage, offset: 0, bytes: MIB, is_written: false });
-        let call = OperatorCall { kind: OperatorKind::Product, operands: &operands, output_bytes: 0, has_graph };
-        self.0.runtime.note_operator(&call, true, |_| Stream::new(0));
+        let call = OperatorCall {
+            kind: OperatorKind::Product,
+            operands: &operands,
+            output_bytes: 0,
+            may_multiply: true,
+            has_graph,
+        };
+        self.0.runtime.note_operator(&call, true);
         self.0.try_allocate(GPU, mib)
     }
 

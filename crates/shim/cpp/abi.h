@@ -309,13 +309,14 @@ struct NodeKey {
 
 struct Listener {
   void (*enter)(const Operator *op);
-  void (*leave)();
+  // With the storages that the operator may have written to. Null stands for any.
+  void (*leave)(const Address *written, size_t count);
   // If not, it hears of no view or allocation inside another operator.
   bool (*wants_every_operator)();
   void (*enter_node)(NodeKey node, bool keeps_graph);
   // Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
   Address (*stage)(Operand operand, bool is_once, bool is_being_written);
-  void (*unstage)(Address copy, bool is_inside_a_write);
+  void (*unstage)(Address copy);
 };
 
 // Returns whether to go on to the nodes that come before this one.

@@ -40,8 +40,10 @@ struct Effects {
 inline Effects effects_in(const c10::FunctionSchema& schema) {
   Effects effects{OperatorKind::ReadsOnce, 0};
   for (size_t index = 0; index < schema.arguments().size(); ++index) {
-    const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
-    if (alias != nullptr && alias->isWrite()) effects.written |= uint64_t(1) << std::min<size_t>(index, 63);
+    const c10::Argument& argument = schema.arguments()[index];
+    // The schemas of batch normalisation do not say that it updates its statistics.
+    const bool is_written = (argument.alias_info() && argument.alias_info()->isWrite()) || argument.name().rfind("running_", 0) == 0;
+    if (is_written) effects.written |= uint64_t(1) << std::min<size_t>(index, 63);
   }
   const bool is_view = effects.written == 0 && !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr;
   const std::string& name = schema.name();
@@ -76,9 +78,13 @@ class EffectsCache {
   } known[509] = {};
 };
 
-inline Operand to_operand(const c10::TensorImpl& tensor, bool is_written) {
+inline Address address_of_storage(const c10::TensorImpl& tensor) {
   c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
-  Operand operand{storage ? storage->_mutable_data_ptr_no_checks().get() : nullptr, 0, 0, is_written};
+  return storage ? storage->_mutable_data_ptr_no_checks().get() : nullptr;
+}
+
+inline Operand to_operand(const c10::TensorImpl& tensor, bool is_written) {
+  Operand operand{address_of_storage(tensor), 0, 0, is_written};
   if (operand.storage == nullptr || typeid(tensor) != typeid(c10::TensorImpl) || tensor.is_python_dispatch() ||
       tensor.has_symbolic_sizes_strides() || tensor.numel() == 0) {
     return operand;

@@ -22,7 +22,7 @@ inline bool is_in_backward() noexcept { return torch::autograd::get_current_grap
 
 // The operators and ranges that this thread is in.
 struct Nesting {
-  int operators = 0, writing_operators = 0, functions = 0;
+  int operators = 0, functions = 0;
   // What they may write to, outermost first. Null stands for any storage.
   std::vector<Address> written;
   EffectsCache effects;
@@ -59,16 +59,19 @@ struct Entered : at::ObserverContext {
     count(1);
     if (effects.kind == OperatorKind::Unknown) thread.written.push_back(nullptr);
     for (const Operand& operand : operands) {
-      if (operand.is_written) thread.written.push_back(operand.storage);
+      if (operand.is_written && operand.storage != nullptr) thread.written.push_back(operand.storage);
     }
   }
   void leave() const {
     count(-1);
-    thread.written.resize(std::min(earlier_writes, thread.written.size()));
+    // What follows may run operators, which use the list.
+    const auto own = thread.written.begin() + std::min(earlier_writes, thread.written.size());
+    const c10::SmallVector<Address, 4> written(own, thread.written.end());
+    thread.written.erase(own, thread.written.end());
+    listener->leave(written.data(), written.size());
   }
   void count(int change) const {
     thread.operators += effects.is_range ? 0 : change;
-    thread.writing_operators += effects.may_write() ? change : 0;
     thread.functions += is_function ? change : 0;
   }
   Nesting& thread;
@@ -103,9 +106,7 @@ inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunct
 }
 
 inline void leave_operator(const at::RecordFunction&, at::ObserverContext* entered) {
-  if (entered == nullptr) return;
-  static_cast<Entered*>(entered)->leave();
-  listener->leave();
+  if (entered != nullptr) static_cast<Entered*>(entered)->leave();
 }
 
 inline std::unique_ptr<at::ObserverContext> enter_node(const at::RecordFunction& call) {

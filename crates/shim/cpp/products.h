@@ -22,14 +22,13 @@ inline at::Tensor on_copy(const at::Tensor& tensor, const Operand& operand, Addr
 // The copies that one operator has been lent.
 class Copies {
  public:
-  explicit Copies(bool writes) : is_inside_a_write(nesting.writing_operators > writes || !at::isRecordFunctionEnabled()) {}
-  ~Copies() {
-    for (Address copy : addresses) listener->unstage(copy, is_inside_a_write);
-  }
+  ~Copies() { std::for_each(addresses.begin(), addresses.end(), listener->unstage); }
 
   void substitute(c10::IValue& value, bool is_once) {
     const Operand operand = to_operand(*value.unsafeToTensorImpl(), false);
-    const bool is_being_written = nesting.may_write_to(operand.storage) || !at::isRecordFunctionEnabled();
+    // If the seam has not seen this operator, it may have missed a write too.
+    const bool is_unseen = nesting.operators == 0 || !at::isRecordFunctionEnabled();
+    const bool is_being_written = is_unseen || nesting.may_write_to(operand.storage);
     if (Address copy = listener->stage(operand, is_once, is_being_written)) {
       addresses.push_back(copy);
       value = on_copy(value.toTensor(), operand, copy);
@@ -37,14 +36,15 @@ class Copies {
   }
 
  private:
-  const bool is_inside_a_write;
   c10::SmallVector<Address, 4> addresses;
 };
 
 inline bool is_defined(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
 
+// A sparse tensor has no storage.
 inline bool share_a_storage(const c10::IValue& one, const c10::IValue& other) {
-  return one.unsafeToTensorImpl()->unsafe_storage().is_alias_of(other.unsafeToTensorImpl()->unsafe_storage());
+  const Address storage = address_of_storage(*one.unsafeToTensorImpl());
+  return storage != nullptr && storage == address_of_storage(*other.unsafeToTensorImpl());
 }
 
 inline void run_below(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -61,7 +61,7 @@ inline void run_product(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     }
     return false;
   };
-  Copies copies(op.schema().is_mutable());
+  Copies copies;
   for (c10::IValue* value = values; value != values + arguments.size(); ++value) {
     if (is_defined(*value) && !is_written(*value)) copies.substitute(*value, false);
   }
@@ -71,7 +71,7 @@ inline void run_product(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 // `copy_`, through which autocast and weight-only quantisation cast a weight before its product.
 inline void run_cast(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   c10::IValue &target = stack->end()[-3], &source = stack->end()[-2];
-  Copies copies(true);
+  Copies copies;
   if (is_defined(target) && is_defined(source) && !share_a_storage(target, source)) {
     const at::Tensor &to = target.toTensor(), &from = source.toTensor();
     if (to.dtype() != from.dtype() && to.device() == from.device()) copies.substitute(source, true);

@@ -111,6 +111,7 @@ impl Job {
             self.made += 1;
             tensor.value = self.made;
             self.backend.device().write(self.caller.stream, tensor.address..tensor.address + tensor.bytes, self.made);
+            self.manager.lock().weights().note_write(tensor.address, || self.caller.stream);
         }
     }
 
@@ -137,7 +138,7 @@ impl Job {
         self.read(input, copies[0].unwrap_or(input.address), 0.0);
         self.read(weight, copies[1].unwrap_or(weight.address), seconds);
         for copy in copies.into_iter().flatten() {
-            self.manager.lock().weights().unstage(copy, Some(caller), sees_writes).unwrap();
+            self.manager.lock().weights().unstage(copy, sees_writes).unwrap();
         }
         output
     }
@@ -183,14 +184,15 @@ impl Job {
     }
 
     fn announce(&mut self, kind: OperatorKind, operands: &[Operand], output_bytes: u64) {
-        let call = OperatorCall { kind, operands, output_bytes, has_graph: self.has_graph };
+        let may_multiply = kind == OperatorKind::Product;
+        let call = OperatorCall { kind, operands, output_bytes, may_multiply, has_graph: self.has_graph };
         let mut manager = self.manager.lock();
         let (mut weights, is_part_of_a_pass) = (manager.weights(), kind == OperatorKind::Product || self.has_graph);
         if !self.is_in_backward {
             weights.consider_starting(&call, &self.models);
         }
         weights.note_outermost(&call);
-        operands.iter().for_each(|&operand| weights.note_operand(kind, operand, || self.caller));
+        operands.iter().for_each(|&operand| weights.note_operand(kind, operand));
         if is_part_of_a_pass && !self.is_in_backward && weights.wants_placement(output_bytes) {
             weights.place(Some(Stopped::Framework)).unwrap();
         }

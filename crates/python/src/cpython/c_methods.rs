@@ -15,6 +15,7 @@ use pyo3::{
 // CPython ends a daemon thread at exit by unwinding it, which may happen within the original.
 type Positional = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject) -> *mut PyObject;
 type WithKeywords = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject, *mut PyObject) -> *mut PyObject;
+type Fast = unsafe extern "C-unwind" fn(*mut PyObject, *const *mut PyObject, isize, *mut PyObject) -> *mut PyObject;
 
 /// The start of a built-in method, as in every CPython.
 #[repr(C)]
@@ -37,6 +38,7 @@ struct Definition {
 union Function {
     positional: Positional,
     with_keywords: WithKeywords,
+    fast: Fast,
 }
 
 /// Must leave no Python error set.
@@ -52,17 +54,21 @@ pub enum Observer {
     Result(Look),
 }
 
-const SLOTS: usize = 10;
+const SLOTS: usize = 14;
 
 static OBSERVED: [OnceLock<(Function, Observer)>; SLOTS] = [const { OnceLock::new() }; SLOTS];
 
 macro_rules! replacements {
     ($($slot:literal)*) => {
-        [$([Function { positional: positional::<$slot> }, Function { with_keywords: with_keywords::<$slot> }]),*]
+        [$([
+            Function { positional: positional::<$slot> },
+            Function { with_keywords: with_keywords::<$slot> },
+            Function { fast: fast::<$slot> },
+        ]),*]
     };
 }
 
-const REPLACEMENTS: [[Function; 2]; SLOTS] = replacements!(0 1 2 3 4 5 6 7 8 9);
+const REPLACEMENTS: [[Function; 3]; SLOTS] = replacements!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
 
 /// `method` is a built-in function or a bound method. Returns false if it is called in a way unknown here.
 pub fn observe(method: &Bound<'_, PyAny>, observer: Observer) -> bool {
@@ -70,13 +76,14 @@ pub fn observe(method: &Bound<'_, PyAny>, observer: Observer) -> bool {
     let Some(slot) = slot.filter(|_| method.is_instance_of::<PyCFunction>()) else { return false };
     // SAFETY: a built-in method's definition is a mutable static of its library, which is read only under the GIL.
     let definition = unsafe { &mut *(*method.as_ptr().cast::<Method>()).definition };
-    let has_keywords = match definition.flags & !(ffi::METH_CLASS | ffi::METH_STATIC) {
-        ffi::METH_NOARGS | ffi::METH_O | ffi::METH_VARARGS => false,
-        flags if flags == ffi::METH_VARARGS | ffi::METH_KEYWORDS => true,
+    let convention = match definition.flags & !(ffi::METH_CLASS | ffi::METH_STATIC) {
+        ffi::METH_NOARGS | ffi::METH_O | ffi::METH_VARARGS => 0,
+        flags if flags == ffi::METH_VARARGS | ffi::METH_KEYWORDS => 1,
+        flags if flags == ffi::METH_FASTCALL | ffi::METH_KEYWORDS && !matches!(observer, Observer::Arguments(_)) => 2,
         _ => return false,
     };
     OBSERVED[slot].get_or_init(|| (definition.function, observer));
-    definition.function = REPLACEMENTS[slot][usize::from(has_keywords)];
+    definition.function = REPLACEMENTS[slot][convention];
     true
 }
 
@@ -99,6 +106,16 @@ unsafe extern "C-unwind" fn with_keywords<const SLOT: usize>(
             (original.with_keywords)(receiver, arguments, keywords)
         })
     }
+}
+
+unsafe extern "C-unwind" fn fast<const SLOT: usize>(
+    receiver: *mut PyObject,
+    arguments: *const *mut PyObject,
+    count: isize,
+    names: *mut PyObject,
+) -> *mut PyObject {
+    // SAFETY: CPython calls this as it would the original.
+    unsafe { observed(SLOT, receiver, &[], |original| (original.fast)(receiver, arguments, count, names)) }
 }
 
 /// # Safety

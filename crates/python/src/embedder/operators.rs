@@ -7,7 +7,7 @@ use elbowroom_capi::{
     abi::{Listener, NodeKey, Operator},
     current_stream, runtime, seam,
 };
-use elbowroom_core::{Address, Exposure, Manager, Operand, OperatorCall};
+use elbowroom_core::{Address, Exposure, Manager, Operand, OperatorCall, OperatorKind, SMALLEST_WEIGHT};
 use elbowroom_runtime::{Need, unless_panic};
 
 use super::{collection, users::with_memory_users};
@@ -55,8 +55,11 @@ unsafe extern "C" fn enter(operator: &Operator) {
             unsafe { offloading::note_tensors(tensors) };
         }
         let Operator { kind, output_bytes, has_graph, is_outermost, is_in_function, .. } = *operator;
-        let call = OperatorCall { kind, operands, output_bytes, has_graph: has_graph || is_in_function };
-        if runtime().note_operator(&call, is_outermost, current_stream) && is_python_thread() {
+        let has_large_operand = || operands.iter().any(|operand| operand.bytes >= SMALLEST_WEIGHT);
+        let may_multiply =
+            kind == OperatorKind::Product || (kind == OperatorKind::Unknown && has_large_operand() && !is_collective());
+        let call = OperatorCall { kind, operands, output_bytes, may_multiply, has_graph: has_graph || is_in_function };
+        if runtime().note_operator(&call, is_outermost) && is_python_thread() {
             with_the_gil(|py| unless_failed(py, with_memory_users(py, |users| runtime().place_weights(users))));
         }
     });
@@ -64,7 +67,14 @@ unsafe extern "C" fn enter(operator: &Operator) {
     operators.enter(holds_the_gil);
 }
 
-extern "C" fn leave() {
+/// # Safety
+/// `written` must have that many addresses, unless there are none.
+unsafe extern "C" fn leave(written: *const Address, count: usize) {
+    for at in 0..count {
+        // SAFETY: passed on to the caller.
+        let storage = unsafe { *written.add(at) };
+        unless_panic(|| runtime().note_write((storage != 0).then_some(storage), current_stream));
+    }
     runtime().operators().leave();
     unless_panic(seals::release_moved);
 }
@@ -83,6 +93,6 @@ extern "C" fn stage(operand: Operand, is_once: bool, is_being_written: bool) -> 
     unless_panic(|| runtime().stage(operand, is_once, is_being_written, current_stream)).flatten().unwrap_or(0)
 }
 
-extern "C" fn unstage(copy: Address, is_inside_a_write: bool) {
-    unless_panic(|| runtime().unstage(copy, is_inside_a_write, current_stream));
+extern "C" fn unstage(copy: Address) {
+    unless_panic(|| runtime().unstage(copy));
 }

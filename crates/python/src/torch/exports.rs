@@ -24,6 +24,9 @@ const RELAYS: [(&str, Exposure); 3] = [
     ("_data_ptr", Exposure::Address),
 ];
 
+/// Code there calls a native launcher, which takes the address.
+const LAUNCHER_DIRECTORIES: [&str; 3] = ["/triton/", "/_inductor/", "/torchinductor_"];
+
 /// One of torch's classes, whose objects hold a pointer to the native object.
 struct Wrapper {
     class: Py<PyType>,
@@ -108,11 +111,19 @@ pub fn watch_exports(
         (bound("TensorBase", "apply_", tensor)?, Observer::Receiver(note_write)),
         (bound("TensorBase", "map_", tensor)?, Observer::Receiver(note_write)),
         (bound("TensorBase", "map2_", tensor)?, Observer::Receiver(note_write)),
+        (bound("StorageBase", "_byteswap", &storage)?, Observer::Receiver(note_write)),
+        (bound("StorageBase", "_set_from_file", &storage)?, Observer::Receiver(note_write)),
+        (function("_data_address")?, Observer::Arguments(note_addresses)),
         (function("_to_dlpack")?, Observer::Arguments(note_exports)),
         (function("_to_dlpack_versioned")?, Observer::Arguments(note_exports)),
     ];
     let are_watched =
         exits.iter().all(|(method, observer)| method.as_ref().is_none_or(|method| observe(method.bind(py), *observer)));
+    // It switches the seam off for a thread.
+    let switch = py.import("torch.autograd")?.getattr_opt("_enable_record_function")?;
+    if switch.is_some_and(|switch| !observe(&switch, Observer::Result(note_hidden_operators))) {
+        runtime().note_that_operators_may_be_hidden();
+    }
     ARE_WATCHED.get_or_init(|| are_watched);
     if are_launches_seen {
         runtime().note_that_launches_are_seen();
@@ -150,7 +161,7 @@ fn expose(object: &Bound<'_, PyAny>, exposure: impl FnOnce() -> Exposure) {
         let is_ours = |&storage: &Pointer| storage != 0 && devices().owner_of((seam().address_of)(storage)).is_some();
         let Some(storage) = storage.filter(is_ours) else { return };
         let exposure = exposure();
-        runtime().note_write((seam().address_of)(storage));
+        runtime().note_pointer((seam().address_of)(storage));
         if exposure > Exposure::Private || offloading::is_offloading() {
             touch(storage, |manager, address| match exposure {
                 Exposure::Private => {}
@@ -159,6 +170,10 @@ fn expose(object: &Bound<'_, PyAny>, exposure: impl FnOnce() -> Exposure) {
             });
         }
     }
+}
+
+fn note_hidden_operators(_: &Bound<'_, PyAny>) {
+    runtime().note_that_operators_may_be_hidden();
 }
 
 /// These methods write each element themselves, outside any operator.
@@ -170,10 +185,19 @@ fn note_export(tensor: &Bound<'_, PyAny>) {
     expose(tensor, || Exposure::Exported);
 }
 
+/// `arguments` is one argument, a tuple of them or a dict of keywords.
+fn for_each_argument(arguments: &Bound<'_, PyAny>, note: fn(&Bound<'_, PyAny>)) {
+    note(arguments);
+    arguments.cast::<pyo3::types::PyTuple>().into_iter().flatten().for_each(|argument| note(&argument));
+    arguments.cast::<pyo3::types::PyDict>().into_iter().flatten().for_each(|(_, argument)| note(&argument));
+}
+
 fn note_exports(arguments: &Bound<'_, PyAny>) {
-    note_export(arguments);
-    arguments.cast::<pyo3::types::PyTuple>().into_iter().flatten().for_each(|argument| note_export(&argument));
-    arguments.cast::<pyo3::types::PyDict>().into_iter().flatten().for_each(|(_, argument)| note_export(&argument));
+    for_each_argument(arguments, note_export);
+}
+
+fn note_addresses(arguments: &Bound<'_, PyAny>) {
+    for_each_argument(arguments, note_address);
 }
 
 /// Torch and Triton take an address for one call. Anyone else may keep it.
@@ -196,9 +220,15 @@ fn note_address(object: &Bound<'_, PyAny>) {
 fn learn_caller(code: Bound<'_, PyAny>) -> Exposure {
     let text = |name| code.getattr(name).ok().as_ref().and_then(objects::text).unwrap_or_default();
     let (file, function) = (text("co_filename"), text("co_name"));
+    // Other code is only calling a function of the program's choice, as `tree_map(Tensor.data_ptr, ...)` does.
+    let takes_it_for_itself = || {
+        let names_it = |name| code.getattr("co_names").and_then(|names| names.contains(name)).unwrap_or(false);
+        ["data_ptr", "const_data_ptr"].into_iter().any(names_it)
+            || LAUNCHER_DIRECTORIES.iter().any(|directory| file.contains(directory))
+    };
     let exposure = match RELAYS.iter().find(|relay| relay.0 == function) {
         Some(relay) => relay.1,
-        None if source_files::is_framework(&file) => Exposure::Private,
+        None if source_files::is_framework(&file) && takes_it_for_itself() => Exposure::Private,
         None => Exposure::Address,
     };
     with_callers(|callers| {

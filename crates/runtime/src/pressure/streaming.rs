@@ -23,9 +23,9 @@ type CurrentStream = fn(Device) -> Stream;
 
 impl Runtime {
     /// Comes before each operator while the seam is on. Returns whether `place_weights` should come first.
-    pub fn note_operator(&'static self, call: &OperatorCall, is_outermost: bool, stream_of: CurrentStream) -> bool {
+    pub fn note_operator(&'static self, call: &OperatorCall, is_outermost: bool) -> bool {
         let was_streaming = self.operators.has(Need::Streaming);
-        let is_part_of_a_pass = is_outermost && (call.kind == OperatorKind::Product || call.has_graph);
+        let is_part_of_a_pass = is_outermost && (call.may_multiply || call.has_graph);
         let main = call.operands.iter().find_map(|operand| self.devices.owner_of(operand.storage));
         let Some(main) = main.filter(|_| was_streaming || is_part_of_a_pass) else { return false };
         if is_outermost {
@@ -47,7 +47,7 @@ impl Runtime {
         };
         for &operand in call.operands.iter().filter(matters) {
             if let Some(managed) = self.devices.owner_of(operand.storage) {
-                managed.lock().weights().note_operand(call.kind, operand, || caller(stream_of(managed.device)));
+                managed.lock().weights().note_operand(call.kind, operand);
             }
         }
         is_part_of_a_pass
@@ -63,11 +63,28 @@ impl Runtime {
         self.operators.has(Need::Streaming) && self.devices.all().any(wants)
     }
 
-    /// For a raw pointer to a storage, or any other way to write to it outside an operator.
-    pub fn note_write(&self, storage: Address) {
-        if let Some(managed) = self.devices.owner_of(storage).filter(|_| self.operators.has(Need::Streaming)) {
-            managed.lock().weights().note_write(storage);
+    /// Follows an operator that may have written to a storage. `None` is for one that is not the framework's own.
+    pub fn note_write(&self, storage: Option<Address>, stream_of: CurrentStream) {
+        if !self.operators.has(Need::Streaming) {
+            return;
         }
+        if let Some((storage, managed)) = storage.and_then(|at| Some((at, self.devices.owner_of(at)?))) {
+            managed.lock().weights().note_write(storage, || stream_of(managed.device));
+        } else if storage.is_none() && self.extensions.may_keep_tensors() {
+            self.devices.all().for_each(|managed| managed.lock().weights().note_write_to_any());
+        }
+    }
+
+    /// Comes before this thread takes a storage's address for one call, or writes to it outside an operator.
+    pub fn note_pointer(&self, storage: Address) {
+        if let Some(managed) = self.devices.owner_of(storage).filter(|_| self.operators.has(Need::Streaming)) {
+            managed.lock().weights().note_pointer(storage, this_thread());
+        }
+    }
+
+    /// Says that operators may run with no report, now or later.
+    pub fn note_that_operators_may_be_hidden(&self) {
+        self.extensions.note_unseen_writes();
     }
 
     /// Says that the framework asks the language for every address that it gives to a Triton kernel.
@@ -99,8 +116,8 @@ impl Runtime {
     ) -> Option<Address> {
         let is_wanted = operand.bytes >= SMALLEST_WEIGHT && self.operators.has(Need::Streaming);
         let managed = self.devices.owner_of(operand.storage).filter(|_| is_wanted)?;
-        let (caller, sees_writes) =
-            (caller(stream_of(managed.device)), !is_being_written && self.sees_writes(managed.device));
+        let caller = Caller { thread: this_thread(), stream: stream_of(managed.device) };
+        let sees_writes = !is_being_written && self.sees_writes(managed.device);
         let mut start = None;
         loop {
             let staged = managed.lock().weights().stage(Read { operand, caller, is_once, sees_writes });
@@ -112,14 +129,12 @@ impl Runtime {
         }
     }
 
-    /// Follows the operator that was given `copy`, once its work is queued. `is_inside_a_write` says that an operator
-    /// around it may write to any tensor.
-    pub fn unstage(&self, copy: Address, is_inside_a_write: bool, stream_of: CurrentStream) {
+    /// Follows the operator that was given `copy`, once its work is queued.
+    pub fn unstage(&self, copy: Address) {
         let Some(managed) = self.devices.owner_of(copy) else { return };
-        let (caller, sees_writes) =
-            ((!is_inside_a_write).then(|| caller(stream_of(managed.device))), self.sees_writes(managed.device));
+        let sees_writes = self.sees_writes(managed.device);
         // A device that fails here is broken, and fails the next operator too.
-        let _ = managed.lock().weights().unstage(copy, caller, sees_writes);
+        let _ = managed.lock().weights().unstage(copy, sees_writes);
     }
 
     pub(super) fn sees_writes(&self, device: Device) -> bool {
@@ -146,7 +161,7 @@ impl Runtime {
     }
 }
 
-fn caller(stream: Stream) -> Caller {
+fn this_thread() -> u64 {
     thread_local!(static MARK: u8 = const { 0 });
-    Caller { thread: MARK.with(|mark| std::ptr::from_ref(mark) as u64), stream }
+    MARK.with(|mark| std::ptr::from_ref(mark) as u64)
 }

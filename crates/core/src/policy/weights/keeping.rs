@@ -20,7 +20,9 @@ pub const DOUBLINGS_IN_TRAINING: u32 = 6;
 impl Weights<'_> {
     /// Gives back all the memory that holds copies, except what operators are reading. Returns whether that was all.
     pub(crate) fn release_copies(&mut self) -> bool {
-        self.streaming.active.as_mut().is_none_or(|active| active.copies.release_all(self.mover.allocator))
+        let Some(active) = &mut self.streaming.active else { return true };
+        active.writes.drop_fence(self.mover.allocator);
+        active.copies.release_all(self.mover.allocator)
     }
 
     /// Whether copies should give way to a request that could be stitched. They do while live memory is rising, since

@@ -10,6 +10,7 @@
 //! | `uses`, `tracked`, `order` | How much each weight is used, and which is next |
 //! | `placement`, `spread`, `small`, `moves` | How many bytes are off the device, and which |
 //! | `staging`, `copies`, `ring` | Which copy an operator reads, and what is fetched ahead |
+//! | `writes` | Whether a copy may be made ahead or used again |
 //! | `keeping` | Which copies stay for as long as the working memory leaves room |
 
 mod copies;
@@ -26,6 +27,7 @@ mod state;
 mod switch;
 mod tracked;
 mod uses;
+mod writes;
 
 pub use operator::{Caller, Operand, OperatorCall, OperatorKind, Read};
 pub use staging::Staged;

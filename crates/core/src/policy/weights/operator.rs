@@ -33,6 +33,8 @@ pub struct OperatorCall<'a> {
     pub operands: &'a [Operand],
     /// About how large a product's output will be.
     pub output_bytes: u64,
+    /// It is a product, or may be one: a library's own operator with a large operand, as for quantised weights.
+    pub may_multiply: bool,
     /// Autograd records it.
     pub has_graph: bool,
 }

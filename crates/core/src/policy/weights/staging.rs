@@ -36,14 +36,13 @@ impl Weights<'_> {
         let (allocator, Some(active)) = (&mut *self.mover.allocator, self.streaming.active.as_deref_mut()) else {
             return Ok(Staged::InPlace);
         };
-        let is_watched = active.tracked.of(span).is_some_and(|weight| weight.are_writes_seen(span.block, allocator));
-        let may_keep = sees_writes && is_watched;
-        if !is_spilled(span, allocator) {
-            if may_keep && active.note_read(span) >= READS_PER_LOOK {
-                active.fetch_ahead(stream, None, allocator)?;
+        let watched = active.tracked.of_mut(span).filter(|it| sees_writes && it.are_writes_seen(span.block, allocator));
+        let settled = watched.map(|weight| active.writes.settle(&mut weight.last_write, read.caller, allocator));
+        let (is_watched, may_keep) = (settled.is_some(), settled.transpose()? == Some(true));
+        if !is_spilled(span, allocator) || (is_once && !may_keep) {
+            if is_watched && active.note_read(span) >= READS_PER_LOOK {
+                active.fetch_ahead(stream, allocator)?;
             }
-            return Ok(Staged::InPlace);
-        } else if is_once && !may_keep {
             return Ok(Staged::InPlace);
         } else if allocator.staging_reader() != Some(stream) && !active.copies.lent.is_empty() {
             return Ok(Staged::Busy);
@@ -52,18 +51,14 @@ impl Weights<'_> {
             (weight.was_spilled, weight.largest_read) = (true, weight.largest_read.max(operand.bytes));
             active.planning.is_short |= operand.bytes > active.planning.largest_read;
         }
-        if may_keep {
+        if is_watched {
+            active.note_read(span);
             self.review_kept(stream)?;
         }
-        let has_buffers = self.take_buffers(stream)?;
-        let has_copy = has_buffers && self.fetch_now(span, read, may_keep)?;
+        let has_copy = self.take_buffers(stream)? && self.fetch_now(span, read, may_keep)?;
         let (allocator, Some(active)) = (&mut *self.mover.allocator, self.streaming.active.as_deref_mut()) else {
             return Ok(Staged::InPlace);
         };
-        // Only a read on the buffers' stream shows that a copy behind that stream comes after the last write.
-        if may_keep && has_buffers {
-            active.note_read(span);
-        }
         let Some(slot) = active.copies.valid(span).filter(|_| has_copy) else {
             let spilled = allocator.spilled_in_part(span.block, span.offset..span.offset + span.bytes);
             allocator.counters_mut().unstaged_bytes += if is_once { 0 } else { spilled };
@@ -84,9 +79,8 @@ impl Weights<'_> {
         Ok(Staged::At(copy))
     }
 
-    /// Follows the operator, once its work is queued. `copy` is what `stage` returned. `caller` is `None` inside an
-    /// operator that writes to a weight.
-    pub fn unstage(&mut self, copy: Address, caller: Option<Caller>, sees_writes: bool) -> Result<(), Fault> {
+    /// Follows the operator, once its work is queued. `copy` is what `stage` returned.
+    pub fn unstage(&mut self, copy: Address, sees_writes: bool) -> Result<(), Fault> {
         let (allocator, Some(active)) = (&mut *self.mover.allocator, self.streaming.active.as_deref_mut()) else {
             return Ok(());
         };
@@ -100,7 +94,7 @@ impl Weights<'_> {
         }
         let is_due = !is_kept || active.reads_since_fetching_ahead >= READS_PER_LOOK;
         match allocator.staging_reader().filter(|_| sees_writes && is_due && !allocator.is_capturing()) {
-            Some(stream) => active.fetch_ahead(stream, caller.filter(|it| it.stream == stream), allocator),
+            Some(stream) => active.fetch_ahead(stream, allocator),
             None => Ok(()),
         }
     }
@@ -178,13 +172,13 @@ impl Active {
         self.reads_since_fetching_ahead
     }
 
-    /// `caller` is that of `Weight::is_settled`, and must be on `stream`.
-    fn fetch_ahead(&mut self, stream: Stream, caller: Option<Caller>, allocator: &mut Allocator) -> Result<(), Fault> {
+    fn fetch_ahead(&mut self, stream: Stream, allocator: &mut Allocator) -> Result<(), Fault> {
         self.reads_since_fetching_ahead = 0;
         if allocator.staging_reader() != Some(stream) {
             return Ok(());
         }
-        let Self { copies, tracked, order, miss_rate, .. } = self;
+        self.writes.poll(allocator)?;
+        let Self { copies, tracked, order, writes, miss_rate, .. } = self;
         // The ring's copies that are needed next, whether they have been fetched or not.
         let (mut wanted, mut left) = (Vec::new(), copies.ring_bytes());
         for span in order.upcoming() {
@@ -193,7 +187,7 @@ impl Active {
             if kept.is_some_and(|slot| slot.is_valid) || wanted.contains(&span) {
                 continue;
             }
-            let is_safe = weight.is_settled(span, caller) && weight.are_writes_seen(span.block, allocator);
+            let is_safe = writes.is_settled(weight.last_write, stream) && weight.are_writes_seen(span.block, allocator);
             if is_safe && is_spilled(span, allocator) {
                 let Some(rest) = left.checked_sub(if kept.is_some() { 0 } else { span.bytes }) else { break };
                 wanted.push(span);

@@ -7,6 +7,7 @@ use super::{
     order::Order,
     small::SmallBlocks,
     tracked::{Tracked, Weight},
+    writes::Writes,
 };
 use crate::{Address, policy::long_lived::LongLived};
 
@@ -28,6 +29,7 @@ pub(super) struct Active {
     pub small: SmallBlocks,
     pub order: Order,
     pub copies: Copies,
+    pub writes: Writes,
     pub workspace_sizes: Vec<u64>,
     /// Counts outermost operators, and the uses of weights. A round is as many uses as there are weights.
     pub tick: u64,

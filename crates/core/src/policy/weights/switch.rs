@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 
 use super::{
     keeping::DOUBLINGS_IN_TRAINING,
-    operator::{Operand, OperatorCall, OperatorKind},
+    operator::{Operand, OperatorCall},
     state::{Active, Weights},
 };
 use crate::{Address, LiveBlock, SMALLEST_WEIGHT, policy::long_lived::LongLived};
@@ -130,7 +130,7 @@ impl Weights<'_> {
     pub(crate) fn forget(&mut self, address: Address) {
         let Some(active) = &mut self.streaming.active else { return };
         let Some(weight) = active.tracked.remove(address) else { return };
-        active.copies.invalidate(address);
+        active.copies.invalidate(Some(address));
         for span in Vec::from_iter(active.copies.kept.keys().copied().filter(|span| span.block == address)) {
             active.copies.release_kept(span, self.mover.allocator);
         }
@@ -144,14 +144,14 @@ impl Weights<'_> {
 
     fn is_inferring(&self, call: &OperatorCall) -> bool {
         let has_stopped_training = self.streaming.products_since_graph.is_none_or(|count| count >= INFERENCE_PRODUCTS);
-        call.kind == OperatorKind::Product && !call.has_graph && has_stopped_training
+        call.may_multiply && !call.has_graph && has_stopped_training
     }
 
     /// As after `resume` on a device that is too small. Nothing need overflow then.
     fn reads_a_weight_with_no_room(&mut self, call: &OperatorCall) -> bool {
         let LongLived { allocator, residence, .. } = &mut self.mover;
         let is_left_out = |it: &Operand| residence.is_long_lived(it.storage) && !residence.is_parked(it.storage);
-        call.kind == OperatorKind::Product
+        call.may_multiply
             && call.operands.iter().any(is_left_out)
             && allocator.own_live().saturating_sub(residence.parked_bytes()) > allocator.device_size()
     }
@@ -174,7 +174,7 @@ impl Active {
         }
         for block in allocator.live_blocks().filter(|block| block.requested >= SMALLEST_WEIGHT) {
             if (block.serial <= self.horizon.0 || known(&block)) && !saved.may_move(block.serial) {
-                self.tracked.add(block.address, block.serial, block.requested, self.uses);
+                self.tracked.add(block.address, block.serial, block.requested, self.uses, &mut self.writes);
             }
         }
     }

@@ -4,22 +4,16 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{operator::Caller, order::Span};
+use super::{
+    order::Span,
+    writes::{LastWrite, Writes},
+};
 use crate::{Address, Allocator, Exposure};
 
 /// Bounds what is remembered of a block that is read in ever different parts, and of blocks of ever different sizes.
 const MOST_REMEMBERED: usize = 1024;
 /// Bounds a weight's score, so that it soon follows a change in the program.
 const SCORES: RangeInclusive<i8> = -4..=1;
-
-/// Who may have written to a weight since all of it was last read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Writers {
-    Nobody,
-    Only(Caller),
-    #[default]
-    Anybody,
-}
 
 #[derive(Default)]
 pub struct Weight {
@@ -44,9 +38,8 @@ pub struct Weight {
     pub is_recurring: bool,
     /// An operator that is not torch's own has had it, and may write to it at any later time.
     pub is_untrusted: bool,
-    /// The spans that have been read since it was last written. The program must have let that write end first.
-    read_since_write: FxHashSet<Span>,
-    writers: Writers,
+    pub last_write: LastWrite,
+    spans_read: FxHashSet<Span>,
     /// How much more often its turn has been predicted rightly than wrongly.
     score: i8,
 }
@@ -57,35 +50,15 @@ impl Weight {
         !self.is_untrusted && allocator.exposure(address) == Exposure::Private && !allocator.has_captured()
     }
 
-    /// `None` stands for a write that may be queued at any time, on any stream.
-    pub fn note_write(&mut self, caller: Option<Caller>) {
-        self.read_since_write.clear();
-        self.writers = match (self.writers, caller) {
-            (Writers::Nobody, Some(caller)) => Writers::Only(caller),
-            (Writers::Only(earlier), Some(caller)) if earlier == caller => self.writers,
-            _ => Writers::Anybody,
-        };
-    }
-
     pub fn note_read(&mut self, span: Span) {
-        if self.read_since_write.len() < MOST_REMEMBERED {
-            self.read_since_write.insert(span);
+        if self.spans_read.len() >= MOST_REMEMBERED {
+            self.spans_read.clear();
         }
-        if span.bytes == self.bytes {
-            self.writers = Writers::Nobody;
-        }
+        self.spans_read.insert(span);
     }
 
     pub fn spans_read(&self) -> impl Iterator<Item = Span> {
-        self.read_since_write.iter().copied()
-    }
-
-    /// Whether a copy that follows the caller's queued work would come after every write. `None` stands for a caller
-    /// that is inside an operator which writes, and so may not have queued its own.
-    pub fn is_settled(&self, span: Span, caller: Option<Caller>) -> bool {
-        self.writers == Writers::Nobody
-            || caller.is_some_and(|caller| self.writers == Writers::Only(caller))
-            || self.read_since_write.contains(&span)
+        self.spans_read.iter().copied()
     }
 
     /// False for one whose turn is hard to predict, such as an expert that the data chooses. While many predictions
@@ -138,10 +111,20 @@ impl Tracked {
         self.weights.get_mut(&span.block).filter(|weight| weight.serial == span.serial)
     }
 
-    pub fn add(&mut self, address: Address, serial: u64, bytes: u64, uses: u64) {
+    pub fn add(&mut self, address: Address, serial: u64, bytes: u64, uses: u64, writes: &mut Writes) {
         self.weights.entry(address).or_insert_with(|| {
             let (heat, is_recurring) = self.freed.get(&bytes).map_or((0.0, false), |&heat| (heat, true));
-            Weight { serial, bytes, heat, is_recurring, tracked_at: uses, used_at: uses, ..Weight::default() }
+            let last_write = writes.unknown();
+            Weight {
+                serial,
+                bytes,
+                heat,
+                is_recurring,
+                last_write,
+                tracked_at: uses,
+                used_at: uses,
+                ..Weight::default()
+            }
         });
     }
 

@@ -1,10 +1,11 @@
 //! Follows the program's operators, and notes which weights they use and write.
 
 use super::{
-    operator::{Caller, Operand, OperatorCall, OperatorKind},
+    operator::{Operand, OperatorCall, OperatorKind},
     state::Weights,
+    writes::Writes,
 };
-use crate::{Address, SMALLEST_WEIGHT};
+use crate::{Address, SMALLEST_WEIGHT, Stream};
 
 /// As a number of uses.
 const HEAT_OF_A_POINTER: f64 = 3.0;
@@ -19,7 +20,7 @@ impl Weights<'_> {
         let products = &mut self.streaming.products_since_graph;
         if call.has_graph {
             *products = Some(0);
-        } else if call.kind == OperatorKind::Product {
+        } else if call.may_multiply {
             *products = products.map(|count| count.saturating_add(1));
         }
         let Some(active) = &mut self.streaming.active else { return };
@@ -34,7 +35,7 @@ impl Weights<'_> {
     }
 
     /// Comes before every operator while streaming, at any depth.
-    pub fn note_operand(&mut self, kind: OperatorKind, operand: Operand, caller: impl FnOnce() -> Caller) {
+    pub fn note_operand(&mut self, kind: OperatorKind, operand: Operand) {
         let (allocator, Some(active)) = (&mut *self.mover.allocator, &mut self.streaming.active) else { return };
         let Some((block, weight)) = active.tracked.around(operand.storage) else { return };
         if (operand.is_written || kind != OperatorKind::ReadsLittle) && weight.last_tick != active.tick {
@@ -55,14 +56,26 @@ impl Weights<'_> {
         }
         weight.is_tensor = true;
         weight.is_untrusted |= kind == OperatorKind::Unknown;
-        if operand.is_written || kind == OperatorKind::Unknown {
-            weight.note_write((kind != OperatorKind::Unknown).then(caller));
-            active.copies.invalidate(block);
-        }
     }
 
-    /// For any write that `note_operand` does not hear of, and for a raw pointer.
-    pub fn note_write(&mut self, storage: Address) {
+    /// Follows every operator that may have written to a storage, once it has queued its work on `stream`. Until then
+    /// only a read that races with it can get an old copy.
+    pub fn note_write(&mut self, storage: Address, stream: impl FnOnce() -> Stream) {
+        let Some(active) = &mut self.streaming.active else { return };
+        let Some((block, weight)) = active.tracked.around(storage) else { return };
+        active.writes.note(&mut weight.last_write, stream());
+        active.copies.invalidate(Some(block));
+    }
+
+    /// Follows an operator that may have written to tensors which it was not given.
+    pub fn note_write_to_any(&mut self) {
+        let Some(active) = &mut self.streaming.active else { return };
+        active.writes.note_to_any();
+        active.copies.invalidate(None);
+    }
+
+    /// Comes before `thread` takes a storage's address for the length of one call, which may write to it.
+    pub fn note_pointer(&mut self, storage: Address, thread: u64) {
         let Some(active) = &mut self.streaming.active else { return };
         let Some((block, weight)) = active.tracked.around(storage) else { return active.small.note_use(storage) };
         // Whoever has the pointer gets no copy, and may read each byte many times.
@@ -71,8 +84,8 @@ impl Weights<'_> {
             (weight.heat, weight.used_at) = (weight.heat + HEAT_OF_A_POINTER, active.uses);
         }
         weight.is_tensor = true;
-        weight.note_write(None);
-        active.copies.invalidate(block);
+        Writes::note_pointer(&mut weight.last_write, thread);
+        active.copies.invalidate(Some(block));
     }
 }
 
