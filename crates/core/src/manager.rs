@@ -49,10 +49,20 @@ impl Manager {
 
     pub fn weights(&mut self) -> Weights<'_> {
         let Self { schedule, allocator, history, residence, saved, offloading, streaming, .. } = self;
-        let is_streaming = streaming.is_active();
+        let (is_streaming, is_offloading) = (streaming.is_active(), offloading.is_on());
+        let last_offloaded = offloading.last_offloaded();
         Weights {
             streaming,
-            mover: LongLived { schedule, allocator, history, residence, saved, offloading, is_streaming },
+            mover: LongLived {
+                schedule,
+                allocator,
+                history,
+                residence,
+                saved,
+                is_offloading,
+                last_offloaded,
+                is_streaming,
+            },
         }
     }
 

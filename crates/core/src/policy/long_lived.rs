@@ -4,11 +4,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
-use super::{
-    activations::{Saved, Switch},
-    history::History,
-    residence::Residence,
-};
+use super::{activations::Saved, history::History, residence::Residence};
 use crate::{Address, Allocator, Exposure, Fault, MIB, Stopped, Tier, allocator::Permit};
 
 /// Blocks this small move back whenever there is room between steps: they cost little, and may be used constantly.
@@ -50,7 +46,9 @@ pub struct LongLived<'a> {
     pub(crate) history: &'a mut History,
     pub(crate) residence: &'a mut Residence,
     pub(crate) saved: &'a mut Saved,
-    pub(crate) offloading: &'a Switch,
+    pub(crate) is_offloading: bool,
+    /// The most that the last pass had offloaded.
+    pub(crate) last_offloaded: u64,
     /// The policy for weights then decides where long-lived blocks are.
     pub(crate) is_streaming: bool,
 }
@@ -67,7 +65,7 @@ impl LongLived<'_> {
         }
         self.residence.settle_arrivals(self.allocator, |serial| self.saved.may_move(serial));
         if !self.is_streaming
-            && !self.offloading.is_on()
+            && !self.is_offloading
             && !self.history.has_overflowed(2)
             && self.residence.long_lived_bytes() == 0
         {
@@ -121,7 +119,7 @@ impl LongLived<'_> {
         let spare = self.spare_bytes();
         if let Some(permit) = outward {
             let wanted = self.history.lasting_overflow() + hot_off_device.saturating_sub(spare);
-            let sent = self.send_out(&roles.idle, wanted + self.offloading.last_offloaded(), permit)?;
+            let sent = self.send_out(&roles.idle, wanted + self.last_offloaded, permit)?;
             self.send_out(&roles.cold, wanted.saturating_sub(sent), permit)?;
         }
         let has_sent = self.spilled() > before.spilled.current;
@@ -166,7 +164,7 @@ impl LongLived<'_> {
     /// Whether anything but `park` has put memory off the device.
     pub fn is_under_pressure(&self) -> bool {
         self.is_streaming
-            || self.offloading.is_on()
+            || self.is_offloading
             || self.history.has_overflowed(3)
             || self.spilled() > self.residence.parked_bytes()
     }

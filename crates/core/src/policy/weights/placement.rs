@@ -81,7 +81,7 @@ impl Weights<'_> {
             active.track(mover, |_| true);
         }
         active.size_ring(mover);
-        let (spilled, offloaded) = (active.spilled(mover), mover.offloading.last_offloaded());
+        let (spilled, offloaded) = (active.spilled(mover), mover.last_offloaded);
         let is_short = std::mem::take(&mut active.planning.is_short) || overflows > 0;
         if overflows > 0 && spilled >= needed(active) {
             let margin = active.planning.margin + size / 128 + mover.allocator.geometry().granule;

@@ -56,7 +56,7 @@ impl Weights<'_> {
             return;
         }
         let (size, granule) = (self.mover.allocator.device_size(), self.mover.allocator.geometry().granule);
-        let LongLived { allocator, history, offloading, .. } = &self.mover;
+        let LongLived { allocator, history, is_offloading, .. } = &self.mover;
         let was_loaded = self.streaming.products_since_graph.is_none() && history.overflows() >= LOADING_OVERFLOWS;
         let horizon = if was_loaded { allocator.serial() } else { self.streaming.last_pass_end };
         let mut active = Box::new(Active { tick: 1, horizon: (horizon, allocator.serial(), 0), ..Active::default() });
@@ -66,7 +66,7 @@ impl Weights<'_> {
         active.tracked.iter_mut().for_each(|(address, weight)| weight.is_tensor = known.contains(&address));
         active.workspace_sizes = models.workspace_sizes.clone();
         let (lasting, overflow) = (active.weight_bytes(), history.lasting_overflow());
-        active.is_last_resort = offloading.is_on() && overflow >= size / 16 && lasting >= 2 * overflow;
+        active.is_last_resort = *is_offloading && overflow >= size / 16 && lasting >= 2 * overflow;
         if call.has_graph && lasting < size / 8 * EIGHTHS_TO_START && !active.is_last_resort {
             // The second and third passes are asked too, since optimizer state comes only after the first.
             self.streaming.passes_to_wait = 1 << self.streaming.refusals.saturating_sub(3).min(10);
