@@ -61,7 +61,10 @@ PATCHES = (
         apply=runtime.observe_native_methods,
         reason="to leave memory in place while code outside torch may use its address, and to see such writes",
         probe=probes.raw_pointers,
-        fallback="Activations are not offloaded, and memory that other code could be using is not moved automatically",
+        fallback=(
+            "Activations are not offloaded, weights are not fetched ahead, "
+            "and memory that other code could be using is not moved automatically"
+        ),
     ),
     Patch(
         name="functions",

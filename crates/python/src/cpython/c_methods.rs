@@ -48,7 +48,7 @@ pub type Look = fn(&Bound<'_, PyAny>);
 pub enum Observer {
     /// Before the call, gets the object whose method it is.
     Receiver(Look),
-    /// Before the call, gets the argument or the tuple of arguments, and the dict of keywords.
+    /// Before the call, gets each argument, or else the tuple of arguments and the dict of keywords.
     Arguments(Look),
     /// After the call, gets what it returned.
     Result(Look),
@@ -79,7 +79,7 @@ pub fn observe(method: &Bound<'_, PyAny>, observer: Observer) -> bool {
     let convention = match definition.flags & !(ffi::METH_CLASS | ffi::METH_STATIC) {
         ffi::METH_NOARGS | ffi::METH_O | ffi::METH_VARARGS => 0,
         flags if flags == ffi::METH_VARARGS | ffi::METH_KEYWORDS => 1,
-        flags if flags == ffi::METH_FASTCALL | ffi::METH_KEYWORDS && !matches!(observer, Observer::Arguments(_)) => 2,
+        flags if flags == ffi::METH_FASTCALL | ffi::METH_KEYWORDS => 2,
         _ => return false,
     };
     OBSERVED[slot].get_or_init(|| (definition.function, observer));
@@ -114,8 +114,12 @@ unsafe extern "C-unwind" fn fast<const SLOT: usize>(
     count: isize,
     names: *mut PyObject,
 ) -> *mut PyObject {
-    // SAFETY: CPython calls this as it would the original.
-    unsafe { observed(SLOT, receiver, &[], |original| (original.fast)(receiver, arguments, count, names)) }
+    // SAFETY: CPython calls this as it would the original. The keywords' values follow the positional arguments.
+    unsafe {
+        let total = count + if names.is_null() { 0 } else { ffi::PyTuple_Size(names) };
+        let each = if total > 0 { std::slice::from_raw_parts(arguments, total as usize) } else { &[] };
+        observed(SLOT, receiver, each, |original| (original.fast)(receiver, arguments, count, names))
+    }
 }
 
 /// # Safety
