@@ -233,6 +233,21 @@ fn an_idle_model_makes_way_and_streaming_ends_when_it_is_deleted() {
     assert!(!job.manager.lock().weights().is_streaming());
 }
 
+#[test]
+fn new_blocks_that_have_taken_the_rings_room_make_way() {
+    let mut job = Job::under_budget(4 * GIB);
+    let model = Model::language(&mut job, 28);
+    steps(&mut job, 4, |job| model.forward(job, 4096));
+    job.manager.lock().release_staging();
+    job.manager.lock().long_lived().park(None, u64::MAX, Exposure::Private).unwrap();
+    // They fit, so nothing shows that they are another model's weights.
+    let _others = [(); 64].map(|()| job.tensor(64 * MIB));
+    job.manager.lock().long_lived().resume(None, Exposure::Private).unwrap();
+    let passes = steps(&mut job, 3, |job| model.forward(job, 64));
+    // Only the product that finds no room reads its weight over the bus.
+    assert_eq!(passes.iter().map(|step| step.traffic.unstaged).sum::<u64>(), model.weights[0].bytes / MIB);
+}
+
 /// Saves `saved` bytes for each weight in the forward pass, and calls `each` for each weight in the backward pass.
 fn train(job: &mut Job, model: &Model, saved: u64, mut each: impl FnMut(&mut Job, usize)) {
     job.has_graph = true;

@@ -76,10 +76,12 @@ impl Weights<'_> {
         active.planning.needs_a_ring &= !is_due;
         let needed =
             |active: &Active| (peak + active.planning.ring_bytes + active.planning.margin).saturating_sub(size);
-        if active.movable(mover).map(|weight| weight.bytes).sum::<u64>() < needed(active).min(size / 8) {
-            // No model is known, and no block has had time to last.
+        let enough = if active.planning.was_ring_refused { needed(active) } else { needed(active).min(size / 8) };
+        if active.movable(mover).map(|weight| weight.bytes).sum::<u64>() < enough {
+            // The device is full of blocks that no known model has, and that have not had time to last.
             active.track(mover, |_| true);
         }
+        active.planning.was_ring_refused = false;
         active.size_ring(mover);
         let (spilled, offloaded) = (active.spilled(mover), mover.last_offloaded);
         let is_short = std::mem::take(&mut active.planning.is_short) || overflows > 0;

@@ -115,6 +115,7 @@ impl Weights<'_> {
             let start = self.open_buffer(bytes, stream)?;
             self.streaming.active.iter_mut().for_each(|active| {
                 active.copies.ring = start.map(|start| Ring { start, bytes, slots: Vec::new() });
+                active.planning.was_ring_refused = start.is_none();
                 active.planning.is_short |= start.is_none();
             });
         }

@@ -65,6 +65,8 @@ pub(super) struct Planning {
     pub largest_read: u64,
     /// Inference is sure to need a ring, so it gets room for one before any spilled weight has been read.
     pub needs_a_ring: bool,
+    /// The ring has found no room since the last plan, so products read over the bus.
+    pub was_ring_refused: bool,
     /// Something needs room that no request has yet overflowed for.
     pub is_short: bool,
     /// The uses at which to plan next, and the tick before which not even an overflow leads to a plan.
