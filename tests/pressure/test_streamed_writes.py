@@ -213,31 +213,39 @@ def test_a_write_by_an_extension_that_is_first_loaded_while_streaming(shell, dev
     writes_are_seen(shell, source)
 
 
-# Its second operator is not given the tensor that it writes to.
+# Only `keep` is given the tensor that the others write to.
 OPERATORS = """
 #include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
 #include <torch/library.h>
 static auto& kept = *new std::vector<at::Tensor>;
+extern "C" void negate(int index) {
+  for (int at = 0; at < 1 << 14; ++at) static_cast<float*>(kept[index].data_ptr())[at] *= -1;
+}
+extern "C" void negate_unrecorded(int index) {
+  at::DisableRecordFunctionGuard guard;
+  kept[index].neg_();
+}
 TORCH_LIBRARY(own, library) {
   library.def("keep", [](const at::Tensor& tensor) { kept.push_back(tensor); });
-  library.def("negate", [](int64_t index) {
-    for (int at = 0; at < 1 << 14; ++at) static_cast<float*>(kept[index].data_ptr())[at] *= -1;
-  });
+  library.def("negate", [](int64_t index) { negate(index); });
 }
 """
 
 
-def test_a_write_by_an_extensions_operator_to_a_tensor_from_before_the_pressure(shell):
+@pytest.mark.parametrize("negate", ["torch.ops.own.negate", "library.negate", "library.negate_unrecorded"])
+def test_a_write_by_an_extension_to_a_tensor_that_it_kept_from_before_the_pressure(shell, negate):
     root = Path(torch.__file__).parent
     flags = ["-std=c++20", "-shared", "-fPIC", "-o", "own.so", f"-L{root / 'lib'}", f"-I{root / 'include'}"]
     shell.call("c++", shell.write(OPERATORS, "own.cpp"), *flags, "-lc10", "-ltorch_cpu")
-    source = """
-    torch.ops.load_library(os.path.abspath("own.so"))
+    source = f"""
+    import ctypes
+    library = ctypes.CDLL(os.path.abspath("own.so"))
     model = nn.Sequential()
     for _ in range(16):
         torch.ops.own.keep(model.append(Layer())[-1].weight.data)
     def write(layer):
-        torch.ops.own.negate(list(model).index(layer))
+        {negate}(list(model).index(layer))
     """
     writes_are_seen(shell, source, model="")
 

@@ -260,7 +260,7 @@ pub struct Operator {
 #[repr(C)]
 pub struct Listener {
     pub enter: unsafe extern "C" fn(op: &Operator),
-    /// With the storages that the operator may have written to. Null stands for any.
+    /// With the storages that the operator may have written to.
     pub leave: unsafe extern "C" fn(written: *const Address, count: usize),
     /// If not, it hears of no view or allocation inside another operator.
     pub wants_every_operator: extern "C" fn() -> bool,

@@ -309,7 +309,7 @@ struct NodeKey {
 
 struct Listener {
   void (*enter)(const Operator *op);
-  // With the storages that the operator may have written to. Null stands for any.
+  // With the storages that the operator may have written to.
   void (*leave)(const Address *written, size_t count);
   // If not, it hears of no view or allocation inside another operator.
   bool (*wants_every_operator)();

@@ -57,7 +57,6 @@ struct Entered : at::ObserverContext {
         is_function(effects.is_range && call.seqNr() >= 0 && c10::GradMode::is_enabled()),
         earlier_writes(thread.written.size()) {
     count(1);
-    if (effects.kind == OperatorKind::Unknown) thread.written.push_back(nullptr);
     for (const Operand& operand : operands) {
       if (operand.is_written && operand.storage != nullptr) thread.written.push_back(operand.storage);
     }

@@ -73,7 +73,7 @@ unsafe extern "C" fn leave(written: *const Address, count: usize) {
     for at in 0..count {
         // SAFETY: passed on to the caller.
         let storage = unsafe { *written.add(at) };
-        unless_panic(|| runtime().note_write((storage != 0).then_some(storage), current_stream));
+        unless_panic(|| runtime().note_write(storage, current_stream));
     }
     runtime().operators().leave();
     unless_panic(seals::release_moved);

@@ -63,15 +63,12 @@ impl Runtime {
         self.operators.has(Need::Streaming) && self.devices.all().any(wants)
     }
 
-    /// Follows an operator that may have written to a storage. `None` is for one that is not the framework's own.
-    pub fn note_write(&self, storage: Option<Address>, stream_of: CurrentStream) {
-        if !self.operators.has(Need::Streaming) {
-            return;
-        }
-        if let Some((storage, managed)) = storage.and_then(|at| Some((at, self.devices.owner_of(at)?))) {
+    /// Follows an operator that may have written to a storage.
+    pub fn note_write(&self, storage: Address, stream_of: CurrentStream) {
+        if self.operators.has(Need::Streaming)
+            && let Some(managed) = self.devices.owner_of(storage)
+        {
             managed.lock().weights().note_write(storage, || stream_of(managed.device));
-        } else if storage.is_none() && self.extensions.may_keep_tensors() {
-            self.devices.all().for_each(|managed| managed.lock().weights().note_write_to_any());
         }
     }
 

@@ -10,11 +10,9 @@ use elbowroom_system::{LoadedLibrary, ThreadId, for_each_library, innermost_stac
 
 use crate::lock_order::{Rank, RankedGuard, RankedMutex};
 
-/// A Python module takes tensors without going through an operator. So do a model that was compiled ahead of time and
-/// the methods of a TorchScript class.
-const DIRECT_CALLS: [&str; 3] = ["PyInit_", "AOTInductor", "_ZN5torch25registerCustomClassMethod"];
-/// Their operators write only to the tensors that they are given, and their classes only to their own.
-const HARMLESS: [&str; 2] = ["/torchvision/", "/torchaudio/"];
+/// Their operators write only to the tensors that they are given, and their classes only to their own. Any other
+/// extension may keep a tensor, and write to it outside an operator.
+const HARMLESS: [&str; 3] = ["/torchvision/", "/torchaudio/", "/torchao/"];
 /// Inductor's C++ kernels are handed a function that gives them addresses. Only Halide's can be for a GPU.
 const COMPILED_KERNEL: &str = "PyInit_kernel";
 const HALIDE: &str = "halide_";
@@ -43,7 +41,6 @@ pub struct Loaded {
     count: u64,
     extensions: Vec<Extension>,
     may_write_unseen: bool,
-    may_keep_tensors: bool,
     has_cpu_kernels: bool,
     has_triton: bool,
     /// Whether the framework asks Python for the addresses that it gives to Triton's kernels, as Triton itself does.
@@ -74,11 +71,6 @@ impl Extensions {
             } else {
                 loaded.has_triton && !loaded.are_launches_seen
             }
-    }
-
-    /// Whether an operator that is not torch's own could write to a tensor that it was given in an earlier call.
-    pub fn may_keep_tensors(&self) -> bool {
-        self.current().may_keep_tensors
     }
 
     pub fn note_unseen_writes(&self) {
@@ -121,10 +113,7 @@ impl Loaded {
             && !path.contains("/torch/_C.")
             && !library.has_symbol(&["elbowroom_abi"])
         {
-            if !HARMLESS.iter().any(|package| path.contains(package)) {
-                self.may_keep_tensors = true;
-                self.may_write_unseen |= library.has_symbol(&DIRECT_CALLS);
-            }
+            self.may_write_unseen |= !HARMLESS.iter().any(|package| path.contains(package));
             // Compiled kernels keep no address once they return.
             let starts_threads = library.has_symbol(&THREAD_STARTERS);
             self.extensions.extend(

@@ -31,10 +31,9 @@ impl Copies {
         self.kept.get_mut(&span).into_iter().chain(in_ring)
     }
 
-    /// With `None`, the copies of every block.
-    pub fn invalidate(&mut self, block: Option<Address>) {
+    pub fn invalidate(&mut self, block: Address) {
         let slots = self.ring.iter_mut().flat_map(|ring| &mut ring.slots).chain(self.kept.values_mut());
-        slots.filter(|slot| block.is_none_or(|block| slot.span.block == block)).for_each(|slot| slot.is_valid = false);
+        slots.filter(|slot| slot.span.block == block).for_each(|slot| slot.is_valid = false);
     }
 
     /// Queues a copy into the span's own buffer. Returns false if it has none, or an operator is reading it.

@@ -64,14 +64,7 @@ impl Weights<'_> {
         let Some(active) = &mut self.streaming.active else { return };
         let Some((block, weight)) = active.tracked.around(storage) else { return };
         active.writes.note(&mut weight.last_write, stream());
-        active.copies.invalidate(Some(block));
-    }
-
-    /// Follows an operator that may have written to tensors which it was not given.
-    pub fn note_write_to_any(&mut self) {
-        let Some(active) = &mut self.streaming.active else { return };
-        active.writes.note_to_any();
-        active.copies.invalidate(None);
+        active.copies.invalidate(block);
     }
 
     /// Comes before `thread` takes a storage's address for the length of one call, which may write to it.
@@ -85,7 +78,7 @@ impl Weights<'_> {
         }
         weight.is_tensor = true;
         Writes::note_pointer(&mut weight.last_write, thread);
-        active.copies.invalidate(Some(block));
+        active.copies.invalidate(block);
     }
 }
 

@@ -29,8 +29,6 @@ pub struct Writes {
     count: u64,
     /// Writes up to this number have ended.
     ended: u64,
-    /// The number of the last write that may have gone to any weight.
-    to_any: u64,
     /// Marks all the work that the device had after that many writes.
     fence: Option<(Event, u64)>,
 }
@@ -48,10 +46,6 @@ impl Writes {
         *last = LastWrite { stream: is_only_stream.then_some(stream), pointer: last.pointer, ..self.unknown() };
     }
 
-    pub fn note_to_any(&mut self) {
-        self.to_any = self.unknown().number;
-    }
-
     pub fn note_pointer(last: &mut LastWrite, thread: u64) {
         let is_only_thread = [Pointer::Nobody, Pointer::Thread(thread)].contains(&last.pointer);
         last.pointer = if is_only_thread { Pointer::Thread(thread) } else { Pointer::Several };
@@ -59,9 +53,7 @@ impl Writes {
 
     /// Whether a copy that follows the work now queued on `stream` comes after the last write.
     pub fn is_settled(&self, last: LastWrite, stream: Stream) -> bool {
-        last.pointer == Pointer::Nobody
-            && self.to_any <= self.ended
-            && (last.number <= self.ended || last.stream == Some(stream))
+        last.pointer == Pointer::Nobody && (last.number <= self.ended || last.stream == Some(stream))
     }
 
     /// The same for a caller that is about to read the weight. If not, it starts to find out when that will be so.
