@@ -8,7 +8,7 @@ use elbowroom_core::{
     StockUsage, Stream,
 };
 
-pub const ABI_VERSION: u32 = 7;
+pub const ABI_VERSION: u32 = 8;
 /// The CPU's number among devices.
 pub const CPU_DEVICE: i32 = -1;
 pub const MOST_GPUS: usize = 128;
@@ -249,7 +249,7 @@ pub struct NodeKey {
 /// An operator that can be replayed. The fields are those of `OperationStart`.
 #[repr(C)]
 pub struct TapedOperator {
-    pub signature: u64,
+    pub key: u64,
     pub kind: u64,
     /// Storages, as is the target unless it is null.
     pub inputs: *const Pointer,
@@ -266,7 +266,7 @@ pub struct Operator {
     /// One for each tensor.
     pub operands: *const Operand,
     pub tensor_count: usize,
-    /// Null unless this thread is taping, and the operator can be replayed.
+    /// Null unless `key_to_tape` has given a key, and the operator can be replayed.
     pub taped: *const TapedOperator,
     /// About how large a product's output will be.
     pub output_bytes: u64,
@@ -285,6 +285,8 @@ pub struct Operator {
 
 #[repr(C)]
 pub struct Listener {
+    /// Comes before `enter` on the thread that is taping, if the operator may be replayable. 0 says not to record it.
+    pub key_to_tape: extern "C" fn(device: i32, signature: u64) -> u64,
     /// Returns whether the operator is being recorded. `end_taping` must then come before its `leave`.
     pub enter: unsafe extern "C" fn(op: &Operator) -> bool,
     /// Takes the recipe, which is null if the operator failed, and how far it has advanced its random generator.
@@ -293,6 +295,8 @@ pub struct Listener {
     pub leave: unsafe extern "C" fn(written: *const Address, count: usize),
     /// Whether it needs to hear of gathers inside another operator. It never hears of views and allocations there.
     pub wants_gathers: extern "C" fn() -> bool,
+    /// Whether it needs to hear of the other views. If not, an operator that a view calls counts as outermost.
+    pub wants_views: extern "C" fn() -> bool,
     pub enter_node: extern "C" fn(node: NodeKey, keeps_graph: bool),
     /// Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
     pub stage: extern "C" fn(operand: Operand, is_once: bool, is_being_written: bool) -> Address,

@@ -45,7 +45,7 @@ fn replays_here(has_cached_plan: bool, is_refused_meanwhile: bool) -> bool {
     let managed = runtime.open(GPU).unwrap();
     runtime.force_recomputation(true);
     assert!(runtime.start_taping());
-    let start = OperationStart { signature: 1, kind: 1, inputs: &[input], target: None, stream: MAIN, has_cached_plan };
+    let start = OperationStart { key: 1, kind: 1, inputs: &[input], target: None, stream: MAIN, has_cached_plan };
     // SAFETY: neither block is freed.
     let begun = unsafe { managed.lock().begin_operation(start) }.unwrap();
     let output = process.allocate(1);

@@ -12,7 +12,7 @@ using Pointer = void*;
 
 namespace elbowroom {
 
-constexpr static const uint32_t ABI_VERSION = 7;
+constexpr static const uint32_t ABI_VERSION = 8;
 
 // The CPU's number among devices.
 constexpr static const int32_t CPU_DEVICE = -1;
@@ -300,7 +300,7 @@ struct Operand {
 
 // An operator that can be replayed. The fields are those of `OperationStart`.
 struct TapedOperator {
-  uint64_t signature;
+  uint64_t key;
   uint64_t kind;
   // Storages, as is the target unless it is null.
   const Pointer *inputs;
@@ -316,7 +316,7 @@ struct Operator {
   // One for each tensor.
   const Operand *operands;
   size_t tensor_count;
-  // Null unless this thread is taping, and the operator can be replayed.
+  // Null unless `key_to_tape` has given a key, and the operator can be replayed.
   const TapedOperator *taped;
   // About how large a product's output will be.
   uint64_t output_bytes;
@@ -340,6 +340,8 @@ struct NodeKey {
 };
 
 struct Listener {
+  // Comes before `enter` on the thread that is taping, if the operator may be replayable. 0 says not to record it.
+  uint64_t (*key_to_tape)(int32_t device, uint64_t signature);
   // Returns whether the operator is being recorded. `end_taping` must then come before its `leave`.
   bool (*enter)(const Operator *op);
   // Takes the recipe, which is null if the operator failed, and how far it has advanced its random generator.
@@ -348,6 +350,8 @@ struct Listener {
   void (*leave)(const Address *written, size_t count);
   // Whether it needs to hear of gathers inside another operator. It never hears of views and allocations there.
   bool (*wants_gathers)();
+  // Whether it needs to hear of the other views. If not, an operator that a view calls counts as outermost.
+  bool (*wants_views)();
   void (*enter_node)(NodeKey node, bool keeps_graph);
   // Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
   Address (*stage)(Operand operand, bool is_once, bool is_being_written);

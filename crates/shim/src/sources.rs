@@ -19,6 +19,7 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "seam/nodes.h",
     "seam/operator_kinds.h",
     "seam/operators.h",
+    "seam/outline.h",
     "seam/products.h",
     "seam/recipes.h",
     "seam/recipe_writer.h",

@@ -95,6 +95,8 @@ impl Recipe for Kernel {
 
 pub struct Job {
     pub device: &'static Device,
+    /// How many operations it has been asked to tape.
+    pub taped: u64,
     /// In the order of saving, with their serial numbers.
     saved: Vec<(Id, Option<u64>)>,
     is_offloading: bool,
@@ -111,7 +113,7 @@ impl Job {
         let manager = SharedManager::new(Manager::new(Box::new(backend.clone()), limits).unwrap());
         let (tensors, fails_replays) = Default::default();
         let device = Box::leak(Box::new(Device { backend, manager, tensors, fails_replays }));
-        Self { device, saved: Vec::new(), is_offloading: false, values: 0, computing: 0.0 }
+        Self { device, taped: 0, saved: Vec::new(), is_offloading: false, values: 0, computing: 0.0 }
     }
 
     pub fn tensor(&self, id: Id) -> Tensor {
@@ -137,10 +139,12 @@ impl Job {
         let addresses = Vec::from_iter(before.iter().map(|input| input.address));
         self.device.manager.lock().activations().note_operator(addresses.iter().copied(), kind == PRODUCT_KIND);
         let target = bytes.is_none().then(|| addresses[0]);
+        let key = self.device.manager.lock().activations().key_to_tape(kind);
+        self.taped += u64::from(key.is_some());
         let start =
-            OperationStart { signature: kind, kind, inputs: &addresses, target, stream: MAIN, has_cached_plan: false };
+            |key| OperationStart { key, kind, inputs: &addresses, target, stream: MAIN, has_cached_plan: false };
         // SAFETY: the caller has the tensors.
-        let begun = unsafe { self.device.manager.lock().begin_operation(start) };
+        let begun = key.and_then(|key| unsafe { self.device.manager.lock().begin_operation(start(key)) });
         let id = bytes.map_or(inputs[0], |bytes| self.allocate(bytes));
         self.write(id, seconds);
         if let Some(begun) = begun {

@@ -9,6 +9,8 @@ pub struct PageMap {
     all: BTreeMap<Address, Page>,
     /// The spill pages again. Under pressure each free asks about them, and a block may cover hundreds of other pages.
     spill: BTreeMap<Address, Page>,
+    /// From the first spill page to the end of the last. Most blocks lie outside.
+    spill_bounds: Range<Address>,
 }
 
 impl PageMap {
@@ -16,12 +18,15 @@ impl PageMap {
         self.all.insert(at, page);
         if page.tier == Tier::Spill {
             self.spill.insert(at, page);
+            self.find_spill_bounds();
         }
     }
 
     pub fn remove(&mut self, at: Address) {
         self.all.remove(&at);
-        self.spill.remove(&at);
+        if self.spill.remove(&at).is_some() {
+            self.find_spill_bounds();
+        }
     }
 
     /// The page that starts at `at`.
@@ -40,6 +45,9 @@ impl PageMap {
 
     /// How much of `range` lies on spill pages.
     pub fn spilled_in(&self, range: Range<Address>) -> u64 {
+        if range.end <= self.spill_bounds.start || self.spill_bounds.end <= range.start {
+            return 0;
+        }
         let overlap = |(at, page): (Address, Page)| (at + page.bytes).min(range.end) - at.max(range.start);
         overlapping(&self.spill, range.clone()).map(overlap).sum()
     }
@@ -47,6 +55,11 @@ impl PageMap {
     pub fn validate(&self) {
         let spill = self.all.iter().filter(|(_, page)| page.tier == Tier::Spill);
         assert!(spill.eq(&self.spill), "the index of spill pages is out of date");
+    }
+
+    fn find_spill_bounds(&mut self) {
+        let ends = self.spill.first_key_value().zip(self.spill.last_key_value());
+        self.spill_bounds = ends.map_or(0..0, |((&first, _), (&last, page))| first..last + page.bytes);
     }
 }
 

@@ -8,7 +8,7 @@ use elbowroom_capi::{
     current_stream, devices, runtime, seam,
 };
 use elbowroom_core::{
-    Address, Exposure, Manager, Operand, OperatorCall, OperatorKind, SMALLEST_STEERED, SMALLEST_WEIGHT,
+    Address, Device, Exposure, Manager, Operand, OperatorCall, OperatorKind, SMALLEST_STEERED, SMALLEST_WEIGHT,
 };
 use elbowroom_runtime::{Need, unless_panic};
 
@@ -29,7 +29,13 @@ use crate::{
 /// Operators that hand their tensors to a communication library.
 const COLLECTIVES: [&[u8]; 4] = [b"c10d::", b"_c10d_functional", b"symm_mem::", b"record_param_comms"];
 
-pub static LISTENER: Listener = Listener { enter, end_taping, leave, wants_gathers, enter_node, stage, unstage };
+pub static LISTENER: Listener =
+    Listener { key_to_tape, enter, end_taping, leave, wants_gathers, wants_views, enter_node, stage, unstage };
+
+extern "C" fn key_to_tape(device: i32, signature: u64) -> u64 {
+    let managed = devices().get(Device::at(device)).filter(|_| runtime().operators().has(Need::Offloading));
+    managed.and_then(|managed| unless_panic(|| managed.lock().activations().key_to_tape(signature))?).unwrap_or(0)
+}
 
 /// # Safety
 /// The operator's name and tensors must be valid.
@@ -59,8 +65,9 @@ unsafe extern "C" fn enter(operator: &Operator) -> bool {
             tensors.iter().for_each(|&tensor| unsafe { touch((seam().storage_of)(tensor), register) });
         }
         if is_offloading && operator.has_graph && operator.is_above_kernels && operator.is_outermost {
+            let main = operands.iter().find_map(|operand| devices().owner_of(operand.storage));
             // SAFETY: as above.
-            unsafe { offloading::note_tensors(tensors) };
+            unsafe { offloading::note_tensors(tensors, main) };
         }
         let large = operands.iter().filter(|operand| is_offloading && operand.bytes >= SMALLEST_STEERED);
         if let Some(managed) = large.clone().find_map(|operand| devices().owner_of(operand.storage)) {
@@ -78,7 +85,7 @@ unsafe extern "C" fn enter(operator: &Operator) -> bool {
             offloading::join_pass(exports::are_watched());
             if operators.has(Need::Offloading) {
                 // SAFETY: as above.
-                unsafe { offloading::note_tensors(tensors) };
+                unsafe { offloading::note_tensors(tensors, None) };
             }
         }
     });
@@ -126,6 +133,11 @@ unsafe extern "C" fn leave(written: *const Address, count: usize) {
 
 extern "C" fn wants_gathers() -> bool {
     runtime().operators().has(Need::Offloading)
+}
+
+/// A view reads no data, and a storage that has one cannot move. Offloading hears of the operator that uses it.
+extern "C" fn wants_views() -> bool {
+    !runtime().operators().has(Need::Offloading) || runtime().operators().has(Need::Streaming)
 }
 
 extern "C" fn enter_node(node: NodeKey, keeps_graph: bool) {

@@ -295,5 +295,5 @@ fn note_outputs(outputs: &Bound<'_, PyAny>) {
         outputs.cast::<pyo3::types::PyTuple>().into_iter().flatten().filter_map(|output| wrapper.pointer(&output));
     let tensors: Vec<_> = wrapper.pointer(outputs).into_iter().chain(listed).collect();
     // SAFETY: the outputs keep their tensors alive.
-    unsafe { offloading::note_tensors(&tensors) };
+    unsafe { offloading::note_tensors(&tensors, None) };
 }

@@ -7,6 +7,7 @@ pub mod errors;
 pub mod exports;
 pub mod fallback;
 pub mod live_storages;
+mod node_search;
 pub mod nodes;
 pub mod offloading;
 pub mod operator_bounds;

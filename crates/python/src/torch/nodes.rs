@@ -1,9 +1,9 @@
-//! Finds autograd's nodes, and reads what they have saved.
+//! Reads what autograd's nodes have saved.
 
 use std::ffi::c_void;
 
 use elbowroom_capi::{
-    abi::{NodeKey, ObjectVisitor, Pointer},
+    abi::{ObjectVisitor, Pointer},
     seam,
 };
 use elbowroom_runtime::unless_panic;
@@ -50,37 +50,25 @@ impl Drop for Saver {
     }
 }
 
+/// A C++ class of nodes that is read with no Python object.
+pub enum Class {
+    SavesNothing,
+    Native,
+}
+
 /// Where the saved variables are, by the C++ class of a node.
 #[derive(Default)]
 pub struct Fields {
     descriptors: FxHashMap<Pointer, Vec<Py<PyAny>>>,
     /// For a class whose variables are all plain members. It spares making a Python object for each.
     offsets: FxHashMap<Pointer, Vec<u64>>,
+    new_classes: Vec<(Pointer, Class)>,
 }
 
 impl Fields {
-    /// The new nodes that lead to a tensor and may have saved something. `is_new` is asked once about each.
-    ///
-    /// # Safety
-    /// `tensor` must be a live `TensorImpl`.
-    pub unsafe fn find(&self, tensor: Pointer, mut is_new: impl FnMut(NodeKey) -> bool) -> Vec<(NodeKey, Saver)> {
-        type Visit<'a> = &'a mut dyn FnMut(NodeKey, Pointer, Pointer) -> bool;
-        unsafe extern "C" fn call(visit: *mut c_void, key: NodeKey, kind: Pointer, node: Pointer) -> bool {
-            // SAFETY: it is the closure below.
-            unless_panic(|| unsafe { (*visit.cast::<Visit>())(key, kind, node) }).unwrap_or(false)
-        }
-        let mut found = Vec::new();
-        let mut visit: Visit = &mut |key, kind, node| {
-            let is_new = is_new(key);
-            if is_new && self.descriptors.get(&kind).is_none_or(|fields| !fields.is_empty()) {
-                // SAFETY: the node is alive during the visit.
-                found.push((key, Saver::Node { watch: unsafe { (seam().watch_node)(node) }, kind }));
-            }
-            is_new
-        };
-        // SAFETY: passed on to the caller.
-        unsafe { (seam().visit_graph)(tensor, call, (&raw mut visit).cast()) };
-        found
+    /// The classes that have become known since the last call.
+    pub fn take_new_classes(&mut self) -> Vec<(Pointer, Class)> {
+        std::mem::take(&mut self.new_classes)
     }
 
     /// Calls `visit` with each `SavedVariable`, which holds still meanwhile. There are none if the node is running.
@@ -117,7 +105,9 @@ impl Fields {
         if let Some(members) = members {
             with_node(seam().with_native_node, watch, |node| {
                 let offset = |member: &Pointer| member.checked_sub(node as Pointer).filter(|&at| at < LARGEST_NODE);
-                self.offsets.extend(members.iter().map(offset).collect::<Option<_>>().map(|offsets| (kind, offsets)));
+                let Some(offsets) = members.iter().map(offset).collect::<Option<Vec<_>>>() else { return };
+                self.new_classes.push((kind, if offsets.is_empty() { Class::SavesNothing } else { Class::Native }));
+                self.offsets.insert(kind, offsets);
             });
         }
         is_checkpoint

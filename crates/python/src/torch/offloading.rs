@@ -14,11 +14,12 @@ use elbowroom_capi::{
     current_stream, devices, inspector, runtime, seam,
 };
 use elbowroom_core::Device;
-use elbowroom_runtime::Need;
+use elbowroom_runtime::{ManagedDevice, Need};
 use pyo3::{prelude::*, types::PyWeakrefReference};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::{
+    node_search::{Found, NodeSearch, with_search},
     nodes::{Fields, Saver},
     recomputation,
     seals::{self, Proof},
@@ -72,9 +73,6 @@ impl Block {
 struct Tracker {
     fields: Fields,
     nodes: FxHashMap<NodeKey, Node>,
-    /// The nodes found since the last sweep, and for each thread the newest from before it.
-    seen: FxHashSet<NodeKey>,
-    floors: FxHashMap<u64, u64>,
     /// The savers of checkpoints' inputs, by their thread and the first sequence number within the checkpoint.
     checkpoints: BTreeMap<(u64, u64), Vec<NodeKey>>,
     blocks: FxHashMap<BlockKey, Block>,
@@ -100,27 +98,24 @@ fn attached(work: impl FnOnce(&mut Tracker, Python<'_>)) {
     }
 }
 
-/// Notes what has been saved on the way to these tensors.
+/// Notes what has been saved on the way to an operator's tensors. While `main` has room, that is done for several
+/// operators at once, which takes much less time.
 ///
 /// # Safety
 /// Each must be a live `TensorImpl`.
-pub unsafe fn note_tensors(tensors: &[Pointer]) {
-    attached(|tracker, py| {
-        let mut found = Vec::new();
-        for &tensor in tensors {
-            let Tracker { fields, seen, floors, .. } = &mut *tracker;
-            let is_new =
-                |key: NodeKey| floors.get(&key.thread).is_none_or(|&floor| key.sequence > floor) && seen.insert(key);
-            // SAFETY: passed on to the caller.
-            found.extend(unsafe { fields.find(tensor, is_new) });
-        }
-        found.sort_unstable_by_key(|(key, _)| key.sequence);
-        tracker.advance(py);
-        found.into_iter().for_each(|(key, saver)| tracker.add(py, key, saver));
-        if tracker.seen.len() > FEWEST_BEFORE_A_SWEEP.max(tracker.nodes.len()) {
-            tracker.sweep(py);
-        }
-    });
+pub unsafe fn note_tensors(tensors: &[Pointer], main: Option<&ManagedDevice>) {
+    let live = main.and_then(|main| Some((main.device, main.lock().activations().postpone_saves()?)));
+    // SAFETY: passed on to the caller.
+    let found = with_search(|search| (unsafe { search.find(tensors, live) }, search.seen_count()));
+    let Some((can_wait, seen)) = found else { return };
+    if !can_wait || live.is_none() {
+        attached(|tracker, py| {
+            tracker.advance(py);
+            if seen > FEWEST_BEFORE_A_SWEEP.max(tracker.nodes.len()) {
+                tracker.sweep(py);
+            }
+        });
+    }
 }
 
 /// For what `torch.utils.checkpoint` saves with no node.
@@ -129,11 +124,8 @@ pub fn note_saved_tensor(saved: &Bound<'_, PyAny>) {
     if let Some(reference) = is_offloading().then(|| PyWeakrefReference::new(saved).ok()).flatten() {
         with_tracker(saved.py(), |tracker, py| {
             tracker.advance(py);
-            tracker.add(
-                py,
-                NodeKey { thread: NO_THREAD, sequence: tracker.tick },
-                Saver::Standalone(reference.unbind()),
-            );
+            let (key, saver) = (NodeKey { thread: NO_THREAD, sequence: tracker.tick }, reference.unbind());
+            tracker.add(py, Found { key, saver: Saver::Standalone(saver), operator: 0, live: None });
         });
     }
 }
@@ -155,6 +147,7 @@ pub fn before_node(key: NodeKey, keeps_graph: bool) {
 /// Seals what the program has let go of at the end of the forward pass, such as autocast's copies of the weights.
 pub fn before_backward(py: Python<'_>) {
     if is_offloading() {
+        with_tracker(py, Tracker::advance);
         recomputation::end_forward(py);
         with_tracker(py, |tracker, py| {
             std::mem::take(&mut tracker.looks).into_iter().for_each(|(_, key)| tracker.look_at(py, key));
@@ -206,6 +199,7 @@ pub fn end_pass(py: Python<'_>, offloads: bool) {
     with_tracker(py, |tracker, py| {
         if !offloads {
             tracker.nodes.clear();
+            with_search(NodeSearch::take);
         }
         tracker.sweep(py);
         // Only now is no block sealed, so that nothing needs to hear of its uses.
@@ -214,7 +208,7 @@ pub fn end_pass(py: Python<'_>, offloads: bool) {
 }
 
 impl Tracker {
-    fn add(&mut self, py: Python<'_>, key: NodeKey, saver: Saver) {
+    fn add(&mut self, py: Python<'_>, Found { key, saver, live, .. }: Found) {
         let mut addresses = Vec::new();
         // SAFETY: the variable holds still during the visit.
         let note = |variable| addresses.push(unsafe { (seam().saved_address)(variable) });
@@ -226,7 +220,8 @@ impl Tracker {
                 return;
             }
             let stream = current_stream(managed.device);
-            let serial = managed.lock().activations().note_saved(address, stream);
+            let live = live.filter(|&(device, _)| device == managed.device).map(|(_, live)| live);
+            let serial = managed.lock().activations().note_saved_earlier(address, stream, live);
             saved.push((managed.device, serial));
             if let Some(block) = serial.map(|serial| (managed.device, serial)) {
                 self.blocks.entry(block).or_default().savers.push(key);
@@ -235,7 +230,7 @@ impl Tracker {
         }
         if !saved.is_empty() {
             self.nodes.insert(key, Node { saver, saved });
-            if let Some(position) = inspector::autograd_position().filter(|_| is_checkpoint) {
+            if let Some(position) = is_checkpoint.then(inspector::autograd_position).flatten() {
                 self.checkpoints.entry((position.thread, position.next_sequence)).or_default().push(key);
             }
         }
@@ -282,9 +277,25 @@ impl Tracker {
         }
     }
 
-    /// Seals the blocks that the program has let go of since they were last looked at.
+    /// Adds the nodes that have been found, and seals the blocks that the program has let go of.
     fn advance(&mut self, py: Python<'_>) {
-        self.tick += 1;
+        let (found, operators) = with_search(NodeSearch::take).unwrap_or_default();
+        let (start, mut found) = (self.tick, found.into_iter().peekable());
+        while let Some(waited) = found.next_if(|found| found.operator < operators) {
+            self.tick = start + waited.operator;
+            self.add(py, waited);
+        }
+        self.tick = start + operators.max(1);
+        self.look_at_due(py);
+        // The last operator still has its tensors, so those cannot be sealed yet.
+        found.for_each(|found| self.add(py, found));
+        let classes = self.fields.take_new_classes();
+        if !classes.is_empty() {
+            with_search(|search| search.note_classes(classes));
+        }
+    }
+
+    fn look_at_due(&mut self, py: Python<'_>) {
         for managed in devices().all() {
             let changed = managed.lock().activations().take_changed_saved();
             changed.into_iter().for_each(|serial| self.look_again((managed.device, serial), 0));
@@ -335,10 +346,7 @@ impl Tracker {
 
     /// Forgets the nodes that are gone, and the blocks that no other has saved.
     fn sweep(&mut self, py: Python<'_>) {
-        for key in std::mem::take(&mut self.seen) {
-            let floor = self.floors.entry(key.thread).or_default();
-            *floor = key.sequence.max(*floor);
-        }
+        with_search(NodeSearch::sweep);
         self.nodes.retain(|_, node| node.saver.is_alive(py));
         self.checkpoints.retain(|_, savers| savers.iter().any(|saver| self.nodes.contains_key(saver)));
         self.blocks.retain(|&(device, serial), block| {

@@ -51,7 +51,7 @@ impl Drop for SeamRecipe {
 /// # Safety
 /// The operator's storages must be alive, and have been touched.
 pub unsafe fn begin(taped: &TapedOperator) -> bool {
-    let &TapedOperator { signature, kind, has_cached_plan, .. } = taped;
+    let &TapedOperator { key, kind, has_cached_plan, .. } = taped;
     let Some(managed) = devices().get(Device::at(taped.device)) else { return false };
     // SAFETY: passed on to the caller. The list may be empty, but is never null.
     let (inputs, target) = unsafe {
@@ -60,7 +60,7 @@ pub unsafe fn begin(taped: &TapedOperator) -> bool {
         (Vec::from_iter(storages.iter().map(address)), (taped.target != 0).then(|| address(&taped.target)))
     };
     let stream = current_stream(managed.device);
-    let start = OperationStart { signature, kind, inputs: &inputs, target, stream, has_cached_plan };
+    let start = OperationStart { key, kind, inputs: &inputs, target, stream, has_cached_plan };
     // SAFETY: the operator's call keeps its tensors alive.
     let begun = unsafe { managed.lock().begin_operation(start) };
     begun.map(|begun| RUNNING.set(Some((managed, begun)))).is_some()

@@ -3,6 +3,7 @@
 
 #include <ATen/core/function_schema.h>
 #include <ATen/record_function.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <string_view>
 
@@ -46,6 +47,7 @@ struct Effects {
   bool is_range = false;
   // It is a view or an allocation. If it reads or writes any data, it does so through another operator.
   bool is_only_metadata = false;
+  bool is_view = false;
 
   bool may_write() const { return written != 0 || kind == OperatorKind::Unknown; }
 };
@@ -64,6 +66,7 @@ inline Effects effects_in(const c10::FunctionSchema& schema) {
   const bool is_factory = std::none_of(schema.arguments().begin(), schema.arguments().end(), is_tensor);
   // `tolist` reads the data itself, after `resolve_conj`.
   effects.is_only_metadata = (is_view || is_factory) && name != "aten::resolve_conj";
+  effects.is_view = is_view && effects.is_only_metadata;
   if (is_view || is_factory || is_among(name, kGathers)) effects.kind = OperatorKind::ReadsLittle;
   if (is_among(name, kProducts) || is_among(name, kCallersOfProducts)) effects.kind = OperatorKind::Product;
   return effects;
@@ -72,25 +75,19 @@ inline Effects effects_in(const c10::FunctionSchema& schema) {
 // Remembers aten's operators by the address of the name inside the schema, which lasts as long as the process.
 class EffectsCache {
  public:
-  Effects of(const at::RecordFunction& call) {
-    const char* const text = call.name();
-    Known& entry = known[reinterpret_cast<uintptr_t>(text) % std::size(known)];
-    if (entry.name == text) return entry.effects;
+  Effects of(const at::RecordFunction& call, const char* text) {
+    const auto found = known.find(text);
+    if (found != known.end()) return found->second;
     if (const std::string_view name = text; name.substr(0, 6) != "aten::") {
       const bool is_range = name.find("::") == name.npos || name.rfind("autograd::engine::", 0) == 0;
       return {is_range ? OperatorKind::ReadsLittle : OperatorKind::Unknown, 0, is_range};
     }
     const auto schema = call.operator_schema();
-    if (!schema) return {OperatorKind::Unknown, 0};
-    entry = {text, effects_in(*schema)};
-    return entry.effects;
+    return schema ? known[text] = effects_in(*schema) : Effects{OperatorKind::Unknown, 0};
   }
 
  private:
-  struct Known {
-    const char* name;
-    Effects effects;
-  } known[509] = {};
+  ska::flat_hash_map<const char*, Effects> known;
 };
 
 inline Address address_of_storage(const c10::TensorImpl& tensor) {

@@ -25,7 +25,7 @@ struct Nesting {
   int operators = 0, functions = 0, products = 0;
   // The operators among those that are known only to call others. They are counted while taping.
   int wrappers = 0;
-  bool is_in_taped_operator = false;
+  bool is_in_self_contained = false;
   // What they may write to, outermost first. Null stands for any storage.
   std::vector<Address> written;
   EffectsCache effects;
@@ -75,7 +75,7 @@ struct Entered : at::ObserverContext {
     }
   }
   void leave(const at::RecordFunction& call) const {
-    thread.is_in_taped_operator = false;
+    thread.is_in_self_contained = false;
     if (writer) writer->finish(results_of(call), *listener);
     count(-1);
     // What follows may run operators, which use the list.
@@ -101,12 +101,13 @@ inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunct
   // Such a range may end on another thread.
   if (call.isAsync()) return nullptr;
   Nesting& thread = nesting;
-  // An operator that can be replayed uses only its own arguments, and the memory that it allocates.
-  if (thread.is_in_taped_operator) return nullptr;
-  const Effects effects = thread.effects.of(call);
-  // Most calls are views and allocations inside another operator.
+  if (thread.is_in_self_contained) return nullptr;
+  const char* const name = call.name();
+  const Effects effects = thread.effects.of(call, name);
+  // Most calls are views, or allocations inside another operator.
   const bool is_trivial = effects.kind == OperatorKind::ReadsLittle && !effects.may_write() && !effects.is_range;
   if (is_trivial && thread.operators > 0 && (effects.is_only_metadata || !listener->wants_gathers())) return nullptr;
+  if (effects.is_view && !listener->wants_views()) return nullptr;
   Arguments arguments;
   size_t index = 0;
   const c10::ArrayRef<const c10::IValue> inputs = arguments_of(call);
@@ -114,13 +115,15 @@ inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunct
   const bool is_taping = &thread == taping_thread.load(std::memory_order_relaxed) && thread.operators == thread.wrappers &&
                             !effects.is_range && effects.kind != OperatorKind::Unknown && is_plain_forward_pass() && !is_in_backward();
   const Replayable* traits = is_taping ? &replayable(call, effects) : nullptr;
-  auto writer = traits && traits->op ? std::make_unique<RecipeWriter>(call, *traits) : nullptr;
-  const Operator op{call.name(),
+  const Outline outline = traits && traits->op ? Outline(*traits, name, inputs, arguments.tensors) : Outline();
+  const uint64_t key = outline.is_self_contained ? listener->key_to_tape(outline.device_index(), outline.signature) : 0;
+  auto writer = key != 0 ? std::make_unique<RecipeWriter>(inputs, *traits, outline, key) : nullptr;
+  const Operator op{name,
                     arguments.tensors.data(),
                     arguments.operands.data(),
                     arguments.tensors.size(),
                     writer ? writer->describe() : nullptr,
-                    effects.kind == OperatorKind::Product ? output_bytes(call.name(), inputs) : 0,
+                    effects.kind == OperatorKind::Product ? output_bytes(name, inputs) : 0,
                     effects.kind,
                     arguments.has_node && c10::GradMode::is_enabled(),
                     thread.operators == 0,
@@ -129,9 +132,10 @@ inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunct
                     thread.products > 0 || effects.kind == OperatorKind::Product};
   const bool is_taped = listener->enter(&op);
   arguments.refresh_written();
-  const bool is_wrapper = (traits && traits->is_wrapper) || (writer && writer->is_recast);
+  const bool is_wrapper = (traits && traits->is_wrapper) || outline.is_recast;
   auto entered = std::make_unique<Entered>(thread, call, effects, arguments.operands, is_wrapper);
-  if (is_taped) writer->start(), entered->writer = std::move(writer), thread.is_in_taped_operator = true;
+  if (is_taped) writer->start(), entered->writer = std::move(writer);
+  thread.is_in_self_contained = outline.is_self_contained;
   return entered;
 }
 

@@ -1,12 +1,9 @@
 // Makes the recipe of an operator while it runs.
 #pragma once
 
-#include <ATen/SavedTensorHooks.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/util/hash.h>
-#include <torch/csrc/autograd/forward_grad.h>
 
-#include "recipes.h"
+#include "outline.h"
 
 namespace elbowroom {
 
@@ -17,52 +14,25 @@ inline void note_settings() noexcept {
   if (at::globalContext().benchmarkCuDNN()) has_benchmarked = true;
 }
 
-inline bool is_plain(const c10::TensorImpl& tensor) {
-  const c10::DispatchKeySet own = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView - c10::autocast_dispatch_keyset;
-  return typeid(tensor) == typeid(c10::TensorImpl) && (tensor.is_cpu() || tensor.is_cuda()) && own == dense_keys(tensor.device()) &&
-         !tensor.has_symbolic_sizes_strides() && address_of_storage(tensor) != nullptr;
-}
-
 inline bool fills_its_storage(const c10::TensorImpl& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.numel() * tensor.itemsize() == tensor.unsafe_storage().nbytes();
 }
 
-// Nothing but autocast is switched on for this thread, no Python can run inside the operator, and it
-// updates no tangent for forward-mode differentiation.
-inline bool is_plain_forward_pass() {
-  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  return c10::GradMode::is_enabled() && keys.included_ == c10::default_included_set &&
-         !keys.excluded_.has(c10::DispatchKey::AutogradFunctionality) && at::SavedTensorDefaultHooks::get_tls_state().stack.empty() &&
-         !at::NoTF32Guard::should_disable_tf32() && !torch::autograd::ForwardADLevel::try_get_by_idx(0);
-}
-
 class RecipeWriter {
  public:
-  // The traits must have an operator.
-  RecipeWriter(const at::RecordFunction& call, const Replayable& traits) : traits(traits) {
-    signature = kind = reinterpret_cast<uintptr_t>(call.name());
-    const c10::ArrayRef<const c10::IValue> values = arguments_of(call);
-    const std::optional<c10::Device> device = main_device(values);
-    if (!device) return;
-    const c10::DispatchKey autocast = device->is_cpu() ? c10::DispatchKey::AutocastCPU : c10::DispatchKey::AutocastCUDA;
-    const bool is_casting = !c10::impl::tls_is_dispatch_key_excluded(autocast);
-    // Autocast calls the operator again, with its own arguments.
-    if ((is_recast = is_casting && traits.op->hasKernelForDispatchKey(autocast))) return;
-    if (device->is_cpu() ? traits.is_foreign_on_cpu : traits.is_foreign_on_gpu) return;
-    if (traits.is_convolution && device->is_cuda() && (note_settings(), has_benchmarked)) return;
-    recipe = std::make_unique<Recipe>(*traits.op, c10::impl::VirtualGuardImpl(device->type()).getStream(*device));
-    kind = c10::hash_combine(kind, is_casting);
+  // The operator must be self-contained.
+  RecipeWriter(c10::ArrayRef<const c10::IValue> values, const Replayable& traits, const Outline& outline, uint64_t key)
+      : traits(traits), kind(c10::hash_combine(outline.signature, outline.is_casting)) {
+    const c10::Device device = outline.device;
+    const bool has_cached_plan = traits.is_convolution && device.is_cuda();
+    if (has_cached_plan && (note_settings(), has_benchmarked)) return;
+    recipe = std::make_unique<Recipe>(*traits.op, c10::impl::VirtualGuardImpl(device.type()).getStream(device));
     if (!add_arguments(values) || !add_generator(values)) recipe = nullptr;
+    taped = {key, kind, inputs.data(), inputs.size(), target, outline.device_index(), has_cached_plan};
   }
 
   // Null if it cannot be replayed.
-  const TapedOperator* describe() {
-    if (!recipe) return nullptr;
-    const c10::Device device = recipe->stream.device();
-    taped = {signature, c10::hash_combine(signature, kind), inputs.data(), inputs.size(), target,
-                 device.is_cpu() ? CPU_DEVICE : device.index(), traits.is_convolution && device.is_cuda()};
-    return &taped;
-  }
+  const TapedOperator* describe() const { return recipe ? &taped : nullptr; }
 
   // Once the listener has restored the inputs, and before the operator runs.
   void start() {
@@ -99,60 +69,33 @@ class RecipeWriter {
     listener.end_taping(outputs.empty() ? nullptr : recipe.release(), draws, outputs.data(), outputs.size());
   }
 
-  // It is a wrapper for the operator that autocast calls.
-  bool is_recast = false;
-
  private:
-  template <typename Visit>
-  static void for_each_tensor(const c10::IValue& value, Visit visit) {
-    if (value.isTensor() && value.toTensor().defined()) return visit(*value.unsafeToTensorImpl(), -1);
-    if (!value.isList()) return;
-    const c10::ArrayRef<c10::IValue> items = value.toListRef();
-    for (size_t at = 0; at < items.size(); ++at) {
-      if (items[at].isTensor() && items[at].toTensor().defined()) visit(*items[at].unsafeToTensorImpl(), at);
-    }
-  }
-
-  static std::optional<c10::Device> main_device(c10::ArrayRef<const c10::IValue> values) {
-    std::optional<c10::Device> device;
-    for (const c10::IValue& value : values) {
-      for_each_tensor(value, [&](const c10::TensorImpl& tensor, int) {
-        if (tensor.is_cuda() || (tensor.is_cpu() && !device)) device = tensor.device();
-      });
-    }
-    return device;
-  }
-
   bool add_arguments(c10::ArrayRef<const c10::IValue> values) {
     const bool is_training = traits.training >= 0 && values[traits.training].toBool();
-    bool is_replayable = true;
     recipe->arguments.reserve(values.size());
     for (int at = 0; at < int(values.size()); ++at) {
-      c10::IValue& kept = recipe->arguments.emplace_back(values[at].isList() ? values[at].toList().copy() : values[at]);
+      const c10::IValue& value = values[at];
+      const bool is_tensor = value.isTensor() && value.toTensor().defined();
+      c10::IValue& kept = recipe->arguments.emplace_back(is_tensor ? c10::IValue() : value.isList() ? value.toList().copy() : value);
       add_to_kind(kept);
-      for_each_tensor(values[at], [&](c10::TensorImpl& tensor, int item) {
+      for_each_tensor(value, [&](c10::TensorImpl& tensor, int item) {
         const bool is_target = at == 0 && traits.is_in_place;
-        const bool is_number = tensor.is_cpu() && tensor.dim() == 0 && !is_target;
-        is_replayable = is_replayable && is_plain(tensor) && (is_number || tensor.device() == recipe->stream.device()) &&
-                        !(is_target && item >= 0);
-        if (!is_replayable) return;
         const bool is_statistic = is_training && at < traits.training && at >= traits.training - 2;
         const bool is_fresh = is_statistic || (is_target && traits.is_fill && fills_its_storage(tensor));
-        add_tensor(tensor, is_number ? Layout::Number : is_fresh ? Layout::Fresh : Layout::Input, at, item);
+        add_tensor(tensor, is_number(tensor, is_target) ? Layout::Number : is_fresh ? Layout::Fresh : Layout::Input, at, item);
         if (is_target) target = tensor.unsafe_storage().unsafeGetStorageImpl();
-        item < 0 ? void(kept = c10::IValue()) : kept.toList().set(item, at::Tensor());
+        if (item >= 0) kept.toList().set(item, at::Tensor());
       });
     }
     // A fill that reads its own target would be taken for an operator in place.
     const bool reads_what_it_fills = target && recipe->tensors[0].source == Layout::Fresh && std::count(inputs.begin(), inputs.end(), target);
-    return is_replayable && !reads_what_it_fills;
+    return !reads_what_it_fills;
   }
 
   void add_tensor(const c10::TensorImpl& tensor, Layout::Source source, int argument, int item) {
     recipe->tensors.emplace_back(tensor, source, argument, item);
     if (source == Layout::Input) inputs.push_back(tensor.unsafe_storage().unsafeGetStorageImpl());
     if (source == Layout::Number) numbers.push_back(&tensor);
-    signature = c10::get_hash(signature, int(tensor.dtype().toScalarType()), tensor.dim());
     add_to_kind(tensor.numel()), add_to_kind(tensor.is_contiguous()), add_to_kind(int(source));
     if (!depends_on_the_shape()) return;
     for (const int64_t size : tensor.sizes()) add_to_kind(size);
@@ -200,7 +143,7 @@ class RecipeWriter {
   const Replayable& traits;
   std::unique_ptr<Recipe> recipe;
   TapedOperator taped;
-  size_t signature, kind;
+  size_t kind;
   c10::SmallVector<void*, 4> inputs;
   c10::SmallVector<const c10::TensorImpl*, 2> numbers;
   void* target = nullptr;

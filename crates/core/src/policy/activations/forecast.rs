@@ -8,6 +8,9 @@ const LIFETIME: u32 = 64;
 /// it stitch its temporaries, and cancel copies for what is stranded.
 const ELBOW: u64 = 10;
 
+/// A forecast is settled once the reference had done this fraction of its growth.
+const SETTLING: u64 = 24;
+
 /// Whether two passes seem to have had the same shapes.
 pub fn is_the_same_peak(one: u64, other: u64) -> bool {
     one.abs_diff(other) <= other / 200
@@ -45,6 +48,7 @@ pub struct Forecast {
     last_peak: u64,
     /// The size of the current pass, as a multiple of the reference.
     scale: f64,
+    is_settled: bool,
 }
 
 impl Forecast {
@@ -59,6 +63,11 @@ impl Forecast {
         self.last_peak
     }
 
+    /// Whether the last save's forecast rests on enough of the pass to be within a few percent.
+    pub fn is_settled(&self) -> bool {
+        self.is_settled
+    }
+
     /// For a pass that is under way already. It began with `base` bytes live, and `peak` is expected, or 0.
     pub fn join_pass(&mut self, base: u64, peak: u64) {
         (self.current, self.reference) = (Profile { partial_from: Some(base), ..Profile::default() }, None);
@@ -67,6 +76,7 @@ impl Forecast {
 
     /// Notes a save, and returns the peak expected of this pass. `peak` is that since the last call.
     pub fn save(&mut self, live: u64, peak: u64) -> u64 {
+        self.is_settled = false;
         if !self.is_at_start() {
             self.note_peak(peak);
         }
@@ -85,7 +95,7 @@ impl Forecast {
         if grown_then <= reference.growth() / 128 {
             return live;
         }
-        self.scale = grown as f64 / grown_then as f64;
+        (self.scale, self.is_settled) = (grown as f64 / grown_then as f64, grown_then > reference.growth() / SETTLING);
         live + self.scaled(reference.peak.saturating_sub(then))
     }
 
@@ -115,7 +125,7 @@ impl Forecast {
     /// `peak` is that since the last call, and `whole_peak` that since the last pass.
     pub fn end_pass(&mut self, peak: u64, whole_peak: u64) {
         self.note_peak(peak);
-        (self.last_peak, self.scale) = (whole_peak, 1.0);
+        (self.last_peak, self.scale, self.is_settled) = (whole_peak, 1.0, false);
         let mut ended = std::mem::take(&mut self.current);
         if ended.at_saves.is_empty() || ended.partial_from.is_some() {
             return;

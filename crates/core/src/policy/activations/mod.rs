@@ -6,6 +6,7 @@ mod lookout;
 mod offload;
 mod restoring;
 mod saved;
+mod saving;
 mod seal;
 mod slow_products;
 mod steering;

@@ -22,8 +22,6 @@ use crate::{
 /// Smaller tensors cost more in driver calls than they free.
 pub(super) const SMALLEST: u64 = 128 << 10;
 const MOST_MARGIN_STEPS: u64 = 8;
-/// With no plan, room is made ahead for this part of the device. In a pass of unknown size it is at most twice the excess.
-const LOOK_AHEAD: u64 = 8;
 /// How many of the least urgent tensors are considered when one is chosen by size.
 const CANDIDATES: usize = 64;
 
@@ -42,36 +40,6 @@ pub struct Activations<'a> {
 pub struct Dropped(pub(super) ValueId);
 
 impl Activations<'_> {
-    /// Notes that autograd keeps the block at `address` for work on `stream`. Returns its serial number if it may be
-    /// moved once it is sealed. It is remembered until it is freed, or until `forget_saved`.
-    pub fn note_saved(&mut self, address: Address, stream: Stream) -> Option<u64> {
-        if self.allocator.is_capturing() || !self.allocator.may_spill(0) {
-            return None;
-        }
-        let serial = self.track(address, stream);
-        if self.saved.forecast.is_at_start() {
-            self.saved.measure_room(self.allocator, self.streaming.ring_bytes());
-        }
-        let (peak, live) = (self.history.take_recent_peak(self.allocator), self.allocator.own_live());
-        self.saved.expected = self.saved.forecast.save(live, peak);
-        if self.saved.is_open_ended && !self.recompute.pass.is_in_backward {
-            self.saved.expected += (2 * self.saved.excess(live)).min(self.saved.room / LOOK_AHEAD);
-        }
-        if !self.recompute.pass.is_in_backward && self.recompute.is_unplanned() {
-            // What is still to be dropped is not known, so copies start only shortly before they are needed.
-            let later = self.saved.expected.saturating_sub(live + self.saved.room / LOOK_AHEAD);
-            self.saved.relief = self.recompute.pass.most_relief + later;
-        } else if !self.recompute.pass.is_in_backward {
-            // On the CPU a copy is made at once, and streamed weights keep the bus busy.
-            let overlaps = self.allocator.geometry().aliases && !self.streaming.is_active();
-            let bus = if overlaps { self.allocator.counters().bus_bytes_per_second } else { 0 };
-            self.saved.relief = self.recompute.aim(self.saved.excess(self.saved.expected), bus);
-            self.drop_due();
-        }
-        self.send_ahead();
-        serial
-    }
-
     /// Where a saved block is now, unless it can never move.
     pub fn saved_address(&self, serial: u64) -> Option<Address> {
         self.saved.get(serial).filter(|entry| entry.place != Place::Pinned).map(|entry| entry.address)
@@ -276,7 +244,7 @@ impl Activations<'_> {
         }
     }
 
-    fn track(&mut self, address: Address, stream: Stream) -> Option<u64> {
+    pub(super) fn track(&mut self, address: Address, stream: Stream) -> Option<u64> {
         let block =
             self.allocator.live_block(address).filter(|it| it.requested >= SMALLEST || self.recompute.is_forced)?;
         if self.dropped(block.serial).is_some() {
@@ -357,7 +325,7 @@ impl Activations<'_> {
         }
     }
 
-    fn send_ahead(&mut self) {
+    pub(super) fn send_ahead(&mut self) {
         let excess = self.saved.excess(self.saved.expected).saturating_sub(self.saved.relief);
         // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
         let may_wait = self.saved.expected.saturating_sub(self.allocator.own_live()) > excess;

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     forecast::{Forecast, is_the_same_peak},
+    saving::Batch,
     seal::Seal,
     slow_products::SlowProducts,
     steering::Steering,
@@ -49,6 +50,7 @@ pub struct Saved {
     pub(super) clock: i64,
     /// The blocks that have lost their seal or been freed, until the framework asks.
     pub(super) changed: Vec<u64>,
+    pub(super) batch: Option<Batch>,
     pub(super) forecast: Forecast,
     pub(super) steering: Steering,
     pub slow_products: SlowProducts,

@@ -6,7 +6,7 @@ use super::{offload::Activations, saved::Place};
 use crate::{
     Address, Exposure, LiveBlock, Request, Stream,
     allocator::HIDDEN,
-    policy::recompute::{Operation, OperationStart, Recipe, ValueId},
+    policy::recompute::{Operation, OperationStart, Recipe, Slot, ValueId},
 };
 
 /// An operation on fewer bytes than this is not worth taping. Its outputs are held instead, if a replay needs them.
@@ -54,11 +54,17 @@ impl Activations<'_> {
         self.recompute.is_taping || !self.recompute.tape.is_empty()
     }
 
+    /// Comes before each operator that may be replayable. Returns its key, unless no replay is going to need it.
+    /// `signature` must be the same for its place in the program whatever the shapes.
+    pub fn key_to_tape(&mut self, signature: u64) -> Option<u64> {
+        self.recompute.key_to_tape(signature)
+    }
+
     /// Comes after `touch` for each input, and before `before_write` for the target.
     pub(crate) fn begin(&mut self, start: OperationStart) -> Option<Begun> {
-        let OperationStart { signature, kind, target, stream, has_cached_plan, .. } = start;
-        let key = self.recompute.is_taping.then(|| self.recompute.next_key(signature))?;
-        let has_room = self.recompute.tape.count() < MOST_VALUES && !self.allocator.has_captured();
+        let OperationStart { key, kind, target, stream, has_cached_plan, .. } = start;
+        let has_room =
+            self.recompute.is_taping && self.recompute.tape.count() < MOST_VALUES && !self.allocator.has_captured();
         let has_lost_plan = has_cached_plan && self.allocator.counters().may_have_refused;
         let blocks: Vec<_> = start.inputs.iter().map(|&address| self.private_block(address)).collect::<Option<_>>()?;
         let bytes = blocks.iter().copied().chain(target.and_then(|at| self.private_block(at))).map(|it| it.requested);
@@ -69,8 +75,11 @@ impl Activations<'_> {
         {
             return None;
         }
-        let value_of = |(slot, block): (isize, LiveBlock)| {
-            self.recompute.tape.current(block.serial).unwrap_or_else(|| self.recompute.add_value(block, key, !slot))
+        let value_of = |(slot, block): (usize, LiveBlock)| {
+            self.recompute
+                .tape
+                .current(block.serial)
+                .unwrap_or_else(|| self.recompute.add_value(block, Slot::Input(slot).key_in(key)))
         };
         let (inputs, addresses) = ((0..).zip(blocks).map(value_of).collect(), start.inputs.to_vec());
         let (serial, overflow_bytes, original) =
@@ -136,8 +145,9 @@ impl Activations<'_> {
     pub(crate) fn finish(&mut self, begun: Begun, recipe: Box<dyn Recipe>, outputs: &[Address], draws: u64) {
         let Some(blocks) = self.outputs_of(&begun, outputs) else { return self.abandon_operation(begun) };
         let seconds = self.recompute.kinds.seconds(begun.kind, self.bytes_of(&begun, &blocks), draws);
-        let outputs = Vec::from_iter((0..).zip(blocks).map(|(at, it)| self.recompute.add_value(it, begun.key, at)));
-        let Begun { stream, is_product, has_cached_plan, .. } = begun;
+        let value_of = |(slot, block)| self.recompute.add_value(block, Slot::Output(slot).key_in(begun.key));
+        let outputs = Vec::from_iter((0..).zip(blocks).map(value_of));
+        let Begun { key, stream, is_product, has_cached_plan, .. } = begun;
         let has_lost_plan = has_cached_plan && self.allocator.counters().may_have_refused;
         if let Some(mut seconds) = seconds.filter(|_| !has_lost_plan) {
             if self.streaming.is_active() {
@@ -147,6 +157,7 @@ impl Activations<'_> {
             let (order, inputs, is_in_place) = (outputs[0], begun.inputs.clone(), begun.is_in_place());
             let operation = Arc::new(Operation {
                 order,
+                key,
                 recipe,
                 inputs,
                 outputs,

@@ -18,7 +18,7 @@ mod tape;
 mod unplanned;
 
 pub(crate) use kinds::Verdict;
-pub(crate) use operation::{Operation, ValueId};
+pub(crate) use operation::{Operation, Slot, ValueId};
 pub use operation::{OperationStart, Recipe};
 pub(crate) use state::Recompute;
 pub(crate) use tape::{Fate, State};

@@ -1,6 +1,10 @@
 //! One run of an operator that can be replayed.
 #![expect(unsafe_code)]
 
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
 use crate::{Address, Stream};
 
 /// Counts up, and is never used again.
@@ -25,8 +29,8 @@ pub trait Recipe: Send + Sync {
 /// What is known of an operator before it runs.
 #[derive(Clone, Copy, Debug)]
 pub struct OperationStart<'a> {
-    /// The same for this place in the program whatever the shapes.
-    pub signature: u64,
+    /// From `Activations::key_to_tape`.
+    pub key: u64,
     /// The same for calls that run the same kernel at about the same speed.
     pub kind: u64,
     pub inputs: &'a [Address],
@@ -40,6 +44,8 @@ pub struct OperationStart<'a> {
 pub struct Operation {
     /// Operations are replayed in this order.
     pub order: u64,
+    /// Names the same operation in another pass.
+    pub key: u64,
     pub recipe: Box<dyn Recipe>,
     pub inputs: Vec<ValueId>,
     pub outputs: Vec<ValueId>,
@@ -49,4 +55,18 @@ pub struct Operation {
     pub has_cached_plan: bool,
     pub stream: Stream,
     pub seconds: f64,
+}
+
+/// The place of a value among an operation's inputs or outputs.
+#[derive(Clone, Copy, Hash)]
+pub enum Slot {
+    Input(usize),
+    Output(usize),
+}
+
+impl Slot {
+    /// The key of a value that the tape first meets in this place.
+    pub fn key_in(self, operation_key: u64) -> u64 {
+        FxBuildHasher.hash_one((operation_key, self))
+    }
 }

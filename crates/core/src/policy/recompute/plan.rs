@@ -22,6 +22,8 @@ impl Advice {
 pub struct Plan {
     /// By the values' keys.
     pub advice: FxHashMap<u64, Advice>,
+    /// For each operation of the plan's pass, by its key, the lowest rank at which a replay includes it.
+    pub replayed_from: FxHashMap<u64, u32>,
     /// Rising ranks, each with how much lower the pass's peak is if all below it is followed.
     pub reliefs: Vec<(u32, u64)>,
     /// The relief that takes less time than even copies that overlap other work.

@@ -7,7 +7,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    operation::{Operation, ValueId},
+    operation::{Operation, Slot, ValueId},
     plan::{Advice, NEVER, Plan},
     tape::{Fate, Tape, Value},
 };
@@ -49,8 +49,8 @@ pub fn plan(tape: &Tape, first: ValueId, peaks: &[u64], bus_seconds_per_byte: f6
         }
         price *= PRICE_STEP;
     }
-    let advised = planner.nodes.iter().filter(|node| node.advice.dropped_at.min(node.advice.held_at) < NEVER);
-    plan.advice = advised.map(|node| (node.value.key, node.advice)).collect();
+    plan.advice = planner.advice_by_key(first);
+    plan.replayed_from = planner.calls.iter().map(|call| (call.operation.key, call.replayed_from)).collect();
     plan.largest_replay = planner.calls.iter().map(|call| call.size.bytes).max().unwrap_or(0).min(planner.most.bytes);
     plan.forward_seconds = planner.calls.iter().map(|call| call.operation.seconds).sum();
     plan
@@ -87,6 +87,8 @@ struct Call<'a> {
     outputs: Vec<usize>,
     /// The first point at which it is replayed, if it is.
     replayed_at: Option<usize>,
+    /// The rank at which it first was.
+    replayed_from: u32,
     /// At least that of a replay that ends with it.
     size: Size,
 }
@@ -119,7 +121,8 @@ impl<'a> Planner<'a> {
             let maker = value.maker.as_deref().map(|operation| {
                 *by_order.entry(operation.order).or_insert_with(|| {
                     let (inputs, outputs) = (indexes(&operation.inputs), indexes(&operation.outputs));
-                    calls.push(Call { operation, inputs, outputs, replayed_at: None, size: Size::default() });
+                    let (replayed_at, size) = Default::default();
+                    calls.push(Call { operation, inputs, outputs, replayed_at, replayed_from: NEVER, size });
                     calls.len() - 1
                 })
             });
@@ -163,7 +166,8 @@ impl<'a> Planner<'a> {
             self.calls[call].inputs.iter().for_each(|&input| self.nodes[input].readers.push(call));
         }
         for call in self.replay_of(maker) {
-            let replayed_at = &mut self.calls[call].replayed_at;
+            let Call { replayed_at, replayed_from, .. } = &mut self.calls[call];
+            *replayed_from = self.rank.min(*replayed_from);
             *replayed_at = Some(replayed_at.map_or(needed_at, |earlier| earlier.min(needed_at)));
         }
         self.rank += 1;
@@ -235,6 +239,20 @@ impl<'a> Planner<'a> {
             Some((call, known.unwrap_or_else(|| self.size_of(call)))).filter(|(_, size)| fits(size))
         };
         later.into_iter().map(size).collect()
+    }
+
+    /// A held value's own operation may not be taped. It is then known by the operation that reads it.
+    fn advice_by_key(&self, first: ValueId) -> FxHashMap<u64, Advice> {
+        let advised = self.nodes.iter().filter(|node| node.advice.dropped_at.min(node.advice.held_at) < NEVER);
+        let mut advice = FxHashMap::from_iter(advised.map(|node| (node.value.key, node.advice)));
+        for Call { operation, .. } in &self.calls {
+            for (slot, input) in operation.inputs.iter().enumerate() {
+                let node = input.checked_sub(first).and_then(|at| self.nodes.get(at as usize));
+                let held = node.filter(|node| node.advice.held_at < NEVER);
+                advice.extend(held.map(|node| (Slot::Input(slot).key_in(operation.key), node.advice)));
+            }
+        }
+        advice
     }
 
     /// Adds the relief at the current rank to the plan, if it is the best so far.

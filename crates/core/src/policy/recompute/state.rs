@@ -40,6 +40,14 @@ struct Made {
     kinds: usize,
 }
 
+/// The plan for a pass that follows one of some structure.
+#[derive(Clone)]
+struct Current {
+    made: Arc<Made>,
+    /// It is to be made again, so every operation must be taped.
+    is_stale: bool,
+}
+
 /// What starts again with each pass.
 #[derive(Default)]
 pub struct Pass {
@@ -49,6 +57,10 @@ pub struct Pass {
     structure: u64,
     /// The plan is followed below this rank.
     rank: u32,
+    /// Operations are not taped if the plan replays them only from this rank on.
+    untaped_from: Option<u32>,
+    /// Some operation was left out for that reason, so no plan can be made from this pass.
+    has_gaps: bool,
     /// The bytes of the advised values so far, and the bytes that they had in the plan's pass.
     sizes: (u64, u64),
     /// The serial numbers of sealed blocks that have not been dropped, by their ranks.
@@ -80,8 +92,8 @@ pub struct Recompute {
     /// The bytes of held values.
     pub held_bytes: u64,
     /// Each goes with the structure of the pass that came before its own. The newest is last.
-    plans: VecDeque<(u64, Arc<Made>)>,
-    current: Option<Arc<Made>>,
+    plans: VecDeque<(u64, Current)>,
+    current: Option<Current>,
     last_structure: u64,
     next_planning: Duration,
     pauses: u32,
@@ -94,17 +106,20 @@ impl Recompute {
         !self.tape.is_empty() || !self.replay_reads.is_empty()
     }
 
-    /// The key of the next operation with that signature.
-    pub fn next_key(&mut self, signature: u64) -> u64 {
-        let count = self.pass.occurrences.entry(signature).or_default();
+    /// The key of the next operation with that signature, if it is to be taped.
+    pub fn key_to_tape(&mut self, signature: u64) -> Option<u64> {
+        let count = self.is_taping.then(|| self.pass.occurrences.entry(signature).or_default())?;
         *count += 1;
+        let key = FxBuildHasher.hash_one((signature, *count));
         self.pass.structure = FxBuildHasher.hash_one((self.pass.structure, signature));
-        FxBuildHasher.hash_one((signature, *count))
+        let is_unneeded =
+            |from| self.plan().and_then(|plan| plan.replayed_from.get(&key)).is_some_and(|&it| it >= from);
+        let is_left_out = self.pass.untaped_from.is_some_and(is_unneeded);
+        self.pass.has_gaps |= is_left_out;
+        (!is_left_out).then_some(key)
     }
 
-    /// `slot` tells the operation's inputs and outputs apart.
-    pub fn add_value(&mut self, block: LiveBlock, operation_key: u64, slot: isize) -> ValueId {
-        let key = FxBuildHasher.hash_one((operation_key, slot));
+    pub fn add_value(&mut self, block: LiveBlock, key: u64) -> ValueId {
         if let Some(advice) = self.plan().and_then(|plan| plan.advice.get(&key)).filter(|it| it.dropped_at < NEVER) {
             self.pass.sizes = (self.pass.sizes.0 + block.requested, self.pass.sizes.1 + advice.bytes);
         }
@@ -147,12 +162,18 @@ impl Recompute {
     }
 
     /// Follows the plan far enough for a pass that is `excess` bytes too large. Returns the relief to expect.
-    pub fn aim(&mut self, excess: u64, bus_bytes_per_second: u64) -> u64 {
+    ///
+    /// Taping slows the launch of operators. So if `most_excess` is known, only what that would need is taped.
+    pub fn aim(&mut self, excess: u64, most_excess: Option<u64>, bus_bytes_per_second: u64) -> u64 {
         let (Some(plan), scale) = (self.plan(), self.scale()) else { return 0 };
-        let excess = (excess as f64 / scale) as u64;
         let free = (FREE_BUS_SHARE * plan.forward_seconds * bus_bytes_per_second as f64) as u64;
-        let (rank, relief) = plan.rank_for(excess.saturating_sub(free).max(excess.min(plan.cheap_relief)));
-        self.pass.rank = rank;
+        let rank_for = |excess: u64| {
+            let excess = (excess as f64 / scale) as u64;
+            plan.rank_for(excess.saturating_sub(free).max(excess.min(plan.cheap_relief)))
+        };
+        let may_leave_out = !self.is_forced && self.current.as_ref().is_some_and(|current| !current.is_stale);
+        let ((rank, relief), most) = (rank_for(excess), most_excess.filter(|_| may_leave_out).map(rank_for));
+        (self.pass.rank, self.pass.untaped_from) = (rank, most.map(|most| most.0));
         (relief as f64 * scale) as u64
     }
 
@@ -185,17 +206,21 @@ impl Recompute {
     }
 
     fn learn(&mut self, peaks: &[u64], excess: u64, allocator: &Allocator) {
-        let Pass { first, structure, was_disturbed, .. } = self.pass;
+        let Pass { first, structure, was_disturbed, has_gaps, .. } = self.pass;
         let (before, peak) = (self.last_structure, peaks.iter().copied().max().unwrap_or(0));
-        let is_stale = self.current.as_ref().is_none_or(|made| {
+        let is_stale = self.current.as_ref().is_none_or(|Current { made, is_stale }| {
             let has_changed = (made.structure, made.kinds) != (structure, self.kinds.count());
-            peak > made.peak + made.peak / 8 || (excess > 0 && has_changed)
+            *is_stale || peak > made.peak + made.peak / 8 || (excess > 0 && has_changed)
         });
         let start = allocator.now();
-        if is_stale && self.tape.next_id() > first && !peaks.is_empty() && start >= self.next_planning {
+        let may_plan = is_stale && self.tape.next_id() > first && !peaks.is_empty() && start >= self.next_planning;
+        if may_plan && !has_gaps {
             let plan = plan(&self.tape, first, peaks, 1.0 / bus_speed(allocator));
-            self.current = Some(Arc::new(Made { plan, structure, peak, kinds: self.kinds.count() }));
+            let made = Arc::new(Made { plan, structure, peak, kinds: self.kinds.count() });
+            self.current = Some(Current { made, is_stale: false });
             self.next_planning = start + (allocator.now() - start) * REST;
+        } else if may_plan {
+            self.current.iter_mut().for_each(|current| current.is_stale = true);
         }
         // Taping slows a job that is bound by launching operators, so it rests while it does not help.
         let is_useless = self.plan().is_none_or(|plan| plan.most_relief() < excess / 8);
@@ -206,17 +231,17 @@ impl Recompute {
         } else if self.is_taping && excess > 0 {
             self.pauses = 0;
         }
-        if let Some(made) = self.current.take().filter(|_| self.is_taping) {
+        if let Some(current) = self.current.take().filter(|_| self.is_taping) {
             self.plans.retain(|entry| entry.0 != before);
             self.plans.drain(..self.plans.len().saturating_sub(MOST_PLANS - 1));
-            self.plans.push_back((before, made));
+            self.plans.push_back((before, current));
         }
         let next = self.plans.iter().find(|entry| entry.0 == structure).or(self.plans.back());
         (self.current, self.last_structure) = (next.map(|entry| entry.1.clone()), structure);
     }
 
     fn plan(&self) -> Option<&Plan> {
-        Some(&self.current.as_ref().filter(|_| self.is_taping && !self.pass.is_partial)?.plan)
+        Some(&self.current.as_ref().filter(|_| self.is_taping && !self.pass.is_partial)?.made.plan)
     }
 
     /// The size of this pass, as a multiple of the plan's.
