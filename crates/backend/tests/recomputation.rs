@@ -16,6 +16,11 @@ const POINTWISE: f64 = 40e-6;
 
 /// A layer saves 208 MiB at a scale of 1: its input, and three tensors after a product whose output it does not save.
 fn train(job: &mut Job, weight: Id, scale: f64, activation: u64) {
+    forward(job, weight, scale, activation);
+    backward(job, scale);
+}
+
+fn forward(job: &mut Job, weight: Id, scale: f64, activation: u64) {
     let (narrow, wide) = ((scale * 16.0) as u64 * MIB, Some((scale * 64.0) as u64 * MIB));
     let mut hidden = job.input(narrow);
     for _ in 0..LAYERS {
@@ -30,6 +35,9 @@ fn train(job: &mut Job, weight: Id, scale: f64, activation: u64) {
         hidden = next;
     }
     job.free([hidden]);
+}
+
+fn backward(job: &mut Job, scale: f64) {
     job.backward(LAYERS as f64 * scale * 2.0 * (2.0 * PRODUCT + 4.0 * POINTWISE));
 }
 
@@ -91,6 +99,55 @@ fn one_plan_serves_passes_of_other_sizes() {
         let recomputed = (job.counters().recomputed_bytes - before.recomputed_bytes) / MIB;
         assert!(slowdown < 1.1 && (least..=most).contains(&recomputed), "{scale}: {slowdown} {recomputed}");
     }
+}
+
+#[test]
+fn only_the_operations_that_a_pass_may_replay_are_taped() {
+    let (mut job, weight, ..) = settled(0.8, 2);
+    let mut taped = |scale| {
+        let (before, overflow) = (job.taped, job.counters().overflow_bytes);
+        let slowdown = job.slowdown(|job| train(job, weight, scale, 2));
+        assert!(slowdown < 1.1 && job.counters().overflow_bytes == overflow, "{scale}: {slowdown}");
+        job.taped - before
+    };
+    let (all, [fitting, usual, larger]) = (6 * LAYERS, [0.5, 1.0, 1.5].map(&mut taped));
+    assert!(fitting < all / 8 && fitting < usual && usual < all / 2 && usual < larger, "{fitting} {usual} {larger}");
+    // The larger pass calls for a new plan, which needs a whole tape.
+    assert!([1.5; 3].map(&mut taped).contains(&all));
+}
+
+#[test]
+fn a_loss_that_outlives_its_step_causes_no_new_views() {
+    let (mut job, weight, ..) = settled(0.5, 2);
+    let mut loss = job.input(4);
+    let calls = [(); 8].map(|()| {
+        let before = job.counters().mapping_calls;
+        forward(&mut job, weight, 1.0, 2);
+        let logits = [801 * MIB + 12_800, 397 * MIB].map(|bytes| job.input(bytes));
+        let earlier = std::mem::replace(&mut loss, job.input(4));
+        job.free(logits.into_iter().chain([earlier]));
+        backward(&mut job, 1.0);
+        (job.counters().mapping_calls - before, job.tensor(loss).address)
+    });
+    assert!(calls[0].0 > 0 && calls[4..].iter().all(|step| step.0 == 0), "{calls:?}");
+    assert!(calls.iter().all(|step| step.1.abs_diff(calls[0].1) < MIB), "{calls:?}");
+}
+
+#[test]
+fn host_pages_are_made_for_the_bus_only_once_they_would_have_paid_off() {
+    // Passes that grow slowly never overflow, and so leave few host pages.
+    let mut job = Job::under_budget(LAYERS * 52 * MIB);
+    let weight = job.input(8 * MIB);
+    for scale in [0.25, 0.3125, 0.5, 0.75, 1.0] {
+        (0..3).for_each(|_| train(&mut job, weight, scale, 2));
+    }
+    let mut step = || {
+        let slowdown = job.slowdown(|job| train(job, weight, 1.0, 2));
+        (job.counters().spill_reserved.current / MIB, slowdown)
+    };
+    let steps = Vec::from_iter((0..80).map(|_| step()));
+    let (early, late) = (steps[3], steps[79]);
+    assert!(steps[0].0 == early.0 && early.0 < late.0 && late.1 < early.1, "{steps:?}");
 }
 
 #[test]

@@ -139,8 +139,9 @@ impl Manager {
     }
 
     /// Gives back the memory that holds copies of spilled operands, unless one is being read or a graph captured.
-    /// The blocks that are held in case a tensor is dropped go too.
+    /// The blocks that are held in case a tensor is dropped go too, and so do the slots for scalars.
     pub fn release_staging(&mut self) {
+        self.allocator.remove_scalar_slots();
         self.activations().release_held();
         self.weights().release_copies();
     }

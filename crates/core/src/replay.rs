@@ -44,7 +44,7 @@ impl Manager {
         let is_possible = begun.is_in_place() == begun.original.is_some();
         let blocks =
             (is_possible && !activations.is_checked(begun.kind)).then(|| activations.outputs_of(begun, outputs))??;
-        activations.wants_check(begun, blocks.iter().map(|block| block.requested).sum()).then_some(blocks)
+        activations.wants_check(begun, blocks.iter().map(|block| block.requested).sum()).then(|| blocks.to_vec())
     }
 
     /// `draws` is how far the operator has advanced its random generator.

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{Allocator, Block, Body, HIDDEN};
-use crate::{Address, Stream, Tier, placement::heap::owner};
+use crate::{Address, Stream, Tier, placement::heap::owner, placement::layout::Extent};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -74,7 +74,11 @@ impl Allocator {
             let entry = SegmentBlock { bytes: extent.bytes, requested: 0, state: BlockState::Free };
             (tier == Tier::Device).then_some((extent.start, stream_id, entry))
         });
-        let mut entries: Vec<_> = taken.chain(free).collect();
+        let dividers = self.scalar_slots.dividers().map(|(id, stream_id)| {
+            let Extent { start, bytes, .. } = self.heap.layout[id];
+            (start, stream_id, SegmentBlock { bytes, requested: 0, state: BlockState::Free })
+        });
+        let mut entries: Vec<_> = taken.chain(free).chain(dividers).collect();
         entries.sort_unstable_by_key(|entry| entry.0);
         let runs = entries.chunk_by(|lower, upper| lower.0 + lower.2.bytes == upper.0 && lower.1 == upper.1);
         runs.map(|run| Segment {
@@ -162,6 +166,9 @@ impl Allocator {
                 assert!(self.views.aliases(&stitched.view).map(|(_, alias)| (alias.in_heap, alias.page)).eq(pages));
             }
         }
+        assert!(
+            self.scalar_slots.dividers().all(|(id, _)| layout[id].pool.is_none() && owners.insert(id, ()).is_none())
+        );
         assert_eq!(layout.walk().filter(|&id| layout[id].pool.is_none()).count(), owners.len(), "a leaked extent");
         for tier in [Tier::Device, Tier::Spill] {
             let pages = self.heap.all_pages().filter(|(_, page)| page.tier == tier).map(|(_, page)| page.bytes);

@@ -43,6 +43,7 @@ use crate::{
         address_map::AddressMap,
         heap::{Heap, pool},
         layout::ExtentId,
+        scalar_slots::ScalarSlots,
         slack::Slack,
         spill_allowance::SpillAllowance,
         streams::{Pending, StreamId, StreamIds},
@@ -125,6 +126,7 @@ pub struct Allocator {
     addresses: Range<Address>,
     heap: Heap,
     views: Views,
+    scalar_slots: ScalarSlots,
     stream_ids: StreamIds,
     live: AddressMap<Block>,
     /// The serial number of the newest block.
@@ -186,6 +188,7 @@ impl Allocator {
             addresses: start..start + span,
             heap: Heap::new(start..start + span / 2, geometry.granule),
             views: Views::new(start + span / 2..start + span),
+            scalar_slots: ScalarSlots::default(),
             stream_ids: StreamIds::default(),
             live: AddressMap::default(),
             serial: 0,

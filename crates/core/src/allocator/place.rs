@@ -23,6 +23,19 @@ impl Allocator {
             .map(|body| self.admit(body, request, stream_id)))
     }
 
+    /// Comes before a pass that will fill the device, so that its stitched blocks are those of the last one.
+    pub(crate) fn refill_scalar_slots(&mut self) {
+        if self.geometry.aliases {
+            let (stream_id, size) = (self.busiest_stream(), self.driver.held(Tier::Device));
+            self.scalar_slots.refill(&mut self.heap, stream_id, self.geometry.alignment, size);
+        }
+    }
+
+    /// Lets any block have their memory. Returns whether there were any.
+    pub(crate) fn remove_scalar_slots(&mut self) -> bool {
+        self.scalar_slots.remove(&mut self.heap)
+    }
+
     pub(super) fn place(&mut self, stream_id: StreamId, bytes: u64) -> Result<Option<Body>, Fault> {
         self.place_in_one_piece(stream_id, bytes)?
             .map_or_else(|| self.place_in_pieces(stream_id, bytes), |body| Ok(Some(body)))

@@ -33,6 +33,9 @@ impl Allocator {
             return Ok(0);
         }
         self.quiesce(tier)?;
+        if tier == Tier::Device {
+            self.remove_scalar_slots();
+        }
         if tier == Tier::Spill {
             self.driver.destroy_spare(enough);
         }

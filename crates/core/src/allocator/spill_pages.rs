@@ -26,6 +26,11 @@ impl Allocator {
         self.heap.free_bytes(Tier::Spill) + self.driver.spare_bytes()
     }
 
+    /// The part of those that is in the heap. Using more than that orders more pages.
+    pub(crate) fn free_spill_bytes(&self) -> u64 {
+        self.heap.free_bytes(Tier::Spill)
+    }
+
     /// Whether the heap may grow by `growth` for a block of `bytes`, and still leave room for the pages ahead.
     pub(super) fn is_within_spill_allowance(&self, growth: u64, bytes: u64) -> bool {
         // One more page, since growth is rounded up to whole ones.

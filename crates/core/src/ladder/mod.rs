@@ -47,6 +47,11 @@ impl Manager {
         if may_fit && let Some(address) = self.allocate_by_evicting(request)? {
             return Ok(address);
         }
+        if self.allocator.remove_scalar_slots()
+            && let Some(address) = self.allocate_on_device(request)?
+        {
+            return Ok(address);
+        }
         let address = if may_fit { self.allocator.allocate_overflowing(request)? } else { None };
         let address = if address.is_some() { address } else { self.allocator.allocate_without_headroom(request)? };
         let address = address.inspect(|&address| {

@@ -5,6 +5,7 @@ mod free_index;
 pub mod heap;
 pub mod layout;
 mod page_map;
+pub mod scalar_slots;
 pub mod slack;
 pub mod spill_allowance;
 pub mod stitch;

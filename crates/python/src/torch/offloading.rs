@@ -17,6 +17,7 @@ use elbowroom_core::Device;
 use elbowroom_runtime::{ManagedDevice, Need};
 use pyo3::{prelude::*, types::PyWeakrefReference};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::{
     node_search::{Found, NodeSearch, with_search},
@@ -48,13 +49,13 @@ struct Node {
     saver: Saver,
     /// For each tensor that it saved, the device and the block, if that may move. The small ones are listed too, so
     /// that every pass has the same points whatever its sizes.
-    saved: Vec<(Device, Option<u64>)>,
+    saved: SmallVec<[(Device, Option<u64>); 2]>,
 }
 
 #[derive(Default)]
 struct Block {
     /// Once for each time that they saved it.
-    savers: Vec<NodeKey>,
+    savers: SmallVec<[NodeKey; 2]>,
     /// Kept for as long as the allocator may have the seal.
     proof: Option<Proof>,
     /// The tick of the next look, and the ticks that it waits besides the delay.
@@ -131,7 +132,7 @@ pub fn note_saved_tensor(saved: &Bound<'_, PyAny>) {
 }
 
 pub fn before_node(key: NodeKey, keeps_graph: bool) {
-    let mut needed = Vec::new();
+    let mut needed = SmallVec::<[_; 8]>::new();
     attached(|tracker, py| {
         tracker.advance(py);
         tracker.recall_checkpoint(py, key);
@@ -209,11 +210,11 @@ pub fn end_pass(py: Python<'_>, offloads: bool) {
 
 impl Tracker {
     fn add(&mut self, py: Python<'_>, Found { key, saver, live, .. }: Found) {
-        let mut addresses = Vec::new();
+        let mut addresses = SmallVec::<[_; 8]>::new();
         // SAFETY: the variable holds still during the visit.
         let note = |variable| addresses.push(unsafe { (seam().saved_address)(variable) });
         let is_checkpoint = self.fields.for_each_variable(py, &saver, note);
-        let mut saved = Vec::new();
+        let mut saved = SmallVec::new();
         for (managed, address) in addresses.into_iter().filter_map(|at| Some((devices().owner_of(at)?, at))) {
             // A search may start between two passes. Its own must fail as they would with no offloading.
             if managed.lock().activations().is_between_passes() && frames::is_searching_for_a_batch_size(py) {
@@ -252,7 +253,7 @@ impl Tracker {
             // Nodes run from the newest to the oldest.
             let is_last =
                 block.as_ref().is_none_or(|block| block.savers.iter().all(|other| other.sequence >= key.sequence));
-            block.into_iter().filter(|_| !keeps_graph).for_each(|block| block.savers.retain(|&other| other != key));
+            block.into_iter().filter(|_| !keeps_graph).for_each(|block| block.savers.retain(|other| *other != key));
             if let Some(managed) = devices().get(device) {
                 let stream = current_stream(device);
                 // After a failure the tensor is still valid where it is.

@@ -9,6 +9,7 @@ use elbowroom_capi::{
 use elbowroom_core::{Address, Begun, Device, OperationStart, Recipe};
 use elbowroom_runtime::{ManagedDevice, Need};
 use pyo3::prelude::*;
+use smallvec::SmallVec;
 
 use super::seals;
 use crate::cpython::{
@@ -57,7 +58,10 @@ pub unsafe fn begin(taped: &TapedOperator) -> bool {
     let (inputs, target) = unsafe {
         let storages = std::slice::from_raw_parts(taped.inputs, taped.input_count);
         let address = |&storage: &Pointer| (seam().address_of)(storage);
-        (Vec::from_iter(storages.iter().map(address)), (taped.target != 0).then(|| address(&taped.target)))
+        (
+            SmallVec::<[_; 4]>::from_iter(storages.iter().map(address)),
+            (taped.target != 0).then(|| address(&taped.target)),
+        )
     };
     let stream = current_stream(managed.device);
     let start = OperationStart { key, kind, inputs: &inputs, target, stream, has_cached_plan };

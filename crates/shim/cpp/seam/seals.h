@@ -122,7 +122,7 @@ class Seal {
 
   void* address_;
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage_;
-  std::vector<Member> members_;
+  c10::SmallVector<Member, 3> members_;
 };
 
 inline void* new_seal(void* address) noexcept { return new Seal(address); }

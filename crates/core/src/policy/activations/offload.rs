@@ -22,6 +22,8 @@ use crate::{
 /// Smaller tensors cost more in driver calls than they free.
 pub(super) const SMALLEST: u64 = 128 << 10;
 const MOST_MARGIN_STEPS: u64 = 8;
+/// While most of the excess is dropped, the rest is sent in about this many copies at most.
+const COPIES_BESIDE_A_PLAN: u64 = 64;
 /// How many of the least urgent tensors are considered when one is chosen by size.
 const CANDIDATES: usize = 64;
 
@@ -233,7 +235,7 @@ impl Activations<'_> {
             return Ok(true);
         }
         self.saved.was_caught_short = true;
-        Ok((self.send_one(missing, false)? && self.release_one()?) || self.release_held())
+        Ok((self.send_one(0, missing, false)? && self.release_one()?) || self.release_held())
     }
 
     /// Keeps a block at its address for good.
@@ -329,8 +331,12 @@ impl Activations<'_> {
         let excess = self.saved.excess(self.saved.expected).saturating_sub(self.saved.relief);
         // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
         let may_wait = self.saved.expected.saturating_sub(self.allocator.own_live()) > excess;
+        // A copy takes as long to start as an operator, and part of a page is of no use to a large request.
+        let has_choice = may_wait && self.saved.relief > excess && !self.recompute.is_unplanned();
+        let page_bytes = self.allocator.page_bytes(Tier::Device, 0);
+        let least = if has_choice { page_bytes.min(excess / COPIES_BESIDE_A_PLAN) } else { 0 };
         // After a failure the pass still runs, on spill pages.
-        while excess > self.saved.sent() && self.send_one(excess - self.saved.sent(), may_wait) == Ok(true) {}
+        while excess > self.saved.sent() && self.send_one(least, excess - self.saved.sent(), may_wait) == Ok(true) {}
     }
 
     fn prefetch(&mut self, must_stay_off: u64) {
@@ -350,12 +356,15 @@ impl Activations<'_> {
         self.start_moving(serial, Tier::Device, Place::Returning)
     }
 
-    /// Starts the least urgent tensor that is not much larger than `missing`, or failing that the smallest.
-    fn send_one(&mut self, missing: u64, may_wait: bool) -> Result<bool, Fault> {
+    /// Starts the least urgent tensor that is not much larger than `missing`, or failing that the smallest. One under
+    /// `least` goes only if there are many such.
+    fn send_one(&mut self, least: u64, missing: u64, may_wait: bool) -> Result<bool, Fault> {
         let saved = &self.saved;
         let candidates = || saved.queue(Place::Device).take(CANDIDATES);
         let bytes = |&serial: &u64| saved.entry(serial).bytes;
-        let fitting = candidates().find(|serial| bytes(serial) <= missing + saved.step / 2);
+        let from = |least: u64| candidates().find(|serial| (least..=missing + saved.step / 2).contains(&bytes(serial)));
+        let has_many = || least > 0 && candidates().count() == CANDIDATES;
+        let fitting = from(least).or_else(|| has_many().then(|| from(0))?);
         match fitting.or_else(|| candidates().min_by_key(bytes).filter(|_| !may_wait)) {
             Some(serial) => self.start_moving(serial, Tier::Spill, Place::Leaving),
             None => Ok(false),

@@ -35,7 +35,7 @@ impl Activations<'_> {
         let script = self.recompute.tape.script(id, usize::MAX).expect("a dropped value pins what it needs");
         // Nothing that it reads may go, even if another thread frees the dropped block.
         let pinned = Vec::from_iter(script.iter().flat_map(|operation| &operation.inputs).copied());
-        self.recompute.tape.change_pins(pinned.clone(), true);
+        self.recompute.tape.change_pins(&pinned, true);
         self.recompute.replay = Some(Vec::new());
         let stream = script[0].stream;
         for &input in &pinned {
@@ -92,7 +92,7 @@ impl Activations<'_> {
         self.saved.slow_products.end_product(self.allocator);
         replay.temporaries.into_values().for_each(|address| self.free_hidden(address));
         self.end_hidden_allocations();
-        self.recompute.tape.change_pins(replay.pinned, false);
+        self.recompute.tape.change_pins(&replay.pinned, false);
         self.release_unpinned();
     }
 

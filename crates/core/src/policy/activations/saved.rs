@@ -56,6 +56,8 @@ pub struct Saved {
     pub slow_products: SlowProducts,
     /// The device's size for this pass, plus what was already off it at the start.
     pub(super) room: u64,
+    /// What saved tensors can take on the spill pages that the heap had at its start.
+    pub(super) spill_room: u64,
     /// The peak of live bytes that is expected of this pass.
     pub(super) expected: u64,
     /// How much of that recomputation is expected to take away.
@@ -188,6 +190,7 @@ impl Saved {
     pub(super) fn measure_room(&mut self, allocator: &mut Allocator, ring_bytes: u64) {
         self.room = (allocator.device_size() + self.other_spilled(allocator)).saturating_sub(ring_bytes);
         self.step = PAGES_PER_STEP * allocator.page_bytes(Tier::Device, 0);
+        self.spill_room = (allocator.free_spill_bytes() + self.sent()).saturating_sub(self.step);
     }
 
     /// How much must be off the device when `live` bytes are live.

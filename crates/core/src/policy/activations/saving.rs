@@ -1,7 +1,7 @@
 //! Follows the forward pass's saves: each updates the forecast, and so how much is dropped and sent away.
 
 use super::{offload::Activations, saved::Place};
-use crate::{Address, Stream};
+use crate::{Address, Stream, policy::recompute::Bus};
 
 /// With no plan, room is made ahead for this part of the device. In a pass of unknown size it is at most twice the excess.
 const LOOK_AHEAD: u64 = 8;
@@ -76,7 +76,8 @@ impl Activations<'_> {
         }
         // On the CPU a copy is made at once, and streamed weights keep the bus busy.
         let overlaps = self.allocator.geometry().aliases && !self.streaming.is_active();
-        let bus = if overlaps { self.allocator.counters().bus_bytes_per_second } else { 0 };
+        let bytes_per_second = if overlaps { self.allocator.counters().bus_bytes_per_second } else { 0 };
+        let bus = Bus { bytes_per_second, page_bytes: saved.spill_room };
         let most_excess = saved.forecast.is_settled().then(|| saved.excess(expected + expected / FORECAST_ERROR));
         saved.relief = self.recompute.aim(saved.excess(expected), most_excess, bus);
         self.drop_due();

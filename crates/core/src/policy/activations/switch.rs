@@ -137,7 +137,14 @@ impl Switch {
         }
         // Only a fall shows that shapes change: a rise may be the optimizer's state.
         let have_shapes_changed = peak < last_peak && !is_the_same_peak(last_peak, peak);
-        self.prepare_heap(activations.allocator, activations.streaming.is_active(), have_shapes_changed)
+        let is_streaming = activations.streaming.is_active();
+        self.prepare_heap(activations.allocator, is_streaming, have_shapes_changed)?;
+        if self.is_on && !is_streaming {
+            activations.allocator.refill_scalar_slots();
+        } else {
+            activations.allocator.remove_scalar_slots();
+        }
+        Ok(())
     }
 
     /// Pays at once what would otherwise stall many later steps.

@@ -6,7 +6,7 @@ use super::{offload::Activations, saved::Place};
 use crate::{
     Address, Exposure, LiveBlock, Request, Stream,
     allocator::HIDDEN,
-    policy::recompute::{Operation, OperationStart, Recipe, Slot, ValueId},
+    policy::recompute::{Operands, Operation, OperationStart, Recipe, Slot, ValueId},
 };
 
 /// An operation on fewer bytes than this is not worth taping. Its outputs are held instead, if a replay needs them.
@@ -23,8 +23,8 @@ pub struct Begun {
     key: u64,
     pub(crate) kind: u64,
     pub(crate) stream: Stream,
-    inputs: Vec<ValueId>,
-    pub(crate) addresses: Vec<Address>,
+    inputs: Operands<ValueId>,
+    pub(crate) addresses: Operands<Address>,
     target: Option<Address>,
     is_product: bool,
     has_cached_plan: bool,
@@ -66,7 +66,8 @@ impl Activations<'_> {
         let has_room =
             self.recompute.is_taping && self.recompute.tape.count() < MOST_VALUES && !self.allocator.has_captured();
         let has_lost_plan = has_cached_plan && self.allocator.counters().may_have_refused;
-        let blocks: Vec<_> = start.inputs.iter().map(|&address| self.private_block(address)).collect::<Option<_>>()?;
+        let blocks: Operands<_> =
+            start.inputs.iter().map(|&address| self.private_block(address)).collect::<Option<_>>()?;
         let bytes = blocks.iter().copied().chain(target.and_then(|at| self.private_block(at))).map(|it| it.requested);
         if !has_room
             || has_lost_plan
@@ -81,7 +82,7 @@ impl Activations<'_> {
                 .current(block.serial)
                 .unwrap_or_else(|| self.recompute.add_value(block, Slot::Input(slot).key_in(key)))
         };
-        let (inputs, addresses) = ((0..).zip(blocks).map(value_of).collect(), start.inputs.to_vec());
+        let (inputs, addresses) = ((0..).zip(blocks).map(value_of).collect(), Operands::from_slice(start.inputs));
         let (serial, overflow_bytes, original) =
             (self.allocator.serial(), self.allocator.counters().overflow_bytes, None);
         let is_product = self.saved.slow_products.is_running();
@@ -105,7 +106,7 @@ impl Activations<'_> {
     }
 
     /// The operation's outputs, unless they are not what a replay would give: new blocks of its stream, or its target.
-    pub(crate) fn outputs_of(&self, begun: &Begun, outputs: &[Address]) -> Option<Vec<LiveBlock>> {
+    pub(crate) fn outputs_of(&self, begun: &Begun, outputs: &[Address]) -> Option<Operands<LiveBlock>> {
         let output = |(at, &address): (usize, &Address)| {
             let block = self.private_block(address).filter(|block| block.stream == begun.stream)?;
             let is_its_own = begun.target.map_or(block.serial > begun.serial, |target| target == address);
@@ -145,8 +146,9 @@ impl Activations<'_> {
     pub(crate) fn finish(&mut self, begun: Begun, recipe: Box<dyn Recipe>, outputs: &[Address], draws: u64) {
         let Some(blocks) = self.outputs_of(&begun, outputs) else { return self.abandon_operation(begun) };
         let seconds = self.recompute.kinds.seconds(begun.kind, self.bytes_of(&begun, &blocks), draws);
+        self.recompute.pass.has_unreplayable |= seconds.is_none();
         let value_of = |(slot, block)| self.recompute.add_value(block, Slot::Output(slot).key_in(begun.key));
-        let outputs = Vec::from_iter((0..).zip(blocks).map(value_of));
+        let outputs = Operands::from_iter((0..).zip(blocks).map(value_of));
         let Begun { key, stream, is_product, has_cached_plan, .. } = begun;
         let has_lost_plan = has_cached_plan && self.allocator.counters().may_have_refused;
         if let Some(mut seconds) = seconds.filter(|_| !has_lost_plan) {

@@ -4,11 +4,15 @@
 use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
+use smallvec::SmallVec;
 
 use crate::{Address, Stream};
 
 /// Counts up, and is never used again.
 pub type ValueId = u64;
+
+/// One item for each input or output of an operation. Most have few, which then need no allocation.
+pub type Operands<T> = SmallVec<[T; 4]>;
 
 /// The framework's record of an operator and its arguments. It refers to no tensor, and may be dropped under a lock.
 pub trait Recipe: Send + Sync {
@@ -47,8 +51,8 @@ pub struct Operation {
     /// Names the same operation in another pass.
     pub key: u64,
     pub recipe: Box<dyn Recipe>,
-    pub inputs: Vec<ValueId>,
-    pub outputs: Vec<ValueId>,
+    pub inputs: Operands<ValueId>,
+    pub outputs: Operands<ValueId>,
     /// It overwrites its first input.
     pub is_in_place: bool,
     pub is_product: bool,

@@ -18,14 +18,24 @@ impl Advice {
     }
 }
 
+/// What comes of following a plan below some rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Relief {
+    pub rank: u32,
+    /// How much lower the pass's peak is.
+    pub bytes: u64,
+    /// The time of the replays.
+    pub seconds: f64,
+}
+
 #[derive(Default)]
 pub struct Plan {
     /// By the values' keys.
     pub advice: FxHashMap<u64, Advice>,
     /// For each operation of the plan's pass, by its key, the lowest rank at which a replay includes it.
     pub replayed_from: FxHashMap<u64, u32>,
-    /// Rising ranks, each with how much lower the pass's peak is if all below it is followed.
-    pub reliefs: Vec<(u32, u64)>,
+    /// With rising ranks and bytes.
+    pub reliefs: Vec<Relief>,
     /// The relief that takes less time than even copies that overlap other work.
     pub cheap_relief: u64,
     /// The most that one replay brings back.
@@ -35,12 +45,12 @@ pub struct Plan {
 
 impl Plan {
     pub fn most_relief(&self) -> u64 {
-        self.reliefs.last().map_or(0, |last| last.1)
+        self.reliefs.last().map_or(0, |last| last.bytes)
     }
 
-    /// The lowest rank that gives `wanted`, or else the best, with its relief.
-    pub fn rank_for(&self, wanted: u64) -> (u32, u64) {
-        let enough = self.reliefs.get(self.reliefs.partition_point(|entry| entry.1 < wanted));
+    /// The lowest rank that gives `wanted`, or else the best.
+    pub fn relief_for(&self, wanted: u64) -> Relief {
+        let enough = self.reliefs.get(self.reliefs.partition_point(|entry| entry.bytes < wanted));
         enough.or(self.reliefs.last()).filter(|_| wanted > 0).copied().unwrap_or_default()
     }
 }

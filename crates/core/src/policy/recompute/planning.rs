@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     operation::{Operation, Slot, ValueId},
-    plan::{Advice, NEVER, Plan},
+    plan::{Advice, NEVER, Plan, Relief},
     tape::{Fate, Tape, Value},
 };
 
@@ -280,7 +280,9 @@ impl<'a> Planner<'a> {
         }
         let relief = self.peaks[self.peak_at].saturating_sub(lowered as u64);
         if relief > plan.most_relief() {
-            plan.reliefs.push((self.rank, relief));
+            let replayed = self.calls.iter().filter(|call| call.replayed_at.is_some());
+            let seconds = replayed.map(|call| call.operation.seconds).sum();
+            plan.reliefs.push(Relief { rank: self.rank, bytes: relief, seconds });
         }
     }
 }

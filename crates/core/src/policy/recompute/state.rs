@@ -10,6 +10,7 @@ use std::{
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{
+    bus_share::{Bus, BusShare},
     kinds::Kinds,
     operation::{Operation, ValueId},
     plan::{NEVER, Plan},
@@ -21,8 +22,6 @@ use crate::{Address, Allocator, LiveBlock, Stream};
 
 /// Passes may take turns, as a generator's and a discriminator's do.
 const MOST_PLANS: usize = 8;
-/// The share of the forward pass during which copies to the host are taken to cost nothing.
-const FREE_BUS_SHARE: f64 = 0.5;
 /// In bytes per second. The first is for a bus that could not be timed. The CPU's spill file cannot be: a copy to it is
 /// fast until the disk has to take it.
 const USUAL_BUS: f64 = 25e9;
@@ -38,6 +37,7 @@ struct Made {
     structure: u64,
     peak: u64,
     kinds: usize,
+    has_unreplayable: bool,
 }
 
 /// The plan for a pass that follows one of some structure.
@@ -61,6 +61,8 @@ pub struct Pass {
     untaped_from: Option<u32>,
     /// Some operation was left out for that reason, so no plan can be made from this pass.
     has_gaps: bool,
+    /// The kind of some taped operation was not known to replay exactly.
+    pub has_unreplayable: bool,
     /// The bytes of the advised values so far, and the bytes that they had in the plan's pass.
     sizes: (u64, u64),
     /// The serial numbers of sealed blocks that have not been dropped, by their ranks.
@@ -94,6 +96,7 @@ pub struct Recompute {
     /// Each goes with the structure of the pass that came before its own. The newest is last.
     plans: VecDeque<(u64, Current)>,
     current: Option<Current>,
+    bus_share: BusShare,
     last_structure: u64,
     next_planning: Duration,
     pauses: u32,
@@ -164,17 +167,14 @@ impl Recompute {
     /// Follows the plan far enough for a pass that is `excess` bytes too large. Returns the relief to expect.
     ///
     /// Taping slows the launch of operators. So if `most_excess` is known, only what that would need is taped.
-    pub fn aim(&mut self, excess: u64, most_excess: Option<u64>, bus_bytes_per_second: u64) -> u64 {
-        let (Some(plan), scale) = (self.plan(), self.scale()) else { return 0 };
-        let free = (FREE_BUS_SHARE * plan.forward_seconds * bus_bytes_per_second as f64) as u64;
-        let rank_for = |excess: u64| {
-            let excess = (excess as f64 / scale) as u64;
-            plan.rank_for(excess.saturating_sub(free).max(excess.min(plan.cheap_relief)))
-        };
-        let may_leave_out = !self.is_forced && self.current.as_ref().is_some_and(|current| !current.is_stale);
-        let ((rank, relief), most) = (rank_for(excess), most_excess.filter(|_| may_leave_out).map(rank_for));
-        (self.pass.rank, self.pass.untaped_from) = (rank, most.map(|most| most.0));
-        (relief as f64 * scale) as u64
+    pub fn aim(&mut self, excess: u64, most_excess: Option<u64>, bus: Bus) -> u64 {
+        let (scale, is_planned) = (self.scale(), self.plan().is_some());
+        let Some(Current { made, is_stale }) = self.current.as_ref().filter(|_| is_planned) else { return 0 };
+        let relief = self.bus_share.choose(&made.plan, scale, excess, bus);
+        let rank_for = |excess| bus.relief_with_its_pages(&made.plan, scale, excess).rank;
+        self.pass.untaped_from = most_excess.filter(|_| !is_stale && !self.is_forced).map(rank_for);
+        self.pass.rank = relief.rank;
+        (relief.bytes as f64 * scale) as u64
     }
 
     /// How much less memory the backward pass needs than is live, with room for the next replay.
@@ -197,6 +197,7 @@ impl Recompute {
             self.learn(peaks, excess, allocator);
         }
         self.kinds.end_pass();
+        self.bus_share.end_pass();
         self.tape.clear();
         (self.pass, self.is_taping) = (Pass { first: self.tape.next_id(), ..Pass::default() }, false);
     }
@@ -206,17 +207,18 @@ impl Recompute {
     }
 
     fn learn(&mut self, peaks: &[u64], excess: u64, allocator: &Allocator) {
-        let Pass { first, structure, was_disturbed, has_gaps, .. } = self.pass;
+        let Pass { first, structure, was_disturbed, has_gaps, has_unreplayable, .. } = self.pass;
         let (before, peak) = (self.last_structure, peaks.iter().copied().max().unwrap_or(0));
         let is_stale = self.current.as_ref().is_none_or(|Current { made, is_stale }| {
-            let has_changed = (made.structure, made.kinds) != (structure, self.kinds.count());
+            let have_options_changed = made.kinds != self.kinds.count() && (made.has_unreplayable || has_unreplayable);
+            let has_changed = made.structure != structure || have_options_changed;
             *is_stale || peak > made.peak + made.peak / 8 || (excess > 0 && has_changed)
         });
         let start = allocator.now();
         let may_plan = is_stale && self.tape.next_id() > first && !peaks.is_empty() && start >= self.next_planning;
         if may_plan && !has_gaps {
             let plan = plan(&self.tape, first, peaks, 1.0 / bus_speed(allocator));
-            let made = Arc::new(Made { plan, structure, peak, kinds: self.kinds.count() });
+            let made = Arc::new(Made { plan, structure, peak, kinds: self.kinds.count(), has_unreplayable });
             self.current = Some(Current { made, is_stale: false });
             self.next_planning = start + (allocator.now() - start) * REST;
         } else if may_plan {

@@ -6,8 +6,9 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::{SmallVec, smallvec};
 
-use super::operation::{Operation, ValueId};
+use super::operation::{Operands, Operation, ValueId};
 use crate::{Address, LiveBlock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,8 +130,8 @@ impl Tape {
         value.state = state;
         let (serial, pins_now) = (value.serial, value.pins_its_inputs());
         if pins_now != pinned_before {
-            let inputs = value.inputs().to_vec();
-            self.change_pins(inputs, pins_now);
+            let inputs = Operands::from_slice(value.inputs());
+            self.change_pins(&inputs, pins_now);
         }
         if state == State::Gone {
             self.current.remove(&serial);
@@ -138,13 +139,14 @@ impl Tape {
     }
 
     /// Adds a pin to each value, or takes one away.
-    pub fn change_pins(&mut self, mut ids: Vec<ValueId>, adds: bool) {
+    pub fn change_pins(&mut self, ids: &[ValueId], adds: bool) {
+        let mut ids = SmallVec::<[_; 16]>::from_slice(ids);
         while let Some(id) = ids.pop() {
             let value = self.at(id);
             let pinned_before = value.pins_its_inputs();
             value.pins = if adds { value.pins + 1 } else { value.pins - 1 };
             if value.pins_its_inputs() != pinned_before {
-                ids.extend(value.inputs());
+                ids.extend_from_slice(value.inputs());
             } else if value.state == State::Held && !value.is_pinned() {
                 self.unpinned.push(id);
             }
@@ -158,17 +160,17 @@ impl Tape {
     /// The operations that make a value from those that have memory, in order. `None` if there is no way, or none with
     /// at most `most` operations.
     pub fn script(&self, id: ValueId, most: usize) -> Option<Vec<Arc<Operation>>> {
-        let (mut script, mut seen, mut waiting) = (Vec::new(), FxHashSet::default(), vec![self.get(id)?]);
+        let (mut script, mut waiting): (Vec<Arc<Operation>>, SmallVec<[_; 16]>) =
+            (Vec::new(), smallvec![self.get(id)?]);
         while let Some(value) = waiting.pop() {
             let maker = value.maker.as_ref().filter(|_| script.len() <= most)?;
-            if seen.insert(maker.order) {
-                script.push(maker.clone());
+            if let Err(at) = script.binary_search_by_key(&maker.order, |operation| operation.order) {
+                script.insert(at, maker.clone());
                 for &input in &maker.inputs {
                     waiting.extend(Some(self.get(input)?).filter(|input| !input.has_memory()));
                 }
             }
         }
-        script.sort_unstable_by_key(|operation| operation.order);
         (script.len() <= most).then_some(script)
     }
 
