@@ -295,8 +295,8 @@ pub struct Listener {
     pub leave: unsafe extern "C" fn(written: *const Address, count: usize),
     /// Whether it needs to hear of gathers inside another operator. It never hears of views and allocations there.
     pub wants_gathers: extern "C" fn() -> bool,
-    /// Whether it needs to hear of the other views. If not, an operator that a view calls counts as outermost.
-    pub wants_views: extern "C" fn() -> bool,
+    /// Whether it needs to hear of any other view of a storage. If not, an operator that it calls counts as outermost.
+    pub wants_view: extern "C" fn(storage: Address) -> bool,
     pub enter_node: extern "C" fn(node: NodeKey, keeps_graph: bool),
     /// Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
     pub stage: extern "C" fn(operand: Operand, is_once: bool, is_being_written: bool) -> Address,

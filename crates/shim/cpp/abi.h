@@ -350,8 +350,8 @@ struct Listener {
   void (*leave)(const Address *written, size_t count);
   // Whether it needs to hear of gathers inside another operator. It never hears of views and allocations there.
   bool (*wants_gathers)();
-  // Whether it needs to hear of the other views. If not, an operator that a view calls counts as outermost.
-  bool (*wants_views)();
+  // Whether it needs to hear of any other view of a storage. If not, an operator that it calls counts as outermost.
+  bool (*wants_view)(Address storage);
   void (*enter_node)(NodeKey node, bool keeps_graph);
   // Returns null, or a copy of the operand's first element for a product to read. `unstage` must then follow.
   Address (*stage)(Operand operand, bool is_once, bool is_being_written);

@@ -3,10 +3,17 @@
 //! A **dropped** block is live for the program, but has no memory. Its address is one that is never mapped. A **hidden**
 //! block has memory, but the program does not have it: it counts in no figure of live memory, and causes no event.
 
+use std::ops::Range;
+
 use super::{Allocator, AllocatorEvent, Block, Body, HIDDEN};
 use crate::Address;
 
 impl Allocator {
+    /// Every address that a dropped block may have. Stitched blocks are among them too.
+    pub fn dropped_addresses(&self) -> Range<Address> {
+        self.views.addresses()
+    }
+
     /// Frees a block's memory if `repoint` agrees to the block's new address, which it then returns.
     pub(crate) fn drop_block(&mut self, address: Address, repoint: impl FnOnce(Address) -> bool) -> Option<Address> {
         let requested = self.live.get(address)?.requested;

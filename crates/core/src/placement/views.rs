@@ -48,6 +48,7 @@ fn aliases_for(heap: &Heap, pieces: &[Range<Address>]) -> impl Iterator<Item = A
 }
 
 pub struct Views {
+    addresses: Range<Address>,
     layout: Layout,
     /// By age, oldest first.
     idle: BTreeMap<u64, View>,
@@ -59,10 +60,15 @@ pub struct Views {
 }
 
 impl Views {
-    pub fn new(range: Range<Address>) -> Self {
+    pub fn new(addresses: Range<Address>) -> Self {
         let mut layout = Layout::default();
-        layout.add_region(range, UNUSED);
-        Self { layout, idle: BTreeMap::new(), ages: FxHashMap::default(), clock: 0, idle_bytes: 0, evicted: Vec::new() }
+        layout.add_region(addresses.clone(), UNUSED);
+        let (idle, ages, clock, idle_bytes, evicted) = Default::default();
+        Self { addresses, layout, idle, ages, clock, idle_bytes, evicted }
+    }
+
+    pub fn addresses(&self) -> Range<Address> {
+        self.addresses.clone()
     }
 
     pub fn range(&self, view: &View) -> Range<Address> {

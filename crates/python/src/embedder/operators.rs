@@ -30,7 +30,7 @@ use crate::{
 const COLLECTIVES: [&[u8]; 4] = [b"c10d::", b"_c10d_functional", b"symm_mem::", b"record_param_comms"];
 
 pub static LISTENER: Listener =
-    Listener { key_to_tape, enter, end_taping, leave, wants_gathers, wants_views, enter_node, stage, unstage };
+    Listener { key_to_tape, enter, end_taping, leave, wants_gathers, wants_view, enter_node, stage, unstage };
 
 extern "C" fn key_to_tape(device: i32, signature: u64) -> u64 {
     let managed = devices().get(Device::at(device)).filter(|_| runtime().operators().has(Need::Offloading));
@@ -135,9 +135,12 @@ extern "C" fn wants_gathers() -> bool {
     runtime().operators().has(Need::Offloading)
 }
 
-/// A view reads no data, and a storage that has one cannot move. Offloading hears of the operator that uses it.
-extern "C" fn wants_views() -> bool {
-    !runtime().operators().has(Need::Offloading) || runtime().operators().has(Need::Streaming)
+/// A view reads no data, and a storage that has one cannot move. So offloading needs only to restore a dropped one.
+extern "C" fn wants_view(storage: Address) -> bool {
+    let operators = runtime().operators();
+    !operators.has(Need::Offloading)
+        || operators.has(Need::Streaming)
+        || devices().owner_of(storage).is_some_and(|managed| managed.may_be_dropped(storage))
 }
 
 extern "C" fn enter_node(node: NodeKey, keeps_graph: bool) {

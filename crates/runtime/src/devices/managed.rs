@@ -19,6 +19,7 @@ pub struct ManagedDevice {
     pub(crate) uuid: Option<u128>,
     pub(super) manager: SharedManager,
     pub(super) addresses: Range<Address>,
+    dropped_addresses: Range<Address>,
     pub(super) slabs: Option<SlabRanges>,
     auto_spill: u64,
     capacity: u64,
@@ -40,7 +41,14 @@ impl ManagedDevice {
             other => other,
         })?;
         let (addresses, slabs, capacity) = (manager.addresses(), manager.slab_ranges(), manager.geometry().capacity);
-        Ok(Self { device, uuid, manager: SharedManager::new(manager), addresses, slabs, auto_spill, capacity })
+        let (dropped_addresses, manager) = (manager.dropped_addresses(), SharedManager::new(manager));
+        Ok(Self { device, uuid, manager, addresses, dropped_addresses, slabs, auto_spill, capacity })
+    }
+
+    /// False if the block there is certainly not dropped. It takes no lock.
+    #[inline]
+    pub fn may_be_dropped(&self, address: Address) -> bool {
+        self.dropped_addresses.contains(&address)
     }
 
     /// Unwinds if a panic has poisoned the lock.

@@ -47,6 +47,7 @@ struct Effects {
   bool is_range = false;
   // It is a view or an allocation. If it reads or writes any data, it does so through another operator.
   bool is_only_metadata = false;
+  // It is such a view, and its only tensor is its first argument.
   bool is_view = false;
 
   bool may_write() const { return written != 0 || kind == OperatorKind::Unknown; }
@@ -66,7 +67,8 @@ inline Effects effects_in(const c10::FunctionSchema& schema) {
   const bool is_factory = std::none_of(schema.arguments().begin(), schema.arguments().end(), is_tensor);
   // `tolist` reads the data itself, after `resolve_conj`.
   effects.is_only_metadata = (is_view || is_factory) && name != "aten::resolve_conj";
-  effects.is_view = is_view && effects.is_only_metadata;
+  effects.is_view = is_view && effects.is_only_metadata && !is_factory &&
+                    std::none_of(schema.arguments().begin() + 1, schema.arguments().end(), is_tensor);
   if (is_view || is_factory || is_among(name, kGathers)) effects.kind = OperatorKind::ReadsLittle;
   if (is_among(name, kProducts) || is_among(name, kCallersOfProducts)) effects.kind = OperatorKind::Product;
   return effects;

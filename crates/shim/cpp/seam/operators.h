@@ -107,10 +107,11 @@ inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunct
   // Most calls are views, or allocations inside another operator.
   const bool is_trivial = effects.kind == OperatorKind::ReadsLittle && !effects.may_write() && !effects.is_range;
   if (is_trivial && thread.operators > 0 && (effects.is_only_metadata || !listener->wants_gathers())) return nullptr;
-  if (effects.is_view && !listener->wants_views()) return nullptr;
+  const c10::ArrayRef<const c10::IValue> inputs = arguments_of(call);
+  const bool is_view = effects.is_view && !inputs.empty() && inputs[0].isTensor();
+  if (is_view && !listener->wants_view(address_of_storage(*inputs[0].unsafeToTensorImpl()))) return nullptr;
   Arguments arguments;
   size_t index = 0;
-  const c10::ArrayRef<const c10::IValue> inputs = arguments_of(call);
   for (const c10::IValue& input : inputs) arguments.add(input, effects.written >> std::min<size_t>(index++, 63) & 1);
   const bool is_taping = &thread == taping_thread.load(std::memory_order_relaxed) && thread.operators == thread.wrappers &&
                             !effects.is_range && effects.kind != OperatorKind::Unknown && is_plain_forward_pass() && !is_in_backward();
