@@ -117,6 +117,29 @@ fn only_the_operations_that_a_pass_may_replay_are_taped() {
 }
 
 #[test]
+fn beside_a_plan_only_large_tensors_are_copied() {
+    let mut job = Job::under_budget(LAYERS * 110 * MIB);
+    let weight = job.input(8 * MIB);
+    let [.., (small, large)] = [(); 4].map(|()| {
+        let (mut small, mut large) = (Vec::new(), Vec::new());
+        for _ in 0..LAYERS {
+            let kept = [2, 2, 2, 64].map(|mib| job.input(mib * MIB));
+            let cheap = job.operate(2, &[weight], Some(128 * MIB), PRODUCT);
+            let product = job.operate(1, &[kept[3], weight], Some(MIB), PRODUCT);
+            job.free([product]);
+            kept.into_iter().chain([cheap]).for_each(|saved| job.save(saved));
+            small.extend(&kept[..3]);
+            large.push(kept[3]);
+        }
+        let has_left = |&&id: &&Id| job.device.manager.lock().placement(Some(&[job.tensor(id).address]))[1] > 0;
+        let counts = (small.iter().filter(has_left).count(), large.iter().filter(has_left).count());
+        backward(&mut job, 1.0);
+        counts
+    });
+    assert!(large >= 4 && small == 0, "{small} {large}");
+}
+
+#[test]
 fn a_loss_that_outlives_its_step_causes_no_new_views() {
     let (mut job, weight, ..) = settled(0.5, 2);
     let mut loss = job.input(4);
@@ -145,8 +168,8 @@ fn host_pages_are_made_for_the_bus_only_once_they_would_have_paid_off() {
         let slowdown = job.slowdown(|job| train(job, weight, 1.0, 2));
         (job.counters().spill_reserved.current / MIB, slowdown)
     };
-    let steps = Vec::from_iter((0..80).map(|_| step()));
-    let (early, late) = (steps[3], steps[79]);
+    let steps = Vec::from_iter((0..128).map(|_| step()));
+    let (early, late) = (steps[3], steps[127]);
     assert!(steps[0].0 == early.0 && early.0 < late.0 && late.1 < early.1, "{steps:?}");
 }
 

@@ -22,10 +22,10 @@ use crate::{
 /// Smaller tensors cost more in driver calls than they free.
 pub(super) const SMALLEST: u64 = 128 << 10;
 const MOST_MARGIN_STEPS: u64 = 8;
-/// While most of the excess is dropped, the rest is sent in about this many copies at most.
-const COPIES_BESIDE_A_PLAN: u64 = 64;
 /// How many of the least urgent tensors are considered when one is chosen by size.
 const CANDIDATES: usize = 64;
+/// The same, when small ones are passed over.
+const CANDIDATES_WITH_SMALL_ONES: usize = 512;
 
 /// The policy's state with what it works on, for the length of a call.
 pub struct Activations<'a> {
@@ -331,10 +331,8 @@ impl Activations<'_> {
         let excess = self.saved.excess(self.saved.expected).saturating_sub(self.saved.relief);
         // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
         let may_wait = self.saved.expected.saturating_sub(self.allocator.own_live()) > excess;
-        // A copy takes as long to start as an operator, and part of a page is of no use to a large request.
-        let has_choice = may_wait && self.saved.relief > excess && !self.recompute.is_unplanned();
-        let page_bytes = self.allocator.page_bytes(Tier::Device, 0);
-        let least = if has_choice { page_bytes.min(excess / COPIES_BESIDE_A_PLAN) } else { 0 };
+        let has_choice = may_wait && excess > self.saved.sent() && self.saved.relief > excess;
+        let least = if has_choice { self.recompute.smallest_to_copy(excess) } else { 0 };
         // After a failure the pass still runs, on spill pages.
         while excess > self.saved.sent() && self.send_one(least, excess - self.saved.sent(), may_wait) == Ok(true) {}
     }
@@ -357,16 +355,17 @@ impl Activations<'_> {
     }
 
     /// Starts the least urgent tensor that is not much larger than `missing`, or failing that the smallest. One under
-    /// `least` goes only if there are many such.
+    /// `least` goes only if no larger one may, or if there are very many such.
     fn send_one(&mut self, least: u64, missing: u64, may_wait: bool) -> Result<bool, Fault> {
-        let saved = &self.saved;
-        let candidates = || saved.queue(Place::Device).take(CANDIDATES);
-        let bytes = |&serial: &u64| saved.entry(serial).bytes;
-        let from = |least: u64| candidates().find(|serial| (least..=missing + saved.step / 2).contains(&bytes(serial)));
-        let has_many = || least > 0 && candidates().count() == CANDIDATES;
-        let fitting = from(least).or_else(|| has_many().then(|| from(0))?);
-        match fitting.or_else(|| candidates().min_by_key(bytes).filter(|_| !may_wait)) {
-            Some(serial) => self.start_moving(serial, Tier::Spill, Place::Leaving),
+        let candidates = |count| self.saved.sized_queue(Place::Device).take(count);
+        // One large copy too many costs less than many small ones, as long as it needs no new page.
+        let spare = self.saved.spill_room.saturating_sub(self.saved.sent());
+        let most = (missing + self.saved.step / 2).max(spare.min(2 * least));
+        let first_from = |least: u64, count| candidates(count).find(|(_, bytes)| (least..=most).contains(bytes));
+        let is_choosy = (1..=most).contains(&least) && self.saved.count(Place::Device) < CANDIDATES_WITH_SMALL_ONES;
+        let fitting = if is_choosy { first_from(least, usize::MAX) } else { first_from(0, CANDIDATES) };
+        match fitting.or_else(|| candidates(CANDIDATES).filter(|_| !may_wait).min_by_key(|&(_, bytes)| bytes)) {
+            Some((serial, _)) => self.start_moving(serial, Tier::Spill, Place::Leaving),
             None => Ok(false),
         }
     }

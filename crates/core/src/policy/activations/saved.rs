@@ -1,6 +1,6 @@
 //! The blocks that autograd keeps for a backward pass, and where each is.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
@@ -44,8 +44,8 @@ pub(super) struct Entry {
 pub struct Saved {
     /// By the block's serial number.
     entries: FxHashMap<u64, Entry>,
-    /// For each place, its sealed blocks by urgency.
-    queues: [BTreeSet<(i64, u64)>; 6],
+    /// For each place, its sealed blocks by urgency, with their bytes.
+    queues: [BTreeMap<(i64, u64), u64>; 6],
     bytes: [u64; 6],
     pub(super) clock: i64,
     /// The blocks that have lost their seal or been freed, until the framework asks.
@@ -162,7 +162,7 @@ impl Saved {
 
     pub(super) fn insert(&mut self, serial: u64, entry: Entry) {
         if entry.seal.is_some() {
-            self.queues[entry.place as usize].insert((entry.urgency, serial));
+            self.queues[entry.place as usize].insert((entry.urgency, serial), entry.bytes);
         }
         self.bytes[entry.place as usize] += entry.bytes;
         self.entries.insert(serial, entry);
@@ -178,7 +178,16 @@ impl Saved {
 
     /// The sealed blocks in a place, the least urgent first.
     pub(super) fn queue(&self, place: Place) -> impl DoubleEndedIterator<Item = u64> {
-        self.queues[place as usize].iter().map(|&(_, serial)| serial)
+        self.queues[place as usize].keys().map(|&(_, serial)| serial)
+    }
+
+    /// The same, each with its bytes.
+    pub(super) fn sized_queue(&self, place: Place) -> impl Iterator<Item = (u64, u64)> {
+        self.queues[place as usize].iter().map(|(&(_, serial), &bytes)| (serial, bytes))
+    }
+
+    pub(super) fn count(&self, place: Place) -> usize {
+        self.queues[place as usize].len()
     }
 
     /// The passes in a row with a product that only moving long-lived tensors could keep off the bus.

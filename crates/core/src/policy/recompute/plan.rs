@@ -36,6 +36,8 @@ pub struct Plan {
     pub replayed_from: FxHashMap<u64, u32>,
     /// With rising ranks and bytes.
     pub reliefs: Vec<Relief>,
+    /// The values that are made early enough to be copied, the largest first. A saved one counts as held from rank 0.
+    pub movable: Vec<Advice>,
     /// The relief that takes less time than even copies that overlap other work.
     pub cheap_relief: u64,
     /// The most that one replay brings back.
@@ -46,6 +48,16 @@ pub struct Plan {
 impl Plan {
     pub fn most_relief(&self) -> u64 {
         self.reliefs.last().map_or(0, |last| last.bytes)
+    }
+
+    /// The largest size from which the values that are kept below `rank` add up to `bytes`, or 0.
+    pub fn size_to_gather(&self, rank: u32, bytes: u64) -> u64 {
+        let (mut kept, mut sum) = (self.movable.iter().filter(|value| value.is_held_below(rank)), 0);
+        let last = kept.find(|value| {
+            sum += value.bytes;
+            sum >= bytes
+        });
+        last.map_or(0, |value| value.bytes)
     }
 
     /// The lowest rank that gives `wanted`, or else the best.

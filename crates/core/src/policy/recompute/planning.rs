@@ -23,6 +23,8 @@ const VALUES_PER_REPLAY: u64 = 3;
 pub const MOST_OPERATIONS: usize = 96;
 /// The values that one search for a way to make a value may visit.
 const MOST_VISITS: u32 = 64;
+/// A value from this first part of the forward pass can cross the bus before the pass ends, even behind others.
+const EARLY_SHARE: f64 = 0.45;
 /// The relief is worked out each time that this part of the saved bytes has been dropped.
 const RELIEFS_PER_PASS: u64 = 256;
 
@@ -51,8 +53,9 @@ pub fn plan(tape: &Tape, first: ValueId, peaks: &[u64], bus_seconds_per_byte: f6
     }
     plan.advice = planner.advice_by_key(first);
     plan.replayed_from = planner.calls.iter().map(|call| (call.operation.key, call.replayed_from)).collect();
+    plan.movable = planner.movable();
     plan.largest_replay = planner.calls.iter().map(|call| call.size.bytes).max().unwrap_or(0).min(planner.most.bytes);
-    plan.forward_seconds = planner.calls.iter().map(|call| call.operation.seconds).sum();
+    plan.forward_seconds = planner.forward_seconds();
     plan
 }
 
@@ -253,6 +256,29 @@ impl<'a> Planner<'a> {
             }
         }
         advice
+    }
+
+    fn forward_seconds(&self) -> f64 {
+        self.calls.iter().map(|call| call.operation.seconds).sum()
+    }
+
+    fn movable(&self) -> Vec<Advice> {
+        let advice = |node: &Node| match node.value {
+            Value { fate: Fate::Freed, .. } => Some(node.advice).filter(|advice| advice.held_at < NEVER),
+            Value { fate: Fate::Lasts, sealed_at: Some(0), needed_at, .. } => {
+                needed_at.is_none_or(|at| at > self.peak_at).then_some(Advice { held_at: 0, ..node.advice })
+            }
+            _ => None,
+        };
+        let (forward, mut elapsed) = (self.forward_seconds(), 0.0);
+        let is_early = |node: &&Node| {
+            let maker = node.maker.map(|maker| &self.calls[maker]);
+            elapsed += maker.map_or(0.0, |maker| maker.operation.seconds / maker.outputs.len() as f64);
+            elapsed <= EARLY_SHARE * forward
+        };
+        let mut movable = Vec::from_iter(self.nodes.iter().take_while(is_early).filter_map(advice));
+        movable.sort_unstable_by_key(|advice| std::cmp::Reverse(advice.bytes));
+        movable
     }
 
     /// Adds the relief at the current rank to the plan, if it is the best so far.

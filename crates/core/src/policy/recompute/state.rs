@@ -177,6 +177,15 @@ impl Recompute {
         (relief.bytes as f64 * scale) as u64
     }
 
+    /// The smallest value that is needed to copy `bytes` in good time, or 0 if that is not known. Starting a copy takes
+    /// the CPU as long as launching several operators, so a few large ones are best.
+    pub fn smallest_to_copy(&self, bytes: u64) -> u64 {
+        let (Some(plan), scale) = (self.plan(), self.scale()) else { return 0 };
+        let size = plan.size_to_gather(self.pass.rank, (bytes as f64 / scale) as u64);
+        // Sizes do not all scale alike.
+        (0.75 * scale * size as f64) as u64
+    }
+
     /// How much less memory the backward pass needs than is live, with room for the next replay.
     pub fn relief_in_backward(&self, dropped: u64) -> i64 {
         let planned = self.plan().map(|plan| (plan.largest_replay as f64 * self.scale()) as u64);
