@@ -16,19 +16,20 @@ def device(request):
 
 
 def test_just_enough_is_dropped_as_shapes_change(shell, device):
-    source = """
+    # A GPU could send all of a small excess over the bus while it launches the operators.
+    scale = 1 if device == "cpu" else 16
+    source = f"""
     for _ in range(4):
-        step()
+        step(4 * {scale})
     for mib in (4, 4.5, 3.5, 1, 1.5, 4):
         with recomputes(0) as dropped, growth_of("spill_moved_bytes") as moved:
-            step(mib)
-        excess = max(0, 28 * mib - 80)
-        # A GPU sends some over the bus instead.
-        least = excess - 2 * mib - moved.mib / 2 if device == "cpu" else mib * (excess > 0)
-        assert least <= dropped.mib <= excess + 4 * mib * (excess > 0) or not is_managed, (mib, dropped.mib, moved.mib)
+            step(mib * {scale})
+        excess, dropped, moved = max(0, 28 * mib - 80), dropped.mib / {scale}, moved.mib / {scale}
+        least = max(excess - 2 * mib - moved / 2, mib * (excess > 0))
+        assert least <= dropped <= excess + 4 * mib * (excess > 0) or not is_managed, (mib, dropped, moved)
         assert figure("spilled_bytes") == 0 and figure("live_bytes") < 1
     """
-    run_both(shell, source, BUDGET)
+    run_both(shell, source, f"--budget={80 * scale}MiB")
 
 
 def test_it_stops_when_the_pressure_is_gone(shell, device):
@@ -59,6 +60,42 @@ def test_passes_that_take_turns_each_get_a_plan(shell, device):
             work()
     """
     run_both(shell, source, BUDGET)
+
+
+SURPRISES = [
+    "table.add_(1)",
+    "hidden = hidden + (hidden[:1] * table).tanh().sum()",
+    "show(hidden.grad_fn._saved_result[:7])",
+    "kept.append(chain(hidden, 3))",
+    "backward(chain(data(size), 3))",
+    "hidden = torch.cat([hidden, hidden])[::2].sin()",
+    "(thread := threading.Thread(target=lambda: backward(chain(data(size), 9)))).start(), thread.join()",
+    "kept.append(chain(data(size), 40))",
+]
+
+
+def test_a_pass_may_leave_its_plan_at_any_layer(shell, device):
+    """A planned pass tapes only some operators, and notes its saves several at a time."""
+    # On a GPU, small tensors are quicker to copy than to recompute.
+    size = 0.25 if device == "cpu" else 16
+    source = f"""
+    size, kept = {size}, []
+    table = torch.randn(int(size * MiB) // 4, device=device)
+    def train(surprise="", at=None):
+        names = {{"hidden": data(size)}}
+        for layer in range(120):
+            names["hidden"] = ((names["hidden"] + table).sin() * 1.5).tanh()
+            if layer == at:
+                exec(surprise, globals(), names)
+        backward(names.pop("hidden"))
+        kept.clear()
+    for _ in range(3):
+        train()
+    for surprise, at in zip({SURPRISES * 2!r}, range(7, 120, 7)):
+        with recomputes(4):
+            train(surprise, at), train()
+    """
+    run_both(shell, source, f"--budget={192 * size:.0f}MiB")
 
 
 def test_dropped_tensors_count_as_live_and_replays_do_not(shell, device):

@@ -1,10 +1,9 @@
-"""With everything dropped that may be, or as much as a plan says, each program gives stock's bits."""
+"""With everything dropped that may be, each program gives stock's bits."""
 
 import os
 
 import pytest
 import torch
-from recomputation_helpers import run_both
 from recomputation_helpers import run_dropping_everything as run
 
 
@@ -68,39 +67,6 @@ def test_an_input_may_change_before_the_backward_pass(shell, device):
             backward(output)
     """
     run(shell, source)
-
-
-SURPRISES = [
-    "table.add_(1)",
-    "hidden = hidden + (hidden[:1] * table).tanh().sum()",
-    "show(hidden.grad_fn._saved_result[:7])",
-    "kept.append(chain(hidden, 3))",
-    "backward(chain(data(0.25), 3))",
-    "hidden = torch.cat([hidden, hidden])[::2].sin()",
-    "(thread := threading.Thread(target=lambda: backward(chain(data(0.25), 9)))).start(), thread.join()",
-    "kept.append(chain(data(0.25), 40))",
-]
-
-
-def test_a_pass_may_leave_its_plan_at_any_layer(shell, device):
-    """A planned pass tapes only some operators, and notes its saves several at a time."""
-    source = f"""
-    table, kept = torch.randn(MiB // 16, device=device), []
-    def train(surprise="", at=None):
-        names = {{"hidden": data(0.25)}}
-        for layer in range(120):
-            names["hidden"] = ((names["hidden"] + table).sin() * 1.5).tanh()
-            if layer == at:
-                exec(surprise, globals(), names)
-        backward(names.pop("hidden"))
-        kept.clear()
-    for _ in range(3):
-        train()
-    for surprise, at in zip({SURPRISES * 2!r}, range(7, 120, 7)):
-        with recomputes(4):
-            train(surprise, at), train()
-    """
-    run_both(shell, source, "--budget=48MiB")
 
 
 @pytest.mark.parametrize("group", ["world", "world._get_backend(torch.device('cpu'))"])
