@@ -6,7 +6,6 @@ use rustc_hash::FxHashMap;
 
 use super::{
     forecast::{Forecast, is_the_same_peak},
-    saving::Batch,
     seal::Seal,
     slow_products::SlowProducts,
     steering::Steering,
@@ -38,6 +37,14 @@ pub(super) struct Entry {
     pub(super) seal: Option<Seal>,
     /// A copy or a replay put it where it is, which only its own stream has waited for.
     pub(super) has_moved: bool,
+}
+
+/// The operators whose saves have not been noted yet.
+#[derive(Clone, Copy)]
+pub(super) struct Batch {
+    pub(super) operators: u32,
+    /// The sum of all allocations before the first.
+    pub(super) allocated: u64,
 }
 
 #[derive(Default)]

@@ -1,6 +1,9 @@
 //! Follows the forward pass's saves: each updates the forecast, and so how much is dropped and sent away.
 
-use super::{offload::Activations, saved::Place};
+use super::{
+    offload::Activations,
+    saved::{Batch, Place},
+};
 use crate::{Address, Stream, policy::recompute::Bus};
 
 /// With no plan, room is made ahead for this part of the device. In a pass of unknown size it is at most twice the excess.
@@ -12,14 +15,6 @@ const FORECAST_ERROR: u64 = 32;
 const OPERATORS_PER_BATCH: u32 = 24;
 const BATCHES_PER_DEVICE: u64 = 16;
 const FREE_FOR_BATCHES: u64 = 4;
-
-/// The operators whose saves have not been noted yet.
-#[derive(Clone, Copy)]
-pub(super) struct Batch {
-    operators: u32,
-    /// The sum of all allocations before the first.
-    allocated: u64,
-}
 
 impl Activations<'_> {
     /// Notes that autograd keeps the block at `address` for work on `stream`. Returns its serial number if it may be
