@@ -8,7 +8,7 @@ use elbowroom_core::{
     StockUsage, Stream,
 };
 
-pub const ABI_VERSION: u32 = 8;
+pub const ABI_VERSION: u32 = 9;
 /// The CPU's number among devices.
 pub const CPU_DEVICE: i32 = -1;
 pub const MOST_GPUS: usize = 128;
@@ -277,6 +277,8 @@ pub struct Operator {
     pub is_outermost: bool,
     /// It is inside an autograd function that was called while gradients were being recorded.
     pub is_in_function: bool,
+    /// It is inside an autograd function that was called before the seam was on, with gradients or without.
+    pub is_in_unseen_function: bool,
     /// No kernel of this thread is running, so torch could call Python here too.
     pub is_above_kernels: bool,
     /// It is a product, or inside one.

@@ -12,7 +12,7 @@ using Pointer = void*;
 
 namespace elbowroom {
 
-constexpr static const uint32_t ABI_VERSION = 8;
+constexpr static const uint32_t ABI_VERSION = 9;
 
 // The CPU's number among devices.
 constexpr static const int32_t CPU_DEVICE = -1;
@@ -327,6 +327,8 @@ struct Operator {
   bool is_outermost;
   // It is inside an autograd function that was called while gradients were being recorded.
   bool is_in_function;
+  // It is inside an autograd function that was called before the seam was on, with gradients or without.
+  bool is_in_unseen_function;
   // No kernel of this thread is running, so torch could call Python here too.
   bool is_above_kernels;
   // It is a product, or inside one.

@@ -190,7 +190,14 @@ impl Job {
 
     fn announce(&mut self, kind: OperatorKind, operands: &[Operand], output_bytes: u64) {
         let may_multiply = kind == OperatorKind::Product;
-        let call = OperatorCall { kind, operands, output_bytes, may_multiply, has_graph: self.has_graph };
+        let call = OperatorCall {
+            kind,
+            operands,
+            output_bytes,
+            may_multiply,
+            has_graph: self.has_graph,
+            may_have_graph: false,
+        };
         let mut manager = self.manager.lock();
         let (mut weights, is_part_of_a_pass) = (manager.weights(), kind == OperatorKind::Product || self.has_graph);
         if !self.is_in_backward {

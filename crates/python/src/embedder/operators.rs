@@ -77,7 +77,14 @@ unsafe extern "C" fn enter(operator: &Operator) -> bool {
         let has_large_operand = || operands.iter().any(|operand| operand.bytes >= SMALLEST_WEIGHT);
         let may_multiply =
             kind == OperatorKind::Product || (kind == OperatorKind::Unknown && has_large_operand() && !is_collective());
-        let call = OperatorCall { kind, operands, output_bytes, may_multiply, has_graph: has_graph || is_in_function };
+        let call = OperatorCall {
+            kind,
+            operands,
+            output_bytes,
+            may_multiply,
+            has_graph: has_graph || is_in_function,
+            may_have_graph: operator.is_in_unseen_function,
+        };
         if runtime().note_operator(&call, is_outermost) && is_python_thread() {
             with_the_gil(|py| unless_failed(py, with_memory_users(py, |users| runtime().place_weights(users))));
         }

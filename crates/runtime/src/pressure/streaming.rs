@@ -25,7 +25,7 @@ impl Runtime {
     /// Comes before each operator while the seam is on. Returns whether `place_weights` should come first.
     pub fn note_operator(&'static self, call: &OperatorCall, is_outermost: bool) -> bool {
         let was_streaming = self.operators.has(Need::Streaming);
-        let is_part_of_a_pass = is_outermost && (call.may_multiply || call.has_graph);
+        let is_part_of_a_pass = is_outermost && (call.may_multiply || call.has_graph || call.may_have_graph);
         let main = call.operands.iter().find_map(|operand| self.devices.owner_of(operand.storage));
         let is_watched_product = call.kind == OperatorKind::Product && self.operators.has(Need::Offloading);
         if let Some(main) = main.filter(|_| is_watched_product) {

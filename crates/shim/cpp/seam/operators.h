@@ -20,9 +20,17 @@ inline const Listener* listener = nullptr;
 
 inline bool is_in_backward() noexcept { return torch::autograd::get_current_graph_task_id() != -1; }
 
+// An autograd function switches both kinds of differentiation off. `no_grad` leaves the forward kind on.
+inline bool is_in_function_body() noexcept {
+  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  return !state.get_grad_mode() && !state.get_fw_grad_mode() && !state.get_inference_mode();
+}
+
 // The operators and ranges that this thread is in.
 struct Nesting {
   int operators = 0, functions = 0, products = 0;
+  // Of those autograd functions, the ones that were called while gradients were being recorded.
+  int recorded_functions = 0;
   // The operators among those that are known only to call others. They are counted while taping.
   int wrappers = 0;
   bool is_in_self_contained = false;
@@ -67,7 +75,8 @@ struct Entered : at::ObserverContext {
       : thread(thread),
         effects(effects),
         is_wrapper(is_wrapper),
-        is_function(effects.is_range && call.seqNr() >= 0 && c10::GradMode::is_enabled()),
+        is_function(effects.is_range && call.seqNr() >= 0),
+        is_recorded_function(is_function && c10::GradMode::is_enabled()),
         earlier_writes(thread.written.size()) {
     count(1);
     for (const Operand& operand : operands) {
@@ -87,12 +96,13 @@ struct Entered : at::ObserverContext {
   void count(int change) const {
     thread.operators += effects.is_range ? 0 : change;
     thread.functions += is_function ? change : 0;
+    thread.recorded_functions += is_recorded_function ? change : 0;
     thread.products += effects.kind == OperatorKind::Product ? change : 0;
     thread.wrappers += is_wrapper ? change : 0;
   }
   Nesting& thread;
   const Effects effects;
-  const bool is_wrapper, is_function;
+  const bool is_wrapper, is_function, is_recorded_function;
   const size_t earlier_writes;
   std::unique_ptr<RecipeWriter> writer;
 };
@@ -128,7 +138,8 @@ inline std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunct
                     effects.kind,
                     arguments.has_node && c10::GradMode::is_enabled(),
                     thread.operators == 0,
-                    thread.functions > 0,
+                    thread.recorded_functions > 0,
+                    thread.functions == 0 && is_in_function_body(),
                     !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality),
                     thread.products > 0 || effects.kind == OperatorKind::Product};
   const bool is_taped = listener->enter(&op);

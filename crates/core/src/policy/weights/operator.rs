@@ -37,6 +37,8 @@ pub struct OperatorCall<'a> {
     pub may_multiply: bool,
     /// Autograd records it.
     pub has_graph: bool,
+    /// Autograd may record something that contains it, so it tells nothing about whether the program trains.
+    pub may_have_graph: bool,
 }
 
 /// Who queues an operator.

@@ -20,7 +20,7 @@ const LASTING_PER_WEIGHT: u64 = 32;
 /// This many requests that overflow before a pass begins show that a model is being loaded.
 const LOADING_OVERFLOWS: u32 = 4;
 /// After this many products with no autograd graph, the program is taken to have stopped training.
-const INFERENCE_PRODUCTS: u32 = 256;
+pub(super) const INFERENCE_PRODUCTS: u32 = 256;
 /// The share of the device, in eighths, that lasting blocks must take for training to stream, and to go on streaming.
 const EIGHTHS_TO_START: u64 = 6;
 const EIGHTHS_TO_STAY: u64 = 5;
@@ -168,7 +168,7 @@ impl Weights<'_> {
 
     fn is_inferring(&self, call: &OperatorCall) -> bool {
         let has_stopped_training = self.streaming.products_since_graph.is_none_or(|count| count >= INFERENCE_PRODUCTS);
-        call.may_multiply && !call.has_graph && has_stopped_training
+        call.may_multiply && !call.has_graph && !call.may_have_graph && has_stopped_training
     }
 
     /// As after `resume` on a device that is too small. Nothing need overflow then.

@@ -3,6 +3,7 @@
 use super::{
     operator::{Operand, OperatorCall, OperatorKind},
     state::Weights,
+    switch::INFERENCE_PRODUCTS,
     writes::Writes,
 };
 use crate::{Address, SMALLEST_WEIGHT, Stream};
@@ -20,6 +21,9 @@ impl Weights<'_> {
         let products = &mut self.streaming.products_since_graph;
         if call.has_graph {
             *products = Some(0);
+        } else if call.may_have_graph {
+            // A pass has begun, so what overflows now is no model that is being loaded.
+            products.get_or_insert(INFERENCE_PRODUCTS);
         } else if call.may_multiply {
             *products = products.map(|count| count.saturating_add(1));
         }
