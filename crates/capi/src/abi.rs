@@ -236,6 +236,7 @@ pub struct AutogradPosition {
     pub running_sequence: u64,
     pub is_running: bool,
     pub is_grad_enabled: bool,
+    pub has_saved_tensor_hooks: bool,
 }
 
 /// Names an autograd node for good.
@@ -333,6 +334,8 @@ pub struct Seam {
     pub saved_address: unsafe extern "C" fn(saved_variable: Pointer) -> Address,
     pub new_seal: extern "C" fn(address: Address) -> Pointer,
     pub add_to_seal: unsafe extern "C" fn(seal: Pointer, saved_variable: Pointer),
+    /// With the GIL, for a tensor that Python holds. Returns torch's own references to its Python object.
+    pub add_object_to_seal: unsafe extern "C" fn(seal: Pointer, tensor: Pointer) -> usize,
     /// With the GIL. Returns whether the variables added are all that reaches the storage.
     pub close_seal: unsafe extern "C" fn(seal: Pointer) -> bool,
     pub drop_seal: unsafe extern "C" fn(seal: Pointer),

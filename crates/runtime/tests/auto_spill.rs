@@ -39,12 +39,12 @@ impl Job {
     fn product(&self, blocks: [Address; 2], has_graph: bool, mib: u64) -> Outcome<Address> {
         let operands = blocks.map(|storage| Operand { storage, offset: 0, bytes: MIB, is_written: false });
         let call = OperatorCall {
-            may_have_graph: false,
             kind: OperatorKind::Product,
             operands: &operands,
             output_bytes: 0,
             may_multiply: true,
             has_graph,
+            may_have_graph: false,
         };
         self.0.runtime.note_operator(&call, true);
         self.0.try_allocate(GPU, mib)

@@ -286,6 +286,7 @@ struct AutogradPosition {
   uint64_t running_sequence;
   bool is_running;
   bool is_grad_enabled;
+  bool has_saved_tensor_hooks;
 };
 
 // A tensor that an operator is given.
@@ -387,6 +388,8 @@ struct Seam {
   Address (*saved_address)(Pointer saved_variable);
   Pointer (*new_seal)(Address address);
   void (*add_to_seal)(Pointer seal, Pointer saved_variable);
+  // With the GIL, for a tensor that Python holds. Returns torch's own references to its Python object.
+  size_t (*add_object_to_seal)(Pointer seal, Pointer tensor);
   // With the GIL. Returns whether the variables added are all that reaches the storage.
   bool (*close_seal)(Pointer seal);
   void (*drop_seal)(Pointer seal);

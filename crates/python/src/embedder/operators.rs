@@ -21,7 +21,7 @@ use crate::{
     torch::{
         exports, offloading,
         operator_bounds::BeforeOperator,
-        recomputation, seals,
+        recomputation, regions, seals,
         storages::{before_write, touch},
     },
 };
@@ -64,10 +64,16 @@ unsafe extern "C" fn enter(operator: &Operator) -> bool {
             // SAFETY: the call keeps its tensors alive.
             tensors.iter().for_each(|&tensor| unsafe { touch((seam().storage_of)(tensor), register) });
         }
-        if is_offloading && operator.has_graph && operator.is_above_kernels && operator.is_outermost {
-            let main = operands.iter().find_map(|operand| devices().owner_of(operand.storage));
-            // SAFETY: as above.
-            unsafe { offloading::note_tensors(tensors, main) };
+        if is_offloading && operator.is_above_kernels && operator.is_outermost {
+            let main = || operands.iter().find_map(|operand| devices().owner_of(operand.storage));
+            if operator.has_graph {
+                // SAFETY: as above.
+                unsafe { offloading::note_tensors(tensors, main()) };
+            } else if operator.is_in_function {
+                main().and_then(regions::before_forward_operator);
+            } else {
+                regions::before_backward_operator();
+            }
         }
         let large = operands.iter().filter(|operand| is_offloading && operand.bytes >= SMALLEST_STEERED);
         if let Some(managed) = large.clone().find_map(|operand| devices().owner_of(operand.storage)) {

@@ -2,19 +2,19 @@
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use elbowroom_capi::{abi::Pointer, devices, runtime, seam};
+use elbowroom_capi::{devices, runtime, seam};
 use elbowroom_core::{Address, Exposure};
-use pyo3::{ffi, prelude::*, types::PyType};
+use pyo3::{ffi, prelude::*};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    offloading,
+    offloading, regions,
     storages::{before_write, touch},
+    wrappers::{self, storage_of},
 };
 use crate::cpython::{
     c_methods::{Observer, observe},
     frame_layout, frames,
-    gc::{self, CollectorPause},
     interned::intern,
     objects, source_files,
 };
@@ -34,33 +34,6 @@ const LAUNCHER_DIRECTORIES: [&str; 3] = ["/triton/", "/_inductor/", "/torchinduc
 /// The package's file that names blocks to the allocator by their addresses, and never reads through one.
 const LISTS_BLOCKS: &str = "/elbowroom/_torch/tensors.py";
 
-/// One of torch's classes, whose objects hold a pointer to the native object.
-struct Wrapper {
-    class: Py<PyType>,
-    /// In words, from the start of the object.
-    offset: usize,
-}
-
-impl Wrapper {
-    /// Finds the pointer's place by its value in a sample. The `_cdata` property would run a subclass's own code.
-    fn learn(class: Bound<'_, PyAny>, sample: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
-        let (pointer, size): (Pointer, usize) =
-            (sample.getattr("_cdata")?.extract()?, class.getattr("__basicsize__")?.extract()?);
-        // SAFETY: the words lie within the object.
-        let offset = (0..size / 8).find(|&at| unsafe { *sample.as_ptr().cast::<Pointer>().add(at) } == pointer);
-        let class = class.cast_into()?.unbind();
-        Ok(offset.map(|offset| Self { class, offset }))
-    }
-
-    fn pointer(&self, object: &Bound<'_, PyAny>) -> Option<Pointer> {
-        // SAFETY: both are alive, and an object of the class has the pointer at that offset.
-        unsafe {
-            let is_instance = ffi::PyObject_TypeCheck(object.as_ptr(), self.class.as_ptr().cast()) != 0;
-            is_instance.then(|| *object.as_ptr().cast::<Pointer>().add(self.offset)).filter(|&pointer| pointer != 0)
-        }
-    }
-}
-
 #[derive(Default)]
 struct Callers {
     /// By the address of a code object, what its taking an address means. The object is kept so that this stays true.
@@ -69,8 +42,6 @@ struct Callers {
     launchers: FxHashSet<String>,
 }
 
-/// Tensors, then storages.
-static WRAPPERS: OnceLock<[Wrapper; 2]> = OnceLock::new();
 static ARE_WATCHED: OnceLock<bool> = OnceLock::new();
 
 /// Only a holder of the GIL takes the lock.
@@ -97,11 +68,7 @@ pub fn watch_exports(
     let native = py.import("torch._C")?;
     source_files::learn_directories(py)?;
     with_callers(|callers| callers.launchers.extend(launchers));
-    let tensors = Wrapper::learn(native.getattr("TensorBase")?, tensor)?;
-    let Some(wrappers) = tensors.zip(Wrapper::learn(native.getattr("StorageBase")?, &storage)?) else {
-        return Ok((false, false));
-    };
-    if WRAPPERS.set(wrappers.into()).is_err() {
+    if !wrappers::learn(tensor, &storage)? {
         return Ok((false, false));
     }
     // Through the native classes, past any wrapper that a library has put on `torch.Tensor`.
@@ -159,24 +126,6 @@ pub fn is_launching_elsewhere(py: Python<'_>) -> bool {
         objects::text(&frame.getattr(intern!(py, "f_code")).ok()?.getattr(intern!(py, "co_filename")).ok()?)
     });
     files.any(|file| with_callers(|callers| callers.launchers.contains(&file)))
-}
-
-/// Each tensor object that the garbage collector lists, with its native tensor. No Python code runs.
-pub fn tensor_objects(py: Python<'_>) -> Option<Vec<(Bound<'_, PyAny>, Pointer)>> {
-    let ([tensors, _], _pause) = (WRAPPERS.get()?, CollectorPause::new(py));
-    let objects = gc::instances(tensors.class.bind(py)).ok()?.into_iter();
-    Some(objects.filter_map(|object| tensors.pointer(&object).map(|tensor| (object, tensor))).collect())
-}
-
-/// The storage of a tensor or a storage object, if it is on one of our blocks. The object keeps it alive.
-fn storage_of(object: &Bound<'_, PyAny>) -> Option<Pointer> {
-    let [tensors, storages] = WRAPPERS.get()?;
-    // SAFETY: the Python object keeps its tensor, and that its storage, alive.
-    unsafe {
-        let storage =
-            tensors.pointer(object).map(|tensor| (seam().storage_of)(tensor)).or_else(|| storages.pointer(object));
-        storage.filter(|&storage| storage != 0 && devices().owner_of((seam().address_of)(storage)).is_some())
-    }
 }
 
 fn expose(object: &Bound<'_, PyAny>, exposure: impl FnOnce() -> Exposure) {
@@ -290,10 +239,15 @@ fn learn_caller(code: Bound<'_, PyAny>) -> Exposure {
 
 /// The outputs of an autograd function need not meet another operator before its backward does.
 fn note_outputs(outputs: &Bound<'_, PyAny>) {
-    let Some([wrapper, _]) = WRAPPERS.get().filter(|_| offloading::is_offloading()) else { return };
+    if !offloading::is_offloading() {
+        return;
+    }
     let listed =
-        outputs.cast::<pyo3::types::PyTuple>().into_iter().flatten().filter_map(|output| wrapper.pointer(&output));
-    let tensors: Vec<_> = wrapper.pointer(outputs).into_iter().chain(listed).collect();
+        outputs.cast::<pyo3::types::PyTuple>().into_iter().flatten().filter_map(|output| wrappers::tensor_of(&output));
+    let tensors: Vec<_> = wrappers::tensor_of(outputs).into_iter().chain(listed).collect();
     // SAFETY: the outputs keep their tensors alive.
-    unsafe { offloading::note_tensors(&tensors, None) };
+    unsafe {
+        regions::after_forward(&tensors);
+        offloading::note_tensors(&tensors, None);
+    }
 }

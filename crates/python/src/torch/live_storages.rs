@@ -5,7 +5,7 @@ use elbowroom_core::{Address, Device, LiveStorages};
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{exports, operator_bounds::are_all_threads_outside};
+use super::{operator_bounds::are_all_threads_outside, wrappers};
 
 /// A reference to each storage, by its address. It must be dropped with the GIL, and with no lock held.
 struct HeldStorages(FxHashMap<Address, Pointer>);
@@ -15,7 +15,7 @@ pub fn find(py: Python<'_>, device: Device, are_others_idle: bool) -> Option<Box
     if !are_all_threads_outside(py, are_others_idle) {
         return None;
     }
-    let objects = exports::tensor_objects(py)?;
+    let objects = wrappers::tensor_objects(py)?;
     let mut tensors_by_storage = FxHashMap::<Pointer, FxHashSet<Pointer>>::default();
     // SAFETY: the objects keep their tensors alive, and those their gradients and storages. No other thread runs.
     unsafe {

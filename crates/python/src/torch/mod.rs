@@ -12,6 +12,8 @@ pub mod nodes;
 pub mod offloading;
 pub mod operator_bounds;
 pub mod recomputation;
+pub mod regions;
 pub mod seals;
 pub mod shims;
 pub mod storages;
+mod wrappers;

@@ -16,13 +16,14 @@ use elbowroom_capi::{
 use elbowroom_core::Device;
 use elbowroom_runtime::{ManagedDevice, Need};
 use pyo3::{prelude::*, types::PyWeakrefReference};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::{
     node_search::{Found, NodeSearch, with_search},
     nodes::{Fields, Saver},
     recomputation,
+    regions::{self, BlockKey, with_activations},
     seals::{self, Proof},
     storages,
 };
@@ -41,9 +42,6 @@ const DELAY_PER_SAVER: u64 = 4;
 const FEWEST_BEFORE_A_SWEEP: usize = 1 << 16;
 /// Stands for the thread in the key of a saved tensor that has no node.
 const NO_THREAD: u64 = u64::MAX;
-
-/// A saved block, by its serial number.
-type BlockKey = (Device, u64);
 
 struct Node {
     saver: Saver,
@@ -203,6 +201,7 @@ pub fn end_pass(py: Python<'_>, offloads: bool) {
             with_search(NodeSearch::take);
         }
         tracker.sweep(py);
+        regions::end_pass();
         // Only now is no block sealed, so that nothing needs to hear of its uses.
         runtime().operators().set(Need::Offloading, offloads);
     });
@@ -247,6 +246,8 @@ impl Tracker {
 
     fn recall(&mut self, py: Python<'_>, key: NodeKey, keeps_graph: bool, is_used_now: bool) {
         let Some(saved) = self.nodes.get(&key).map(|node| node.saved.clone()) else { return };
+        let late = (is_used_now && !keeps_graph).then(|| regions::start_backward(key, &saved)).flatten();
+        let later = late.map(|late| self.blocks_to_fetch_later(key, &saved, &late)).unwrap_or_default();
         for (device, serial) in saved {
             serial.into_iter().for_each(|serial| self.delay_or_look(py, (device, serial)));
             let block = serial.and_then(|serial| self.blocks.get_mut(&(device, serial)));
@@ -254,15 +255,37 @@ impl Tracker {
             let is_last =
                 block.as_ref().is_none_or(|block| block.savers.iter().all(|other| other.sequence >= key.sequence));
             block.into_iter().filter(|_| !keeps_graph).for_each(|block| block.savers.retain(|other| *other != key));
+            let serial = serial.filter(|&serial| !later.contains(&(device, serial)));
             if let Some(managed) = devices().get(device) {
                 let stream = current_stream(device);
                 // After a failure the tensor is still valid where it is.
                 let _ = managed.lock().activations().recall_saved(serial, is_last && is_used_now, stream);
             }
         }
+        for (device, serial) in later {
+            // Autograd is about to hand the tensor to the region, which seals it again.
+            with_activations(device, |activations| (activations.settle_saved(serial), activations.unseal(serial)));
+        }
         if !keeps_graph {
             self.nodes.remove(&key);
         }
+    }
+
+    /// Those among a compiled region's `late` places that no other node has saved.
+    fn blocks_to_fetch_later(
+        &self,
+        key: NodeKey,
+        saved: &[(Device, Option<u64>)],
+        late: &FxHashSet<usize>,
+    ) -> BTreeSet<BlockKey> {
+        let blocks =
+            late.iter().filter_map(|&place| saved.get(place)).filter_map(|&(device, serial)| Some((device, serial?)));
+        let may_wait = |block @ &(device, serial): &BlockKey| {
+            let stream = current_stream(device);
+            self.blocks.get(block).is_some_and(|block| block.savers.iter().all(|&saver| saver == key))
+                && with_activations(device, |activations| activations.may_fetch_later(serial, stream)) == Some(true)
+        };
+        blocks.filter(may_wait).collect()
     }
 
     /// Each recall starts a block's delay again. The first ends it instead, since only a sealed block can be fetched.
@@ -349,6 +372,7 @@ impl Tracker {
     fn sweep(&mut self, py: Python<'_>) {
         with_search(NodeSearch::sweep);
         self.nodes.retain(|_, node| node.saver.is_alive(py));
+        regions::sweep(|key| self.nodes.contains_key(key));
         self.checkpoints.retain(|_, savers| savers.iter().any(|saver| self.nodes.contains_key(saver)));
         self.blocks.retain(|&(device, serial), block| {
             block.savers.retain(|saver| self.nodes.contains_key(saver));

@@ -35,6 +35,15 @@ impl Proof {
         unsafe { (seam().add_to_seal)(self.0, variable) }
     }
 
+    /// The same for a tensor whose Python object the caller accounts for. Returns torch's own references to that object.
+    ///
+    /// # Safety
+    /// `tensor` must be a live `TensorImpl` that has a Python object.
+    pub unsafe fn add_object(&mut self, _: Python<'_>, tensor: Pointer) -> usize {
+        // SAFETY: passed on to the caller.
+        unsafe { (seam().add_object_to_seal)(self.0, tensor) }
+    }
+
     /// `None` if anything but the variables added refers to the storage.
     ///
     /// # Safety

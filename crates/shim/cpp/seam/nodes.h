@@ -1,6 +1,7 @@
 // Finds and watches autograd's nodes, and changes nothing in them.
 #pragma once
 
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 
@@ -39,7 +40,8 @@ inline std::unique_lock<std::mutex> try_to_lock(Node& node) {
 }
 
 inline void autograd_position(AutogradPosition* position) noexcept {
-  *position = {at::RecordFunction::currentThreadId(), at::sequence_number::peek(), 0, 0, false, c10::GradMode::is_enabled()};
+  const bool has_hooks = !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+  *position = {at::RecordFunction::currentThreadId(), at::sequence_number::peek(), 0, 0, false, c10::GradMode::is_enabled(), has_hooks};
   if (const auto node = torch::autograd::get_current_node()) {
     position->running_thread = node->thread_id();
     position->running_sequence = node->sequence_nr();

@@ -31,6 +31,8 @@ inline void* saved_address(void* saved_variable) noexcept {
 inline size_t native_references(c10::TensorImpl* tensor) { return c10::raw::intrusive_ptr::use_count(tensor); }
 inline bool is_held_by_python(c10::TensorImpl*) { return false; }
 inline bool may_need_the_gil(c10::StorageImpl*) { return false; }
+constexpr size_t kReferencesOfAnObject = 1;
+inline size_t references_to_object(c10::TensorImpl*) { return 0; }
 #else
 // A Python object has a reference for as long as it exists, and its tensor has one to it in return.
 inline size_t native_references(c10::TensorImpl* tensor) {
@@ -43,6 +45,9 @@ inline bool is_held_by_python(c10::TensorImpl* tensor) {
 
 // Locking a weak reference to such a storage can take the GIL.
 inline bool may_need_the_gil(c10::StorageImpl* storage) { return storage->pyobj_slot()->load_pyobj() != nullptr; }
+
+constexpr size_t kReferencesOfAnObject = 0;
+inline size_t references_to_object(c10::TensorImpl* tensor) { return native_references(tensor) > 0; }
 #endif
 
 inline void set_address(c10::StorageImpl& storage, void* address) {
@@ -68,6 +73,16 @@ class Seal {
     if (!storage_) storage_.emplace(tensor.storage().getWeakStorageImpl());
   }
 
+  // For a tensor that is held through its Python object, and not by a saved variable.
+  void add_object(const at::Tensor& tensor) {
+    add(tensor);
+    for (Member& member : members_) {
+      if (member.tensor != tensor.unsafeGetTensorImpl()) continue;
+      member.references = member.references - 1 + kReferencesOfAnObject;
+      member.is_object = true;
+    }
+  }
+
   bool close() const {
     const auto storage = lock_storage();
     if (!storage || !has_known_references(storage.get())) return false;
@@ -75,8 +90,8 @@ class Seal {
     const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
     return data.get() == address_ && data.get_context() == address_ &&
            std::all_of(members_.begin(), members_.end(), [&](const Member& member) {
-             return native_references(member.tensor) == member.references && !is_held_by_python(member.tensor) &&
-                    storage_of(member.tensor) == storage.get();
+             return native_references(member.tensor) == member.references &&
+                    (member.is_object || !is_held_by_python(member.tensor)) && storage_of(member.tensor) == storage.get();
            });
   }
 
@@ -103,6 +118,7 @@ class Seal {
     c10::TensorImpl* tensor;
     WeakTensor keeps_readable;
     size_t references;
+    bool is_object = false;
   };
 
   c10::intrusive_ptr<c10::StorageImpl> lock_storage() const {
@@ -130,6 +146,13 @@ inline void* new_seal(void* address) noexcept { return new Seal(address); }
 inline void add_to_seal(void* seal, void* saved_variable) noexcept {
   auto& into = *static_cast<Seal*>(seal);
   if (saved_address(saved_variable) == into.address()) into.add(tensor_in(saved_variable));
+}
+
+inline size_t add_object_to_seal(void* seal, void* tensor) noexcept {
+  auto& into = *static_cast<Seal*>(seal);
+  // A tensor is only this pointer. Making one would count a reference.
+  if (saved_address(&tensor) == into.address()) into.add_object(tensor_in(&tensor));
+  return references_to_object(static_cast<c10::TensorImpl*>(tensor));
 }
 
 inline bool close_seal(void* seal) noexcept { return static_cast<Seal*>(seal)->close(); }

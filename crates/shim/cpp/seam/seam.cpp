@@ -21,6 +21,7 @@ void elbowroom_seam(elbowroom::Seam* seam) {
            .saved_address = &saved_address,
            .new_seal = &new_seal,
            .add_to_seal = &add_to_seal,
+           .add_object_to_seal = &add_object_to_seal,
            .close_seal = &close_seal,
            .drop_seal = &drop_seal,
            .repoint = &repoint,

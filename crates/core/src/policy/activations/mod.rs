@@ -4,6 +4,7 @@ mod dropping;
 mod forecast;
 mod lookout;
 mod offload;
+mod regions;
 mod restoring;
 mod saved;
 mod saving;

@@ -107,13 +107,24 @@ impl Activations<'_> {
         if let Some(value) = serial.and_then(|serial| self.recompute.tape.current_mut(serial)) {
             value.needed_at.get_or_insert(self.saved.forecast.next_point());
         }
-        if let Some(serial) = serial.filter(|&serial| self.saved.get(serial).is_some()) {
+        serial.map_or(Ok(()), |serial| self.fetch_for_use(serial, is_last, stream))?;
+        self.fetch_ahead()
+    }
+
+    /// The first half of `recall_saved`.
+    pub fn fetch_for_use(&mut self, serial: u64, is_last: bool, stream: Stream) -> Result<(), Fault> {
+        if self.saved.get(serial).is_some() {
             let fetched = self.fetch_now(serial);
             self.hand_over(serial, stream).and(fetched)?;
             if is_last {
                 self.saved.update(serial, |entry| entry.urgency = -entry.urgency.abs());
             }
         }
+        Ok(())
+    }
+
+    /// The second half. Each call is a point of the forecast.
+    pub fn fetch_ahead(&mut self) -> Result<(), Fault> {
         let peak = self.history.take_recent_peak(self.allocator);
         let expected = self.saved.forecast.read(self.allocator.own_live(), peak, self.recompute.pass.most_relief);
         if !self.allocator.is_capturing() {
@@ -274,11 +285,12 @@ impl Activations<'_> {
         Some(serial)
     }
 
-    fn stream_of(&self, serial: u64) -> Stream {
+    pub(super) fn stream_of(&self, serial: u64) -> Stream {
         self.allocator.live_block(self.saved.entry(serial).address).expect("freeing a block forgets it").stream
     }
 
-    pub(super) fn unseal(&mut self, serial: u64) {
+    /// Cancels any move. A dropped block keeps its seal.
+    pub fn unseal(&mut self, serial: u64) {
         if self.is_sealed(serial) && self.dropped(serial).is_none() {
             self.saved.cancel_transfer(serial, self.allocator);
             self.saved.update(serial, |entry| entry.seal = None);
@@ -385,7 +397,7 @@ impl Activations<'_> {
     }
 
     /// Cancels the move instead if the tensor has been reached meanwhile. Returns false if the copy has stalled.
-    fn finish_moving(&mut self, serial: u64, place: Place) -> Result<bool, Fault> {
+    pub(super) fn finish_moving(&mut self, serial: u64, place: Place) -> Result<bool, Fault> {
         let Entry { address: from, seal, .. } = self.saved.entry(serial);
         let Some(to) = self.allocator.await_transfer(from)? else { return Ok(false) };
         #[expect(unsafe_code)]

@@ -58,7 +58,7 @@ impl Seal {
 
     /// # Safety
     /// The block must still have this seal, and `to` must be its finished copy, or its address while it is dropped.
-    pub(super) unsafe fn repoint(self, to: Address) -> bool {
+    pub unsafe fn repoint(self, to: Address) -> bool {
         // SAFETY: passed on to the caller, and to the caller of `new`.
         unsafe { self.storages.repoint(self.ticket, to) }
     }

@@ -157,6 +157,9 @@ pub struct Running {
     code: usize,
 }
 
+/// The addresses of a frame and of its code. A later call of the same function can have the same.
+pub type FrameId = (usize, usize);
+
 /// The calling thread's frames, innermost first. They must not be kept past the call that it is in.
 pub fn running_frames(layout: &'static Layout) -> impl Iterator<Item = Running> {
     // SAFETY: the state is this thread's own or null, and each pointer on the way is valid or null.
@@ -195,7 +198,8 @@ impl Running {
         }
     }
 
-    fn offset(&self) -> c_int {
+    /// That of its instruction, in bytes.
+    pub fn offset(&self) -> c_int {
         // SAFETY: the frame is running.
         unsafe {
             match self.layout.instructions {
@@ -205,6 +209,28 @@ impl Running {
                 None => 2 * read::<c_int>(self.frame, self.layout.instruction),
             }
         }
+    }
+
+    pub fn id(&self) -> FrameId {
+        (self.frame, self.code)
+    }
+
+    pub fn code_address(&self) -> usize {
+        self.code
+    }
+
+    pub fn code<'py>(&self, py: Python<'py>) -> Bound<'py, PyAny> {
+        // SAFETY: the frame keeps it alive.
+        unsafe { Bound::from_borrowed_ptr(py, self.code as *mut PyObject) }
+    }
+
+    /// Null if the variable is not bound.
+    ///
+    /// # Safety
+    /// The code must have that slot.
+    pub unsafe fn variable(&self, slot: usize) -> *mut PyObject {
+        // SAFETY: passed on to the caller.
+        untagged(unsafe { read(self.frame, self.layout.locals + 8 * slot) })
     }
 
     pub fn file_key(&self) -> i64 {
@@ -234,7 +260,7 @@ impl Running {
     /// The address of the first argument, in a function that never rebinds it and that no closure takes it from.
     pub fn first_argument(&self) -> usize {
         // SAFETY: every frame has room for a variable, if only on its stack.
-        untagged(unsafe { read(self.frame, self.layout.locals) }) as usize
+        unsafe { self.variable(0) as usize }
     }
 
     /// That argument's class.
