@@ -8,7 +8,7 @@ use pyo3::{ffi, prelude::*};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    offloading, regions,
+    offloading,
     storages::{before_write, touch},
     wrappers::{self, storage_of},
 };
@@ -246,8 +246,5 @@ fn note_outputs(outputs: &Bound<'_, PyAny>) {
         outputs.cast::<pyo3::types::PyTuple>().into_iter().flatten().filter_map(|output| wrappers::tensor_of(&output));
     let tensors: Vec<_> = wrappers::tensor_of(outputs).into_iter().chain(listed).collect();
     // SAFETY: the outputs keep their tensors alive.
-    unsafe {
-        regions::after_forward(&tensors);
-        offloading::note_tensors(&tensors, None);
-    }
+    unsafe { offloading::note_outputs(&tensors) };
 }

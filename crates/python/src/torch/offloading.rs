@@ -117,6 +117,19 @@ pub unsafe fn note_tensors(tensors: &[Pointer], main: Option<&ManagedDevice>) {
     }
 }
 
+/// Follows an autograd function's forward.
+///
+/// # Safety
+/// Each must be a live `TensorImpl`.
+pub unsafe fn note_outputs(outputs: &[Pointer]) {
+    // SAFETY: passed on to the caller.
+    let (was_followed, ()) = unsafe { (regions::after_forward(outputs).is_some(), note_tensors(outputs, None)) };
+    // What a large region has saved is sealed at once, since the next request may find nothing else to evict.
+    if was_followed {
+        attached(Tracker::advance);
+    }
+}
+
 /// For what `torch.utils.checkpoint` saves with no node.
 #[pyfunction]
 pub fn note_saved_tensor(saved: &Bound<'_, PyAny>) {
