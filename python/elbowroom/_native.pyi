@@ -41,7 +41,11 @@ class Recorder:
 
 class ReviewedBackward:
     def __init__(
-        self, run: Callable[..., object], review: Callable[[bool], None], current_task: Callable[[], int]
+        self,
+        run: Callable[..., object],
+        review: Callable[[bool], None],
+        current_task: Callable[[], int],
+        fake_mode: Callable[[], object],
     ) -> None: ...
 
 class BatchSearch:

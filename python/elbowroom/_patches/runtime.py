@@ -35,7 +35,8 @@ def review_after_backward(review: Callable[[bool], None]) -> None:
 
     autograd: Any = torch.autograd
     run, current_task = autograd._engine_run_backward, torch._C._current_graph_task_id
-    autograd._engine_run_backward = _native.ReviewedBackward(run, review, current_task)
+    fake_mode = functools.partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
+    autograd._engine_run_backward = _native.ReviewedBackward(run, review, current_task, fake_mode)
 
 
 @permanent

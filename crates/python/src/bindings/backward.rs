@@ -18,19 +18,25 @@ pub struct ReviewedBackward {
     #[pyo3(get, name = "__wrapped__")]
     run: Py<PyAny>,
     current_task: Py<PyAny>,
+    /// Returns the mode that makes tensors fake, or `None`.
+    fake_mode: Py<PyAny>,
 }
 
 #[pymethods]
 impl ReviewedBackward {
     #[new]
-    fn new(run: Py<PyAny>, review: Py<PyAny>, current_task: Py<PyAny>) -> Self {
+    fn new(run: Py<PyAny>, review: Py<PyAny>, current_task: Py<PyAny>, fake_mode: Py<PyAny>) -> Self {
         review::REVIEW.get_or_init(|| review);
-        Self { run, current_task }
+        Self { run, current_task, fake_mode }
     }
 
     #[pyo3(signature = (*arguments, **options))]
     fn __call__(&self, arguments: &Bound<'_, PyTuple>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
         let (py, runtime) = (arguments.py(), runtime());
+        // `torch.compile` traces a backward on fake tensors, in the middle of the program's own forward pass.
+        if !self.fake_mode.bind(py).call0()?.is_none() {
+            return Ok(call_until_exit(self.run.bind(py), arguments, options)?.unbind());
+        }
         runtime.note_start_of_backward();
         if !(seam().is_in_backward)() {
             offloading::before_backward(py);
