@@ -143,13 +143,17 @@ pub fn note_saved_tensor(saved: &Bound<'_, PyAny>) {
 }
 
 pub fn before_node(key: NodeKey, keeps_graph: bool) {
-    let mut needed = SmallVec::<[_; 8]>::new();
+    let mut needed = None;
     attached(|tracker, py| {
         tracker.advance(py);
         tracker.recall_checkpoint(py, key);
-        needed.extend(tracker.nodes.get(&key).into_iter().flat_map(|node| node.saved.iter().copied()));
+        needed = Some(tracker.nodes.get(&key).map(|node| node.saved.clone()).unwrap_or_default());
         tracker.recall(py, key, keeps_graph, true);
     });
+    let Some(needed) = needed else {
+        // A compiled kernel could write unseen to a block that is being copied.
+        return devices().all().for_each(|managed| managed.lock().activations().unseal_all());
+    };
     for (managed, serial) in needed.into_iter().filter_map(|(device, serial)| devices().get(device).zip(serial)) {
         let dropped = managed.lock().activations().dropped(serial);
         dropped.into_iter().for_each(|dropped| storages::restore(managed, dropped, true));

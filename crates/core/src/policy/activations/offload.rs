@@ -298,6 +298,11 @@ impl Activations<'_> {
         }
     }
 
+    /// For when the framework cannot tell which blocks autograd is about to hand out.
+    pub fn unseal_all(&mut self) {
+        self.saved.serials().into_iter().for_each(|serial| self.unseal(serial));
+    }
+
     /// Leaves a block to whoever is about to use it on `stream`.
     pub(super) fn hand_over(&mut self, serial: u64, stream: Stream) -> Result<(), Fault> {
         if self.allocator.is_capturing() {
