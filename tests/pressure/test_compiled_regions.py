@@ -40,7 +40,8 @@ def backend(request):
 
 
 def program(source, backend="aot_eager"):
-    return f"{MODEL}compile = lambda code, **options: torch.compile(code, backend={backend!r}, **options)\n" + textwrap.dedent(source)
+    compiler = f"compile = lambda code, **options: torch.compile(code, backend={backend!r}, **options)\n"
+    return MODEL + compiler + textwrap.dedent(source)
 
 
 def compare(shell, source, backend="aot_eager", **options):
@@ -213,15 +214,25 @@ UNUSUAL = {
 }
 
 
-@pytest.mark.parametrize("use", UNUSUAL)
-def test_results_stay_the_same_and_nothing_is_left_behind(shell, device, backend, use):
-    source = f"""
+def among_usual_steps(use):
+    return f"""
+torch._dynamo.reset()
+torch._functorch.config.donated_buffer = True
 model = layers()
 loss = compile(lambda hidden: model(hidden).sum(), fullgraph=True)
 {textwrap.dedent(UNUSUAL[use])}
 for _ in range(2):
     learn(model, loss), learn(model, loss), unusual(), unusual()
 learn(model, loss), learn(model, loss), gc.collect()
-assert figure("spilled_bytes") == 0 and figure("live_bytes") < (1 if device == "cpu" else 80)
+assert figure("spilled_bytes") == 0 and figure("live_bytes") < (1 if device == "cpu" else 80), {use!r}
 """
-    compare(shell, source, backend)
+
+
+@pytest.mark.parametrize("use", UNUSUAL)
+def test_results_stay_the_same_and_nothing_is_left_behind(shell, device, use):
+    compare(shell, among_usual_steps(use))
+
+
+def test_the_same_holds_for_inductors_code(shell, device):
+    """One program has all the uses, because they share most of their kernels."""
+    compare(shell, "".join(map(among_usual_steps, UNUSUAL)), "inductor")
