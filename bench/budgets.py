@@ -11,7 +11,7 @@ import more_workloads
 import torch
 import workloads
 from harness import MIB, Figures, Job, card, once, peak_live, quietly, steps, table, together, verdict
-from spilling import GIB, host_page_seconds_per_byte
+from spilling import GIB, bus_speed, host_page_seconds_per_byte
 
 Workload = Callable[[], Iterator[float]]
 
@@ -26,7 +26,10 @@ TARGETS: dict[str, dict[float, float | None]] = {
     "full_finetune": {0.4: 5.9},
     **{name: {0.5: 1.3} for name in more_workloads.WORKLOADS},
 }
-WORKLOADS: dict[str, Workload] = workloads.WORKLOADS | large_workloads.WORKLOADS | more_workloads.WORKLOADS
+COMPILED_SHARES, COMPILED_TARGET = (0.8, 0.66, 0.5), 1.15
+WORKLOADS: dict[str, Workload] = (
+    workloads.WORKLOADS | large_workloads.WORKLOADS | more_workloads.WORKLOADS | more_workloads.COMPILED
+)
 # Only some of these workloads' steps exceed a budget. `resnet_resize` goes twice through its four shapes.
 STEPS = {"gpt_varlen": 20, "lora_checkpointed": 14, "resnet_resize": 40, "small_ops": 20}
 # Checkpointing leaves nothing to drop, so these show what looking for something costs.
@@ -45,12 +48,13 @@ def _built_first(workload: Workload, allocator: str, **settings: Any) -> Iterato
     yield from items
 
 
-def _in_turns(programs: list[Iterator[Figures]], count: int) -> list[list[Figures]]:
-    """Each step runs alone, and the programs take turns, so that they share whatever else slows the machine."""
+def _in_turns(programs: list[Iterator[Figures]], count: int, untimed: int = 0) -> list[list[Figures]]:
+    """After the `untimed` steps, the programs take turns, so that they share whatever else slows the machine."""
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(Job(quietly, program)) for program in programs]
         together(jobs)
-        return [list(run) for run in zip(*([job.next() for job in jobs] for _ in range(count)), strict=True)]
+        rounds = (together(jobs) if step < untimed else [job.next() for job in jobs] for step in range(count))
+        return [list(run) for run in zip(*rounds, strict=True)]
 
 
 def _seconds(run: list[Figures], chosen: range | list[int]) -> float:
@@ -122,6 +126,45 @@ def budgets(names: list[str]) -> None:
     ]
     rows = (row for name in names for row in _rows(name, free, seconds_per_host_byte))
     table(f"Training under a budget, with host pages at {seconds_per_host_byte * GIB:.2f} s a GiB", header, rows)
+
+
+def _compiled_rows(name: str, speed: float) -> Iterator[list[Any]]:
+    peak, later = _peak(name), range(WARM_UP, USUAL_STEPS)
+    programs = [_built_first(WORKLOADS[name], "elbowroom", budget=int(share * peak)) for share in COMPILED_SHARES]
+    roomy, *tight = _in_turns([_built_first(WORKLOADS[name], "stock"), *programs], USUAL_STEPS, untimed=1)
+    with_room = _seconds(roomy, later) / len(later)
+    for share, run in zip(COMPILED_SHARES, tight, strict=True):
+        seconds, floor = _seconds(run, later) / len(later), max(with_room, 2 * (1 - share) * peak / speed)
+        yield [
+            name,
+            peak // MIB,
+            f"{share:.0%}",
+            f"{with_room * 1e3:.0f}",
+            f"{seconds / with_room:.2f}",
+            f"{seconds / floor:.2f}, {verdict(seconds / floor <= COMPILED_TARGET)}",
+            *(
+                (run[-1][key] - run[-2][key]) // MIB
+                for key in ("recomputed_bytes", "spill_moved_bytes", "overflow_bytes")
+            ),
+            _milliseconds(run),
+        ]
+
+
+def compiled(names: list[str]) -> None:
+    speed = once(bus_speed)
+    last = [f"Last step: MiB {what}" for what in ("recomputed", "copied", "spilled")]
+    header = [
+        "Workload",
+        "Peak MiB",
+        "Budget",
+        "Step ms with room",
+        "× with room",
+        "× the floor",
+        *last,
+        "Each step, ms",
+    ]
+    rows = (row for name in names for row in _compiled_rows(name, speed))
+    table(f"Compiled training under a budget, with a bus of {speed / 1e9:.0f} GB/s", header, rows)
 
 
 def _saved_on_cpu() -> Iterator[float]:

@@ -1,8 +1,8 @@
-"""Seeded GPU training workloads with other kinds of model. Each is a generator, as in workloads.py."""
+"""Seeded GPU training workloads with other models, or with `torch.compile`. Each is a generator, as in workloads.py."""
 
 import torch
 import torch.nn.functional as F
-from workloads import tokens, train
+from workloads import gpt2, tokens, train
 
 
 def vision_transformer():
@@ -35,4 +35,22 @@ def encoder_decoder():
     return train(model, lambda _: model(tokens(50000, 48, 512), labels=tokens(50000, 48, 128)).loss)
 
 
+def gpt_compiled():
+    return gpt2(lambda: 1024, lambda model: model.compile())
+
+
+def gpt_compiled_layers():
+    return gpt2(lambda: 1024, lambda model: [layer.compile() for layer in model.transformer.h])
+
+
+def resnet_compiled():
+    from torchvision.models import resnet50
+
+    model = resnet50().cuda().to(memory_format=torch.channels_last)
+    model.compile()
+    images = lambda: torch.randn(256, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)  # noqa: E731
+    return train(model, lambda _: F.cross_entropy(model(images()), tokens(1000, 256)))
+
+
+COMPILED = {f.__name__: f for f in (gpt_compiled, gpt_compiled_layers, resnet_compiled)}
 WORKLOADS = {f.__name__: f for f in (vision_transformer, mixture_of_experts, encoder_decoder)}

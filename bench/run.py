@@ -14,6 +14,7 @@ import diagnostics
 import first_tensor
 import harness
 import loading
+import more_workloads
 import notebook
 import reports
 import same_results
@@ -32,6 +33,7 @@ SECTIONS = {
     "first_tensor": first_tensor.first_tensor,
     "budgets": budgets.budgets,
     "peers": budgets.peers,
+    "compiled": budgets.compiled,
     "scenarios": spilling.scenarios,
     "large": streaming.large,
     "large_peers": streaming.large_peers,
@@ -46,16 +48,23 @@ SECTIONS = {
     "report": reports.report,
     "snapshot": reports.snapshot,
     "results": same_results.results,
+    "compiled_results": same_results.results,
 }
 # The sections that have a list of workloads of their own.
-OWN_WORKLOADS = {"large": streaming.CASES, "large_peers": streaming.CASES, "budgets": budgets.TARGETS}
+OWN_WORKLOADS = {
+    "large": streaming.CASES,
+    "large_peers": streaming.CASES,
+    "budgets": budgets.TARGETS,
+    "compiled": more_workloads.COMPILED,
+    "compiled_results": more_workloads.COMPILED,
+}
 WITHOUT_A_GPU = ("first_tensor", "holders", "notebook", "loading", "tokens", "report", "snapshot")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default: all")
-    workloads = list(harness.WORKLOADS | streaming.CASES | budgets.TARGETS)
+    workloads = list(harness.WORKLOADS | streaming.CASES | budgets.WORKLOADS)
     parser.add_argument("--only", nargs="+", choices=workloads, help="these workloads; default: all that fit")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):

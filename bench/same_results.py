@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import workloads
 from harness import WORKLOADS, Job, card, once, peak_live, table, together, use
+from more_workloads import COMPILED
 
 STEPS = 5
 SHARES = (0.8, 0.5)
@@ -39,7 +40,7 @@ def _outcome(name: str, allocator: str, budget: int | None = None) -> Iterator[t
     workloads.train = lambda model, loss: (models.append(model), train(model, loss))[1]
     random.seed(0)
     torch.manual_seed(0)
-    losses = WORKLOADS[name]()
+    losses = (WORKLOADS | COMPILED)[name]()
     found = [next(losses) for _ in range(STEPS)]
     peak = torch.cuda.max_memory_allocated()
     found += [
@@ -52,7 +53,8 @@ def results(names: list[str]) -> None:
     free = once(card)[1]
 
     def outcomes(name: str, *runs: tuple[Any, ...]) -> list[Any]:
-        if 1.5 * len(runs) * peak_live(name) > free:
+        # A compiled workload has no trace, and none needs more than `gpt_fixed`.
+        if 1.5 * len(runs) * peak_live("gpt_fixed" if name in COMPILED else name) > free:
             return [once(_outcome, name, *run) for run in runs]
         with contextlib.ExitStack() as stack:
             return together([stack.enter_context(Job(_outcome, name, *run)) for run in runs])
