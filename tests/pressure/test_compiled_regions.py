@@ -8,6 +8,7 @@ from recomputation_helpers import run, run_both
 # Each layer saves two tensors of 4 MiB, and its backward writes over one of them.
 MODEL = """
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":16:8"
 torch._dynamo.config.assume_static_by_default = True
 class Layer(nn.Linear):
     def forward(self, hidden):
@@ -95,6 +96,93 @@ def test_several_regions_offload_and_start_no_streaming(shell, device, parts):
     assert "streaming" not in compare(shell, source).stderr
 
 
+def test_a_backward_that_leaves_its_weight_gradients_to_the_end_swaps_its_own_results(shell, device):
+    """Inductor orders large models that way. What the products wait for is then more than the device holds."""
+    source = """
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.backends.debugging import boxed_nop
+    def postponing(module, inputs):
+        *nodes, output = module.graph.nodes
+        late = set()
+        for node in nodes:
+            is_for_a_weight = node.target == torch.ops.aten.mm.default and len(node.meta["val"]) == 64
+            if is_for_a_weight or late & set(node.all_input_nodes):
+                late.add(node)
+                output.prepend(node)
+        return boxed_nop(module, inputs)
+    model = layers(24)
+    backend = aot_autograd(fw_compiler=boxed_nop, bw_compiler=postponing)
+    loss = torch.compile(lambda hidden: model(hidden).sum(), backend=backend)
+    for _ in range(3):
+        learn(model, loss)
+    with growth_of("overflow_bytes") as overflow:
+        learn(model, loss)
+    assert overflow.mib == 0 and figure("spilled_bytes") == 0, overflow.mib
+    """
+    compare(shell, source)
+
+
+def test_a_default_device_does_not_hide_a_region(shell, device):
+    source = """
+    model = layers()
+    loss = compile(lambda hidden: model(hidden).sum())
+    with torch.device(device):
+        for _ in range(3):
+            learn(model, loss)
+        offloads_just_enough(lambda: learn(model, loss))
+    """
+    compare(shell, source)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_followed"), [("with torch.cuda._DeviceGuard(-1): pass", True), ("for _ in range(2): pass", False)]
+)
+def test_generated_code_may_change_devices_but_not_loop(shell, line, is_followed):
+    source = f"""
+    from torch.fx import graph_module
+    run = graph_module._exec_with_source
+    def with_the_line(source, *rest):
+        lines = source.splitlines()
+        products = [at for at, line in enumerate(lines) if "aten.addmm.default" in line]
+        for at in products[:1]:
+            lines.insert(at, "    {line}")
+        run("\\n".join(lines), *rest)
+    graph_module._exec_with_source = with_the_line
+    model = layers()
+    loss = compile(lambda hidden: model(hidden).sum())
+    for _ in range(3):
+        learn(model, loss)
+    with growth_of("overflow_bytes") as overflow:
+        learn(model, loss)
+    assert not is_managed or (overflow.mib == 0) == {is_followed}, overflow.mib
+    """
+    compare(shell, source)
+
+
+def test_a_signal_handlers_error_is_not_lost_while_a_region_is_read(shell):
+    source = """
+    import dis, signal
+    def time_out(*_):
+        raise TimeoutError
+    signal.signal(signal.SIGALRM, time_out)
+    read, alarms = dis.get_instructions, [signal.SIGALRM]
+    def read_with_an_alarm(code, **options):
+        if alarms and sys._getframe(1).f_code.co_filename.endswith("_ops.py"):
+            signal.raise_signal(alarms.pop())
+        return read(code, **options)
+    dis.get_instructions = read_with_an_alarm
+    model = layers()
+    loss = compile(lambda hidden: model(hidden).sum())
+    with pytest.raises(TimeoutError):
+        for _ in range(3):
+            learn(model, loss)
+    for _ in range(3):
+        learn(model, loss)
+    offloads_just_enough(lambda: learn(model, loss))
+    """
+    run(shell, program(source), BUDGET)
+
+
 def test_a_first_pass_that_overflows_in_a_custom_function_starts_no_streaming(shell, device):
     source = """
     class Stack(torch.autograd.Function):
@@ -158,6 +246,24 @@ def test_a_regions_own_outputs_stay_on_the_device(shell, device, backend):
     assert outputs[2:] == [0, 0], outputs
     """
     compare(shell, source, backend)
+
+
+def test_an_output_that_left_in_the_first_call_comes_back_when_there_is_room(shell, device):
+    source = """
+    model, small = layers(), layers(1)
+    learn(model), learn(model)
+    region = compile(lambda hidden: ((early := model[:1](hidden)).detach() + 1, model[1:](early).sum()))
+    kept, total = region(rows())
+    total.backward()
+    assert figure("spilled_bytes") > 0 or not is_managed
+    optimizer = torch.optim.SGD(small.parameters(), 0.01)
+    for _ in range(300):
+        small(rows(0.1)).sum().backward()
+        optimizer.step()
+    assert figure("spilled_bytes") == 0
+    show(kept)
+    """
+    compare(shell, source)
 
 
 UNUSUAL = {
@@ -224,7 +330,7 @@ loss = compile(lambda hidden: model(hidden).sum(), fullgraph=True)
 for _ in range(2):
     learn(model, loss), learn(model, loss), unusual(), unusual()
 learn(model, loss), learn(model, loss), gc.collect()
-assert figure("spilled_bytes") == 0 and figure("live_bytes") < (1 if device == "cpu" else 80), {use!r}
+assert figure("spilled_bytes") == 0 and figure("live_bytes") < 4, {use!r}
 """
 
 

@@ -4,7 +4,9 @@
 use std::{ops::Range, sync::Mutex, time::Duration};
 
 use elbowroom_backend::Simulated;
-use elbowroom_core::{Address, GIB, Limits, MIB, Manager, NoHandler, Request, Seal, SharedManager, Storages, Stream};
+use elbowroom_core::{
+    Address, GIB, Limits, MIB, Manager, NoHandler, Request, Roles, Seal, SharedManager, Stopped, Storages, Stream,
+};
 
 const MAIN: Stream = Stream::new(0);
 const BUS: f64 = 50e9;
@@ -36,6 +38,11 @@ struct Job {
     is_offloading: bool,
     /// The backward does not announce every so many of its uses, as when it calls no operator for a while.
     misses_every: usize,
+    /// For each tensor, the backward also makes one that it reads only at its end.
+    postpones: bool,
+    /// What an operator takes the host.
+    host_time: Duration,
+    optimizer_state: Vec<Address>,
 }
 
 fn bytes(tensor: usize) -> u64 {
@@ -53,6 +60,9 @@ impl Job {
             variables: Box::leak(Box::default()),
             is_offloading: false,
             misses_every: usize::MAX,
+            postpones: false,
+            host_time: Duration::ZERO,
+            optimizer_state: Vec::new(),
         }
     }
 
@@ -73,6 +83,7 @@ impl Job {
 
     fn write(&self, range: Range<Address>, value: u64, seconds: f64) {
         let mut device = self.backend.device();
+        device.work_on_host(self.host_time);
         device.next_kernel_time = Duration::from_secs_f64(seconds) + device.bus_time(range.clone());
         device.write(MAIN, range, value);
     }
@@ -103,21 +114,35 @@ impl Job {
         sealed
     }
 
+    /// Returns the block's serial number.
+    fn seal_until(&self, tensor: usize, line: usize) -> u64 {
+        let (address, seal) = (self.range(tensor).start, self.set_idle(tensor, true));
+        self.allocator.lock().activations().seal_until_used(address, MAIN, line as u32, seal).unwrap()
+    }
+
+    fn recall(&self, serial: Option<u64>) {
+        let mut allocator = self.allocator.lock();
+        allocator.activations().recall_alone(serial, true, MAIN).unwrap();
+        allocator.activations().fetch_ahead_in_region().unwrap();
+    }
+
+    fn free(&self, tensor: usize) {
+        let address = self.range(tensor).start;
+        self.allocator.lock().free(address).unwrap();
+    }
+
     /// It overwrites each tensor once it has read it, as compiled code does to save memory.
     fn backward(&self, mut sealed: Vec<(usize, u64)>) {
-        self.allocator.lock().activations().recall_saved(None, true, MAIN).unwrap();
+        self.allocator.lock().activations().recall_alone(None, true, MAIN).unwrap();
         let surge = self.allocate(SURGE);
         self.write(surge..surge + SURGE, 0, 20.0 * OPERATOR_SECONDS);
-        for &(tensor, serial) in &sealed {
-            assert!(self.allocator.lock().activations().seal_until_used(serial, self.set_idle(tensor, true), MAIN));
-        }
+        self.allocator.lock().activations().begin_backward_region();
+        sealed.iter().for_each(|&(tensor, serial)| assert_eq!(self.seal_until(tensor, TENSORS - tensor), serial));
         self.allocator.lock().free(surge);
+        let mut postponed = Vec::new();
         for tensor in (0..TENSORS).rev() {
             let due = sealed.pop_if(|next| next.0 + 1 >= tensor).filter(|_| (tensor + 1) % self.misses_every != 0);
-            let mut allocator = self.allocator.lock();
-            due.into_iter().for_each(|(_, serial)| allocator.activations().fetch_for_use(serial, true, MAIN).unwrap());
-            allocator.activations().fetch_ahead().unwrap();
-            drop(allocator);
+            self.recall(due.map(|(_, serial)| serial));
             self.set_idle(tensor, false);
             if self.misses_every != usize::MAX {
                 // The simulator refuses a write under a running copy, even one that will be thrown away.
@@ -125,10 +150,20 @@ impl Job {
             }
             self.check(tensor, tensor as u64);
             self.write(self.range(tensor), u64::MAX, 2.0 * OPERATOR_SECONDS);
-            self.allocator.lock().activations().fetch_ahead().unwrap();
+            self.recall(None);
             self.check(tensor, u64::MAX);
-            let address = self.range(tensor).start;
-            self.allocator.lock().free(address).unwrap();
+            self.free(tensor);
+            if self.postpones && tensor % 2 == 0 {
+                let address = self.allocate(bytes(tensor));
+                self.variables.0.lock().unwrap()[tensor].0 = address;
+                self.write(self.range(tensor), !(tensor as u64), OPERATOR_SECONDS);
+                postponed.push((tensor, self.is_offloading.then(|| self.seal_until(tensor, 2 * TENSORS - tensor))));
+            }
+        }
+        for (tensor, serial) in postponed {
+            self.recall(serial);
+            self.check(tensor, !(tensor as u64));
+            self.free(tensor);
         }
         self.variables.0.lock().unwrap().clear();
     }
@@ -144,6 +179,10 @@ impl Job {
         let after = now(self);
         let mut allocator = self.allocator.lock();
         self.is_offloading = allocator.end_pass().unwrap();
+        if allocator.end_step().unwrap() {
+            let roles = Roles { cold: self.optimizer_state.clone(), ..Roles::default() };
+            allocator.long_lived().rebalance(&roles, Stopped::Everybody).unwrap();
+        }
         allocator.validate();
         (after.0 - before.0, after.1 - before.1)
     }
@@ -170,4 +209,38 @@ fn a_seal_that_runs_out_during_a_copy_loses_no_write() {
         let counters = *job.allocator.lock().counters();
         assert!(counters.spill_moved_bytes > PEAK && counters.spilled.current == 0);
     }
+}
+
+/// What its backward leaves to the end is 2688 MiB.
+fn postponing_job(budget: u64) -> Job {
+    let mut job = Job { postpones: true, ..Job::new(budget) };
+    job.backend.device().map_time = Duration::from_micros(250);
+    job.host_time = Duration::from_micros(100);
+    job
+}
+
+#[test]
+fn a_backward_swaps_its_own_results_in_the_same_way_at_any_speed() {
+    let mut job = postponing_job(2 * GIB);
+    (0..4).for_each(|_| _ = job.step());
+    let before = *job.allocator.lock().counters();
+    for micros in [0, 2000, 30, 400] {
+        job.host_time = Duration::from_micros(micros);
+        assert_eq!(job.step().1, 0);
+    }
+    let after = *job.allocator.lock().counters();
+    assert_eq!(after.mapping_calls, before.mapping_calls);
+    assert!(after.spill_moved_bytes - before.spill_moved_bytes > 4 * 2 * (PEAK - 2 * GIB + 640 * MIB));
+}
+
+#[test]
+fn optimizer_state_leaves_to_spare_a_backward_its_swaps() {
+    let mut job = postponing_job(4 * GIB);
+    job.optimizer_state = Vec::from_iter((0..32).map(|_| job.allocate(64 * MIB)));
+    (0..5).for_each(|_| _ = job.step());
+    let before = job.allocator.lock().counters().spill_moved_bytes;
+    assert_eq!(job.step().1, 0);
+    let counters = *job.allocator.lock().counters();
+    let excess = PEAK - 2 * GIB - counters.spilled.current;
+    assert!(counters.spilled.current >= 640 * MIB && counters.spill_moved_bytes - before < 2 * (excess + 200 * MIB));
 }

@@ -67,6 +67,9 @@ pub struct SimulatedDevice {
     /// The time of the next kernel, and when each earlier one ends.
     pub next_kernel_time: Duration,
     ends: HashMap<Moment, Duration>,
+    /// When the host last came back from `work_on_host`, and what mapping a page takes it.
+    host_time: Duration,
+    pub map_time: Duration,
     /// Each ordered spill page, with the time at which it is ready. They are made one after the other.
     pub(super) ordered: VecDeque<(Option<Page>, Duration)>,
     /// Asking about streams or waiting on them is a breach while this is set.
@@ -94,7 +97,7 @@ impl SimulatedDevice {
     /// Queues a kernel that uses `range`.
     pub fn launch(&mut self, stream: Stream, range: Range<Address>) -> Moment {
         let start = self.streams.get(&stream.handle).map(|clock| self.end_of(clock)).unwrap_or_default();
-        let end = start.max(self.end_of(&self.finished)) + std::mem::take(&mut self.next_kernel_time);
+        let end = start.max(self.host_elapsed()) + std::mem::take(&mut self.next_kernel_time);
         let count = self.streams.entry(stream.handle).or_default().entry(stream.handle).or_default();
         *count += 1;
         let moment = (stream.handle, *count);
@@ -203,9 +206,25 @@ impl SimulatedDevice {
         self.mapped_over(range).iter().all(admits)
     }
 
-    /// When the work that has been queued on a stream ends. The host takes no time, except to wait.
+    /// When the work that has been queued on a stream ends.
     pub fn elapsed(&self, stream: Stream) -> Duration {
-        self.end_of(&self.finished).max(self.streams.get(&stream.handle).map(|it| self.end_of(it)).unwrap_or_default())
+        self.host_elapsed().max(self.streams.get(&stream.handle).map(|it| self.end_of(it)).unwrap_or_default())
+    }
+
+    /// The host takes time only to wait, and in `work_on_host`.
+    pub fn host_elapsed(&self) -> Duration {
+        self.host_time.max(self.end_of(&self.finished))
+    }
+
+    /// Lets time pass, and with it the kernels that end meanwhile.
+    pub fn work_on_host(&mut self, time: Duration) {
+        self.host_time = self.host_elapsed() + time;
+        for &stream in self.streams.keys() {
+            let finished = self.finished.entry(stream).or_default();
+            while self.ends.get(&(stream, *finished + 1)).is_some_and(|&end| end <= self.host_time) {
+                *finished += 1;
+            }
+        }
     }
 
     /// What it takes to read `range` once, for its part on spill pages.

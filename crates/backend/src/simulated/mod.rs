@@ -177,6 +177,8 @@ impl Backend for Simulated {
         assert!(below.is_none_or(|(start, mapping)| start + mapping.page.bytes <= at), "mapped over a mapping");
         *device.pages.get_mut(&page.handle).expect("mapped after destruction") += 1;
         device.mappings.insert(at, Mapping { page, granted: None, users: Clock::new() });
+        let time = device.map_time;
+        device.work_on_host(time);
         Ok(())
     }
 

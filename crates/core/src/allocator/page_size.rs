@@ -47,6 +47,13 @@ impl Allocator {
         Ok(())
     }
 
+    /// Follows a move of `bytes` off a heap with large pages. The next pass then finds the heap as all later ones will.
+    pub(crate) fn replace_moved_pages(&mut self, bytes: u64) -> Result<(), Fault> {
+        let stream_id = self.busiest_stream();
+        self.enlarge_pages()?;
+        self.grow_anywhere((stream_id, Tier::Device), bytes)
+    }
+
     /// The driver's cost is per page, while each hole strands part of a page. So pages grow with the heap, except
     /// under a limit, where the last fraction of a percent may decide whether the job fits.
     pub(crate) fn page_bytes(&self, tier: Tier, adding: u64) -> u64 {

@@ -90,6 +90,12 @@ impl Allocator {
         self.live.insert(self.address_of(&copy.body), copy);
     }
 
+    /// Follows `await_transfer`: frees the copy at once, and leaves the block where it is.
+    pub(crate) fn discard_copy(&mut self, address: Address) {
+        let (copy, _) = self.take_transfer(address).expect("it was awaited");
+        self.recycle(copy);
+    }
+
     pub(crate) fn has_transfers(&self) -> bool {
         !self.transfers.is_empty()
     }

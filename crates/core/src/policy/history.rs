@@ -9,6 +9,16 @@ struct Step {
     peak: u64,
     /// The most that was on spill pages for lack of room, above what was there at the start.
     overflow: u64,
+    /// What its backward sent off the device to make room for something more urgent.
+    swapped: u64,
+}
+
+impl Step {
+    /// How much must stay off the device to spare it both. Fewer activations are then sent, and about a third of those
+    /// would have stayed off during the swap.
+    fn shortage(self) -> u64 {
+        self.overflow + self.swapped * 3 / 2
+    }
 }
 
 /// The overflow so far, to go back to if what follows turns out to be caused by garbage.
@@ -103,6 +113,10 @@ impl History {
         }
     }
 
+    pub fn note_swap(&mut self, bytes: u64) {
+        self.steps[0].swapped += bytes;
+    }
+
     pub fn mark(&self, allocator: &Allocator) -> OverflowMark {
         OverflowMark {
             of_step: self.steps[0].overflow,
@@ -126,10 +140,10 @@ impl History {
         self.steps[..=earlier].iter().any(|step| step.overflow > 0)
     }
 
-    /// What has overflowed in step after step, so that offloading is not enough.
+    /// What has overflowed or been swapped in step after step, so that offloading is not enough.
     pub fn lasting_overflow(&self) -> u64 {
         let [_, last, earlier @ ..] = self.steps;
-        last.overflow.min(earlier.iter().map(|step| step.overflow).max().unwrap_or(0))
+        last.shortage().min(earlier.map(Step::shortage).into_iter().max().unwrap_or(0))
     }
 
     /// That of the step under way, or of the last one if that was higher.

@@ -132,6 +132,9 @@ impl LongLived<'_> {
         if spare > brought && !has_sent && !others.is_empty() {
             self.relocate(|allocator| allocator.move_to_device(&others, spare - brought, inward))?;
         }
+        if has_sent && self.is_offloading && self.allocator.has_large_pages() {
+            self.allocator.replace_moved_pages(self.spilled().saturating_sub(before.spilled.current))?;
+        }
         let was_futile = self.allocator.counters().spill_moved_bytes == before.spill_moved_bytes;
         let (futile_runs, futile_spare) = if was_futile { (self.schedule.futile_runs + 1, spare) } else { (0, 0) };
         let (last_run, steps_to_wait) = (Some(self.allocator.now()), 1 << futile_runs.min(MOST_DOUBLINGS));

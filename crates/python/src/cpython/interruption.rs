@@ -14,19 +14,37 @@ use pyo3::{
 
 /// The value, for a caller that can do without it. An interrupt is not lost: Python raises it at its next chance.
 pub fn unless_failed<T>(py: Python<'_>, result: PyResult<T>) -> Option<T> {
+    match result {
+        Err(error) if !error.is_instance_of::<PyException>(py) => {
+            raise_later(error);
+            None
+        }
+        result => result.ok(),
+    }
+}
+
+/// As `unless_failed`, for work that always ends the same way. If a second try succeeds, the first error came from a signal
+/// handler, so it is not lost either.
+pub fn twice<T>(py: Python<'_>, work: impl Fn() -> PyResult<T>) -> Option<T> {
+    let error = match work() {
+        Ok(value) => return Some(value),
+        Err(error) => error,
+    };
+    let value = unless_failed(py, work());
+    if value.is_some() || !error.is_instance_of::<PyException>(py) {
+        raise_later(error);
+    }
+    value
+}
+
+fn raise_later(error: PyErr) {
     extern "C" fn raise(error: *mut c_void) -> c_int {
         // SAFETY: pending calls run once, with the GIL, and the pointer is the box from below.
         unsafe { Box::from_raw(error.cast::<PyErr>()).restore(Python::assume_attached()) };
         -1
     }
-    match result {
-        Err(error) if !error.is_instance_of::<PyException>(py) => {
-            // SAFETY: `raise` takes the box over.
-            unsafe { ffi::Py_AddPendingCall(Some(raise), Box::into_raw(Box::new(error)).cast()) };
-            None
-        }
-        result => result.ok(),
-    }
+    // SAFETY: `raise` takes the box over.
+    unsafe { ffi::Py_AddPendingCall(Some(raise), Box::into_raw(Box::new(error)).cast()) };
 }
 
 /// Takes the GIL, from a callback of torch's. `Python::attach` would take it for held whenever one of our own functions is

@@ -13,7 +13,7 @@ use elbowroom_capi::{
     abi::{NodeKey, Pointer},
     current_stream, devices, inspector, runtime, seam,
 };
-use elbowroom_core::Device;
+use elbowroom_core::{Address, Device};
 use elbowroom_runtime::{ManagedDevice, Need};
 use pyo3::{prelude::*, types::PyWeakrefReference};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -166,7 +166,8 @@ pub fn before_backward(py: Python<'_>) {
         with_tracker(py, Tracker::advance);
         recomputation::end_forward(py);
         with_tracker(py, |tracker, py| {
-            std::mem::take(&mut tracker.looks).into_iter().for_each(|(_, key)| tracker.look_at(py, key));
+            let keys = std::mem::take(&mut tracker.looks).into_iter().map(|(_, key)| key);
+            tracker.look_at(py, keys);
         });
     }
 }
@@ -219,6 +220,9 @@ pub fn end_pass(py: Python<'_>, offloads: bool) {
         }
         tracker.sweep(py);
         regions::end_pass();
+        for managed in devices().all() {
+            managed.lock().activations().forget_strays(|serial| tracker.blocks.contains_key(&(managed.device, serial)));
+        }
         // Only now is no block sealed, so that nothing needs to hear of its uses.
         runtime().operators().set(Need::Offloading, offloads);
     });
@@ -264,6 +268,7 @@ impl Tracker {
     fn recall(&mut self, py: Python<'_>, key: NodeKey, keeps_graph: bool, is_used_now: bool) {
         let Some(saved) = self.nodes.get(&key).map(|node| node.saved.clone()) else { return };
         let late = (is_used_now && !keeps_graph).then(|| regions::start_backward(key, &saved)).flatten();
+        let is_region = late.as_ref().is_some_and(|late| !late.is_empty());
         let later = late.map(|late| self.blocks_to_fetch_later(key, &saved, &late)).unwrap_or_default();
         for (device, serial) in saved {
             serial.into_iter().for_each(|serial| self.delay_or_look(py, (device, serial)));
@@ -275,8 +280,12 @@ impl Tracker {
             let serial = serial.filter(|&serial| !later.contains(&(device, serial)));
             if let Some(managed) = devices().get(device) {
                 let stream = current_stream(device);
-                // After a failure the tensor is still valid where it is.
-                let _ = managed.lock().activations().recall_saved(serial, is_last && is_used_now, stream);
+                // A region fetches ahead by itself, once it knows the order. After a failure the tensor is still valid where it is.
+                let (mut manager, is_last) = (managed.lock(), is_last && is_used_now);
+                let _ = match is_region {
+                    true => manager.activations().recall_alone(serial, is_last, stream),
+                    false => manager.activations().recall_saved(serial, is_last, stream),
+                };
             }
         }
         for (device, serial) in later {
@@ -314,7 +323,7 @@ impl Tracker {
             self.look_again(key, 0);
         } else {
             self.looks.remove(&(due, key));
-            self.look_at(py, key);
+            self.look_at(py, [key]);
         }
     }
 
@@ -341,10 +350,12 @@ impl Tracker {
             let changed = managed.lock().activations().take_changed_saved();
             changed.into_iter().for_each(|serial| self.look_again((managed.device, serial), 0));
         }
+        let mut due = SmallVec::<[_; 16]>::new();
         while let Some(&(_, key)) = self.looks.first().filter(|look| look.0 <= self.tick) {
             self.looks.pop_first();
-            self.look_at(py, key);
+            due.push(key);
         }
+        self.look_at(py, due);
     }
 
     fn look_again(&mut self, key: BlockKey, wait: u64) {
@@ -357,32 +368,46 @@ impl Tracker {
         self.looks.insert((due, key));
     }
 
-    fn look_at(&mut self, py: Python<'_>, key @ (device, serial): BlockKey) {
-        let (Some(managed), Some(block)) = (devices().get(device), self.blocks.get_mut(&key)) else { return };
-        block.due = None;
-        let (address, is_sealed) = {
-            let mut manager = managed.lock();
-            (manager.activations().saved_address(serial), manager.activations().is_sealed(serial))
-        };
-        if is_sealed {
-            return;
+    /// Seals those of the blocks that only their savers reach. Each saver is read once, since a compiled region's node has
+    /// saved hundreds of them.
+    fn look_at(&mut self, py: Python<'_>, keys: impl IntoIterator<Item = BlockKey>) {
+        let (mut proofs, mut places) = (SmallVec::<[_; 16]>::new(), SmallVec::<[_; 16]>::new());
+        for key in keys {
+            let Some(address) = self.address_to_seal(key) else { continue };
+            let savers = self.blocks[&key].savers.iter();
+            places.extend(savers.map(|saver| ((saver.thread, saver.sequence), address, proofs.len())));
+            proofs.push((key, Proof::new(address)));
         }
-        block.proof = None;
-        let Some(address) = address.filter(|_| !block.savers.is_empty()) else { return };
-        let mut proof = Proof::new(address);
-        for (at, saver) in block.savers.iter().enumerate() {
-            if let Some(node) = self.nodes.get(saver).filter(|_| at == 0 || block.savers[at - 1] != *saver) {
-                // SAFETY: the variable holds still during the visit.
-                self.fields.for_each_variable(py, &node.saver, |variable| unsafe { proof.add(variable) });
+        places.sort_unstable();
+        for places in places.chunk_by(|one, next| one.0 == next.0) {
+            let (thread, sequence) = places[0].0;
+            let Some(node) = self.nodes.get(&NodeKey { thread, sequence }) else { continue };
+            // SAFETY: the variable holds still during the visit.
+            self.fields.for_each_variable(py, &node.saver, |variable| unsafe {
+                let found = places.binary_search_by_key(&(seam().saved_address)(variable), |place| place.1);
+                found.into_iter().for_each(|at| proofs[places[at].2].1.add(variable));
+            });
+        }
+        for (key @ (device, serial), proof) in proofs {
+            let Some(block) = self.blocks.get_mut(&key) else { continue };
+            let take = |seal| with_activations(device, |activations| activations.seal_saved(serial, seal));
+            // SAFETY: the block keeps the proof until it has lost the seal or is forgotten.
+            if unsafe { proof.close(py) }.and_then(take) == Some(true) {
+                block.proof = Some(proof);
+            } else {
+                let wait = (block.wait + 1 + block.wait / 2).min(LONGEST_WAIT);
+                self.look_again(key, wait);
             }
         }
-        // SAFETY: the block keeps the proof until it has lost the seal or is forgotten.
-        if unsafe { proof.close(py) }.is_some_and(|seal| managed.lock().activations().seal_saved(serial, seal)) {
-            block.proof = Some(proof);
-        } else {
-            let wait = (block.wait + 1 + block.wait / 2).min(LONGEST_WAIT);
-            self.look_again(key, wait);
-        }
+    }
+
+    /// Starts a look. `None` if the block has a seal, or can get none.
+    fn address_to_seal(&mut self, key @ (device, serial): BlockKey) -> Option<Address> {
+        let block = self.blocks.get_mut(&key)?;
+        block.due = None;
+        let address = with_activations(device, |it| (!it.is_sealed(serial)).then(|| it.saved_address(serial)))??;
+        block.proof = None;
+        address.filter(|_| !block.savers.is_empty())
     }
 
     /// Forgets the nodes that are gone, and the blocks that no other has saved.

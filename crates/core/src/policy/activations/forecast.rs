@@ -4,10 +4,6 @@
 /// A profile this many passes old gives way to a smaller one.
 const LIFETIME: u32 = 64;
 
-/// The backward is promised this fraction of the pass's growth beyond its needs. Prefetching up to the brim would make
-/// it stitch its temporaries, and cancel copies for what is stranded.
-const ELBOW: u64 = 10;
-
 /// A forecast is settled once the reference had done this fraction of its growth.
 const SETTLING: u64 = 24;
 
@@ -99,16 +95,20 @@ impl Forecast {
         live + self.scaled(reference.peak.saturating_sub(then))
     }
 
-    /// Notes a read, and returns the peak expected from here on. `relief` is the part of the growth that was dropped.
-    pub fn read(&mut self, live: u64, peak: u64, relief: u64) -> u64 {
+    /// Notes a read, and returns the peak expected from here on.
+    pub fn read(&mut self, live: u64, peak: u64) -> u64 {
         self.note_peak(peak);
         if self.current.at_reads.len() < Self::MOST_POINTS {
             self.current.at_reads.push((live, live));
         }
         let point = self.current.at_reads.len() - 1;
         let known = self.reference.as_ref().and_then(|reference| reference.at_reads.get(point));
-        let elbow = self.current.growth().saturating_sub(relief) / ELBOW;
-        live + known.map_or(0, |&(then, later_peak)| self.scaled(later_peak - then)) + elbow
+        live + known.map_or(0, |&(then, later_peak)| self.scaled(later_peak - then))
+    }
+
+    /// How far this pass has raised the live bytes.
+    pub fn growth(&self) -> u64 {
+        self.current.growth()
     }
 
     /// The point that the next read starts, as an index into `peaks`.
@@ -161,7 +161,7 @@ mod tests {
         let live = |layers: u64| 1000 + layers * size;
         let saves = (1..=10).map(|layer| forecast.save(live(layer), live(layer))).collect();
         let peak_before = |layer| if layer == 9 { live(13) } else { live(layer) };
-        let reads = (1..=10).rev().map(|layer| forecast.read(live(layer), peak_before(layer), 0)).collect();
+        let reads = (1..=10).rev().map(|layer| forecast.read(live(layer), peak_before(layer))).collect();
         forecast.end_pass(live(1), live(13));
         (saves, reads)
     }
@@ -173,6 +173,6 @@ mod tests {
         pass(&mut forecast, 10);
         let (saves, reads) = pass(&mut forecast, 200);
         assert!(saves[1..].iter().all(|&peak| peak == 3600), "{saves:?}");
-        assert_eq!(reads[..3], [3600 + 180, 2800 + 240, 2600 + 240]);
+        assert_eq!(reads[..3], [3600, 2800, 2600]);
     }
 }

@@ -1,6 +1,7 @@
 //! Offloads the tensors that autograd saves for the backward pass, or drops them and makes them again.
 
 mod dropping;
+mod fetching;
 mod forecast;
 mod lookout;
 mod offload;

@@ -1,4 +1,4 @@
-//! Sends the tensors that autograd saved off the device, oldest first, and brings them back ahead of the backward.
+//! Sends the tensors that autograd saved off the device, oldest first.
 //!
 //! Copies start as soon as the forecast says that the pass will not fit, but a block gives up its device memory only
 //! when a request needs it. So a forecast that is too high wastes bus time, and one that is too low costs a stall.
@@ -21,7 +21,7 @@ use crate::{
 
 /// Smaller tensors cost more in driver calls than they free.
 pub(super) const SMALLEST: u64 = 128 << 10;
-const MOST_MARGIN_STEPS: u64 = 8;
+pub(super) const MOST_MARGIN_STEPS: u64 = 8;
 /// How many of the least urgent tensors are considered when one is chosen by size.
 const CANDIDATES: usize = 64;
 /// The same, when small ones are passed over.
@@ -98,43 +98,6 @@ impl Activations<'_> {
         self.saved.forecast.is_at_start()
     }
 
-    /// Brings a saved block back for work on `stream`, and starts on those that are needed next. `is_last` says that no
-    /// later part of this backward pass needs it. A dropped block stays dropped until it is touched.
-    pub fn recall_saved(&mut self, serial: Option<u64>, is_last: bool, stream: Stream) -> Result<(), Fault> {
-        if !std::mem::replace(&mut self.recompute.pass.is_in_backward, true) {
-            self.release_held();
-        }
-        if let Some(value) = serial.and_then(|serial| self.recompute.tape.current_mut(serial)) {
-            value.needed_at.get_or_insert(self.saved.forecast.next_point());
-        }
-        serial.map_or(Ok(()), |serial| self.fetch_for_use(serial, is_last, stream))?;
-        self.fetch_ahead()
-    }
-
-    /// The first half of `recall_saved`.
-    pub fn fetch_for_use(&mut self, serial: u64, is_last: bool, stream: Stream) -> Result<(), Fault> {
-        if self.saved.get(serial).is_some() {
-            let fetched = self.fetch_now(serial);
-            self.hand_over(serial, stream).and(fetched)?;
-            if is_last {
-                self.saved.update(serial, |entry| entry.urgency = -entry.urgency.abs());
-            }
-        }
-        Ok(())
-    }
-
-    /// The second half. Each call is a point of the forecast.
-    pub fn fetch_ahead(&mut self) -> Result<(), Fault> {
-        let peak = self.history.take_recent_peak(self.allocator);
-        let expected = self.saved.forecast.read(self.allocator.own_live(), peak, self.recompute.pass.most_relief);
-        if !self.allocator.is_capturing() {
-            self.land_arrivals()?;
-            let relief = self.recompute.relief_in_backward(self.saved.bytes(Place::Dropped));
-            self.prefetch(self.saved.excess(expected.saturating_add_signed(-relief)));
-        }
-        Ok(())
-    }
-
     /// For a block that autograd has let go of. Returns false if it is dropped, and so must keep its seal.
     pub fn forget_saved(&mut self, serial: u64) -> bool {
         let may_forget = self.dropped(serial).is_none();
@@ -143,6 +106,15 @@ impl Activations<'_> {
             self.saved.remove(serial);
         }
         may_forget
+    }
+
+    /// Forgets the blocks that have no seal, unless a node has saved them. A compiled region leaves such blocks behind.
+    pub fn forget_strays(&mut self, is_saved: impl Fn(u64) -> bool) {
+        for serial in self.saved.serials() {
+            if !self.is_sealed(serial) && !is_saved(serial) {
+                self.forget_saved(serial);
+            }
+        }
     }
 
     /// Learns from the pass that has ended. Returns the most that was offloaded, plus the most that dropping saved.
@@ -232,21 +204,20 @@ impl Activations<'_> {
         if self.allocator.is_capturing() {
             return Ok(false);
         }
+        if self.saved.bytes(Place::Leaving) > 0 {
+            return self.release_one();
+        }
         let missing = wanted.saturating_sub(self.allocator.cached()).max(self.saved.step);
         let is_later = |&serial: &u64| self.saved.entry(serial).urgency < urgency;
         let returning = self.saved.queue(Place::Returning).next().filter(is_later);
         if let Some(serial) = returning {
-            self.saved.cancel_transfer(serial, self.allocator);
-            return Ok(true);
-        }
-        if self.saved.bytes(Place::Leaving) > 0 {
-            return self.release_one();
+            return self.saved.call_off_transfer(serial, self.allocator).map(|()| true);
         }
         if self.drop_one(urgency) {
             return Ok(true);
         }
         self.saved.was_caught_short = true;
-        Ok((self.send_one(0, missing, false)? && self.release_one()?) || self.release_held())
+        Ok((self.send_one(0, missing, false, i64::MAX)? && self.release_one()?) || self.release_held())
     }
 
     /// Keeps a block at its address for good.
@@ -316,34 +287,6 @@ impl Activations<'_> {
         Ok(())
     }
 
-    pub(super) fn fetch_now(&mut self, serial: u64) -> Result<(), Fault> {
-        let Entry { place, urgency, bytes, seal, .. } = self.saved.entry(serial);
-        if self.allocator.is_capturing() || seal.is_none() {
-            return Ok(());
-        }
-        while place == Place::Offloaded
-            && !self.fetch(serial)?
-            && !self.allocator.could_fit(2 * bytes)?
-            && self.evict_one(bytes, urgency)?
-        {}
-        if self.saved.entry(serial).place == Place::Returning {
-            self.finish_moving(serial, Place::Device)?;
-        }
-        Ok(())
-    }
-
-    /// Gives the blocks whose fetch has ended their new address now, since some are next used with no warning.
-    fn land_arrivals(&mut self) -> Result<(), Fault> {
-        loop {
-            let Some(serial) = self.saved.queue(Place::Returning).next_back() else { return Ok(()) };
-            if !self.allocator.has_arrived(self.saved.entry(serial).address)
-                || !self.finish_moving(serial, Place::Device)?
-            {
-                return Ok(());
-            }
-        }
-    }
-
     pub(super) fn send_ahead(&mut self) {
         let excess = self.saved.excess(self.saved.expected).saturating_sub(self.saved.relief);
         // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
@@ -351,30 +294,15 @@ impl Activations<'_> {
         let has_choice = may_wait && excess > self.saved.sent() && self.saved.relief > excess;
         let least = if has_choice { self.recompute.smallest_to_copy(excess) } else { 0 };
         // After a failure the pass still runs, on spill pages.
-        while excess > self.saved.sent() && self.send_one(least, excess - self.saved.sent(), may_wait) == Ok(true) {}
-    }
-
-    fn prefetch(&mut self, must_stay_off: u64) {
-        loop {
-            let Some(serial) = self.saved.queue(Place::Offloaded).next_back() else { return };
-            let Entry { urgency, bytes, .. } = self.saved.entry(serial);
-            if urgency < 0
-                || self.saved.bytes(Place::Offloaded) - bytes < must_stay_off
-                || self.fetch(serial) != Ok(true)
-            {
-                return;
-            }
-        }
-    }
-
-    fn fetch(&mut self, serial: u64) -> Result<bool, Fault> {
-        self.start_moving(serial, Tier::Device, Place::Returning)
+        while excess > self.saved.sent()
+            && self.send_one(least, excess - self.saved.sent(), may_wait, i64::MAX) == Ok(true)
+        {}
     }
 
     /// Starts the least urgent tensor that is not much larger than `missing`, or failing that the smallest. One under
     /// `least` goes only if no larger one may, or if there are very many such.
-    fn send_one(&mut self, least: u64, missing: u64, may_wait: bool) -> Result<bool, Fault> {
-        let candidates = |count| self.saved.sized_queue(Place::Device).take(count);
+    pub(super) fn send_one(&mut self, least: u64, missing: u64, may_wait: bool, urgency: i64) -> Result<bool, Fault> {
+        let candidates = |count| self.saved.sized_queue(Place::Device, ..urgency).take(count);
         // One large copy too many costs less than many small ones, as long as it needs no new page.
         let spare = self.saved.spill_room.saturating_sub(self.saved.sent());
         let most = (missing + self.saved.step / 2).max(spare.min(2 * least));
@@ -387,7 +315,7 @@ impl Activations<'_> {
         }
     }
 
-    fn start_moving(&mut self, serial: u64, to: Tier, place: Place) -> Result<bool, Fault> {
+    pub(super) fn start_moving(&mut self, serial: u64, to: Tier, place: Place) -> Result<bool, Fault> {
         let gives_way = to == Tier::Spill && self.saved.has_a_new_shape();
         let started = self.allocator.start_transfer(self.saved.entry(serial).address, to, gives_way)?;
         if started {
@@ -396,7 +324,7 @@ impl Activations<'_> {
         Ok(started)
     }
 
-    fn release_one(&mut self) -> Result<bool, Fault> {
+    pub(super) fn release_one(&mut self) -> Result<bool, Fault> {
         let Some(serial) = self.saved.queue(Place::Leaving).next() else { return Ok(false) };
         self.finish_moving(serial, Place::Offloaded)
     }

@@ -1,6 +1,9 @@
 //! The blocks that autograd keeps for a backward pass, and where each is.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    ops::{Range, RangeTo},
+};
 
 use rustc_hash::FxHashMap;
 
@@ -10,7 +13,7 @@ use super::{
     slow_products::SlowProducts,
     steering::Steering,
 };
-use crate::{Address, Allocator, Tier};
+use crate::{Address, Allocator, Fault, Tier};
 
 /// Parts of pages are stranded, which is allowed for in steps of this many pages.
 const PAGES_PER_STEP: u64 = 4;
@@ -55,6 +58,8 @@ pub struct Saved {
     queues: [BTreeMap<(i64, u64), u64>; 6],
     bytes: [u64; 6],
     pub(super) clock: i64,
+    /// The urgencies of the latest backward region's blocks.
+    pub(super) region_ranks: Range<i64>,
     /// The blocks that have lost their seal or been freed, until the framework asks.
     pub(super) changed: Vec<u64>,
     pub(super) batch: Option<Batch>,
@@ -144,6 +149,17 @@ impl Saved {
         self.update(serial, |entry| entry.place = stays);
     }
 
+    /// As `cancel_transfer`, but a backward region's block waits for its copy. Otherwise the memory would be freed at a
+    /// different point in each pass, and the full heap would have to stitch its blocks anew.
+    pub(super) fn call_off_transfer(&mut self, serial: u64, allocator: &mut Allocator) -> Result<(), Fault> {
+        let Entry { address, urgency, .. } = self.entry(serial);
+        if self.region_ranks.contains(&urgency) && allocator.await_transfer(address)?.is_some() {
+            allocator.discard_copy(address);
+        }
+        self.cancel_transfer(serial, allocator);
+        Ok(())
+    }
+
     pub(super) fn sent(&self) -> u64 {
         self.offloaded() + self.bytes(Place::Leaving)
     }
@@ -188,9 +204,9 @@ impl Saved {
         self.queues[place as usize].keys().map(|&(_, serial)| serial)
     }
 
-    /// The same, each with its bytes.
-    pub(super) fn sized_queue(&self, place: Place) -> impl Iterator<Item = (u64, u64)> {
-        self.queues[place as usize].iter().map(|(&(_, serial), &bytes)| (serial, bytes))
+    /// Those of them with such an urgency, each with its bytes.
+    pub(super) fn sized_queue(&self, place: Place, urgency: RangeTo<i64>) -> impl Iterator<Item = (u64, u64)> {
+        self.queues[place as usize].range(..(urgency.end, 0)).map(|(&(_, serial), &bytes)| (serial, bytes))
     }
 
     pub(super) fn count(&self, place: Place) -> usize {

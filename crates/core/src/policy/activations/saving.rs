@@ -42,7 +42,7 @@ impl Activations<'_> {
 
     /// As `note_saved`, with what `postpone_saves` returned at the time.
     pub fn note_saved_earlier(&mut self, address: Address, stream: Stream, live: Option<u64>) -> Option<u64> {
-        if self.allocator.is_capturing() || !self.allocator.may_spill(0) {
+        if !self.may_offload() {
             return None;
         }
         let serial = self.track(address, stream);
@@ -56,6 +56,10 @@ impl Activations<'_> {
         }
         self.send_ahead();
         serial
+    }
+
+    pub(super) fn may_offload(&self) -> bool {
+        !self.allocator.is_capturing() && self.allocator.may_spill(0)
     }
 
     fn plan_relief(&mut self, live: u64) {

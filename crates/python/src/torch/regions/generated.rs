@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::schedule::Schedule;
+use super::{attached, schedule::Schedule};
 use crate::{
     cpython::{
         frame_layout::{self, Running},
-        interruption::{unless_failed, with_the_gil},
+        interruption::twice,
     },
     torch::dynamo::without_compiling,
 };
@@ -17,7 +17,7 @@ use crate::{
 /// A program may generate code without end.
 const MOST_FUNCTIONS: usize = 1 << 12;
 /// The frames between an operator and the function that calls it, and between that and its autograd function.
-const FRAMES_TO_CALLER: usize = 3;
+const FRAMES_TO_CALLER: usize = 6;
 const FRAMES_TO_AUTOGRAD: usize = 16;
 const AUTOGRAD_FUNCTIONS: &str = "/_functorch/_aot_autograd/runtime_wrappers.py";
 
@@ -48,8 +48,8 @@ impl Generated {
     /// The first call runs Python code.
     pub fn schedule(&self, py: Python<'_>) -> Option<&Schedule> {
         if !self.is_followed() {
-            let read = without_compiling(py, || Schedule::read(self.code.bind(py)));
-            let _ = self.schedule.set(unless_failed(py, read)?);
+            let _ =
+                self.schedule.set(twice(py, || without_compiling(py, || Schedule::read(self.code.bind(py)))).flatten());
         }
         self.schedule.get()?.as_ref()
     }
@@ -64,7 +64,7 @@ pub fn caller() -> Option<(Running, Arc<Generated>)> {
     let frames = frame_layout::running_frames(frame_layout::layout()?).take(FRAMES_TO_CALLER);
     frames.enumerate().find_map(|(depth, frame)| {
         let known = with_known(|known| known.get(&frame.code_address()).map(|entry| entry.1.clone()))?;
-        let generated = known.unwrap_or_else(|| with_the_gil(|py| learn(py, &frame, depth)))?;
+        let generated = known.unwrap_or_else(|| attached(|py| learn(py, &frame, depth)))?;
         Some((frame, generated))
     })
 }

@@ -157,6 +157,6 @@ pub fn end_pass() {
     });
 }
 
-fn attached(work: impl FnOnce(pyo3::Python<'_>) -> Option<()>) -> Option<()> {
+fn attached<T>(work: impl FnOnce(pyo3::Python<'_>) -> Option<T>) -> Option<T> {
     (!runtime().is_exiting()).then(|| with_the_gil(work))?
 }

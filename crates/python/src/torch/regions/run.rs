@@ -3,15 +3,20 @@
 use std::cmp::Reverse;
 
 use elbowroom_capi::{abi::Pointer, current_stream, devices};
-use elbowroom_core::{Activations, Device};
+use elbowroom_core::{Activations, Device, MIB};
 use pyo3::Python;
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::{
     schedule::{NEVER, Offset, Schedule},
     variables::{Idle, aliases_in},
 };
 use crate::cpython::frame_layout::Running;
+
+/// One of the backward's own results can leave if it has this size, and is left alone for this many operators.
+const SMALLEST_SWAPPED: u64 = MIB;
+const OPERATORS_WORTH_A_SWAP: usize = 8;
 
 /// A saved block, by its serial number.
 pub type BlockKey = (Device, u64);
@@ -84,8 +89,22 @@ pub struct Backward {
     /// Those that have not been recalled, each with its places among what the node has saved.
     waiting: FxHashMap<BlockKey, Vec<usize>>,
     /// The last is used first.
-    sealed: Vec<(Offset, Sealed)>,
+    sealed: Vec<Unused>,
     has_begun: bool,
+    /// The rest of the pass does not fit, so the code's own results are sealed too.
+    is_short: bool,
+}
+
+struct Unused {
+    until: Offset,
+    slots: SmallVec<[usize; 2]>,
+    sealed: Sealed,
+}
+
+impl Unused {
+    fn is_sealed(&self) -> bool {
+        with_activations(self.sealed.block.0, |activations| activations.is_sealed(self.sealed.block.1)) == Some(true)
+    }
 }
 
 impl Backward {
@@ -94,50 +113,58 @@ impl Backward {
         for (place, &(device, serial)) in saved.iter().enumerate() {
             serial.into_iter().for_each(|serial| waiting.entry((device, serial)).or_default().push(place));
         }
-        Self { waiting, sealed: Vec::new(), has_begun: false }
+        Self { waiting, sealed: Vec::new(), has_begun: false, is_short: false }
     }
 
     /// Recalls what is used up to the next operator. The first call returns the places of what it could still have sealed.
     pub fn advance(&mut self, py: Python<'_>, frame: &Running, schedule: &Schedule) -> Option<FxHashSet<usize>> {
         let due = schedule.next_operator(schedule.line_at(frame.offset() as Offset));
-        // A move that another thread tries to finish fails, and costs the block its seal.
-        let is_sealed =
-            |&(device, serial): &BlockKey| with_activations(device, |it| it.is_sealed(serial)) == Some(true);
-        let has_lost_one = self.sealed.iter().rev().take_while(|it| it.0 <= due).any(|it| !is_sealed(&it.1.block));
         let is_first = !std::mem::replace(&mut self.has_begun, true);
-        if is_first || has_lost_one {
-            self.sealed.retain(|(_, sealed)| is_sealed(&sealed.block));
+        if is_first {
+            devices().all().for_each(|managed| managed.lock().activations().begin_backward_region());
+        }
+        // A move that another thread tries to finish fails, and costs the block its seal.
+        if self.sealed.iter().rev().take_while(|it| it.until <= due).any(|it| !it.is_sealed()) {
+            self.sealed.retain(Unused::is_sealed);
+            self.seal(py, frame, schedule);
+        } else if is_first || self.is_short {
             self.seal(py, frame, schedule);
         }
-        let places = || self.sealed.iter().flat_map(|(_, sealed)| &self.waiting[&sealed.block]).copied().collect();
+        let places = || self.sealed.iter().flat_map(|it| &self.waiting[&it.sealed.block]).copied().collect();
         let late = is_first.then(places);
-        let mut used = FxHashSet::from_iter(self.sealed.last().map(|(_, sealed)| sealed.block.0));
-        while let Some((_, Sealed { block: block @ (device, serial), .. })) = &self.sealed.pop_if(|it| it.0 <= due) {
-            self.waiting.remove(block);
-            used.insert(*device);
-            let stream = current_stream(*device);
+        let mut used = FxHashSet::from_iter(self.sealed.last().map(|it| it.sealed.block.0));
+        while let Some(Unused { sealed, .. }) = self.sealed.pop_if(|it| it.until <= due) {
+            let (device, serial) = sealed.block;
+            self.waiting.remove(&sealed.block);
+            used.insert(device);
+            let stream = current_stream(device);
             // After a failure the tensor is still valid where it is.
-            with_activations(*device, |activations| activations.fetch_for_use(*serial, true, stream));
+            with_activations(device, |activations| activations.recall_alone(Some(serial), true, stream));
         }
-        used.into_iter().for_each(|device| _ = with_activations(device, |activations| activations.fetch_ahead()));
+        let is_short = |device| with_activations(device, |it| it.fetch_ahead_in_region()) == Some(Ok(true));
+        self.is_short = used.into_iter().filter(|&device| is_short(device)).count() > 0;
         late
     }
 
     fn seal(&mut self, py: Python<'_>, frame: &Running, schedule: &Schedule) {
-        let mut found = aliases_in(py, frame, schedule, |_| false);
-        found.sort_by_key(|aliases| Reverse(aliases.next_use()));
-        for aliases in found {
-            let (managed, device) = (aliases.managed, aliases.managed.device);
-            let block = managed.lock().activations().block_for_region(aliases.address);
-            let Some((serial, _)) = block.filter(|&(serial, _)| self.waiting.contains_key(&(device, serial))) else {
+        let line = schedule.line_at(frame.offset() as Offset);
+        let soon = (0..OPERATORS_WORTH_A_SWAP).fold(line, |line, _| schedule.next_operator(line));
+        let known = FxHashSet::from_iter(self.sealed.iter().flat_map(|it| it.slots.iter().copied()));
+        for aliases in aliases_in(py, frame, schedule, |slot| known.contains(&slot)) {
+            let (managed, device, until) = (aliases.managed, aliases.managed.device, aliases.next_use());
+            let Some((serial, bytes)) = managed.lock().activations().block_for_region(aliases.address) else {
                 continue;
             };
-            let (Some(idle), stream) = (aliases.prove_idle(py, schedule), current_stream(device)) else { continue };
+            let is_worth_a_swap = self.is_short && bytes >= SMALLEST_SWAPPED && soon < until && until != NEVER;
+            let is_wanted = is_worth_a_swap || self.waiting.contains_key(&(device, serial));
+            let Some(idle) = is_wanted.then(|| aliases.prove_idle(py, schedule)).flatten() else { continue };
             // SAFETY: the proof is kept until the block is unsealed, and a block with no operation is never dropped.
-            if managed.lock().activations().seal_until_used(serial, unsafe { idle.seal() }, stream) {
-                self.sealed.push((aliases.next_use(), Sealed { block: (device, serial), _idle: idle }));
+            let (seal, stream) = (unsafe { idle.seal() }, current_stream(device));
+            if managed.lock().activations().seal_until_used(aliases.address, stream, until, seal).is_some() {
+                let sealed = Sealed { block: (device, serial), _idle: idle };
+                self.sealed.push(Unused { until, slots: aliases.slots().collect(), sealed });
             }
         }
-        self.sealed.sort_by_key(|&(next_use, _)| Reverse(next_use));
+        self.sealed.sort_by_key(|unused| Reverse(unused.until));
     }
 }

@@ -16,6 +16,7 @@ pub const NEVER: Offset = Offset::MAX;
 const SHAPE_CHECKS: [&str; 2] = ["assert_size_stride", "assert_alignment"];
 /// How the call of an operator starts.
 const OPERATORS: [&[&str]; 3] = [&["extern_kernels"], &["aten"], &["torch", "ops"]];
+const DEVICE_GUARD: &[&str] = &["torch", "cuda", "_DeviceGuard"];
 
 pub struct Schedule {
     lines: Vec<Offset>,
@@ -78,13 +79,13 @@ impl Schedule {
         first_from(&self.uses[slot], line)
     }
 
-    /// Until when a variable is sure to be left alone, if its next use is on that line.
-    pub fn idle_until(&self, next_use: Offset) -> Offset {
-        next_use.min(self.straight_until)
+    /// Whether the code gets to that line with no loop on the way.
+    pub fn is_straight_until(&self, line: Offset) -> bool {
+        line <= self.straight_until
     }
 
     pub fn next_operator(&self, line: Offset) -> Offset {
-        first_from(&self.operators, line + 1)
+        first_from(&self.operators, line.saturating_add(1))
     }
 
     pub fn is_the_return(&self, line: Offset) -> bool {
@@ -113,12 +114,23 @@ fn read_lines(code: &Bound<'_, PyAny>, variables: &[String]) -> PyResult<(Vec<Li
     }
     let dis = code.py().import("dis")?;
     let jumps: Vec<u32> = dis.getattr("hasjrel")?.add(dis.getattr("hasjabs")?)?.extract()?;
-    let mut straight_until = NEVER;
+    let (mut straight_until, mut is_in_dead_code) = (NEVER, false);
     for instruction in dis.call_method1("get_instructions", (code,))?.try_iter()? {
         let instruction = instruction?;
         let (offset, argument) = (instruction.getattr("offset")?.extract::<Offset>()?, instruction.getattr("argval")?);
         let operation: String = instruction.getattr("opname")?.extract()?;
         let at = lines.partition_point(|line| line.start <= offset).saturating_sub(1);
+        // From Python 3.12, the code for a `with` that swallows an exception ends in a jump back. A device guard never does.
+        if operation == "WITH_EXCEPT_START" {
+            is_in_dead_code =
+                lines.iter().any(|line| line.number == lines[at].number && line.starts_with(DEVICE_GUARD));
+        } else if operation.starts_with("JUMP")
+            && std::mem::take(&mut is_in_dead_code)
+            && !instruction.getattr("is_jump_target")?.is_truthy()?
+        {
+            continue;
+        }
+        is_in_dead_code &= !["LOAD", "RETURN", "COPY"].iter().any(|start| operation.starts_with(start));
         if operation.contains("LOAD_FAST") {
             // From Python 3.13, one instruction can name two variables.
             let names =

@@ -80,8 +80,9 @@ impl Aliases<'_> {
 
     /// `None` if the storage is in use on this line, or anything else refers to it.
     pub fn prove_idle(&self, py: Python<'_>, schedule: &Schedule) -> Option<Box<Idle>> {
-        let offsets = self.frame.offset() as Offset..schedule.idle_until(self.next_use());
-        let mut proof = (!offsets.is_empty()).then(|| Proof::new(self.address))?;
+        let offsets = self.frame.offset() as Offset..self.next_use();
+        let mut proof =
+            (!offsets.is_empty() && schedule.is_straight_until(offsets.end)).then(|| Proof::new(self.address))?;
         for (at, variable) in self.variables.iter().enumerate() {
             let is_same = |other: &&Variable| other.object == variable.object;
             if self.variables[..at].iter().any(|earlier| is_same(&earlier)) {
