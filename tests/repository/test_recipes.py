@@ -23,7 +23,8 @@ first.save_pretrained("openai-community/gpt2")
 (np.arange(20_000) % 50).astype(np.uint16).tofile("tokens.bin")
 """
     after = """
-assert 1 < batch < 64 and figures()["peak_spilled_bytes"] == 0, (batch, figures())
+# The answer has no margin, so a later step on a GPU may spill what its layout strands.
+assert 1 < batch < 64 and figures()["peak_spilled_bytes"] <= (0 if device == "cpu" else 2 * MiB), (batch, figures())
 assert {state["step"].item() for state in optimizer.state.values()} == {19_999 // (256 * batch)}
 tuned = transformers.AutoModelForCausalLM.from_pretrained("tuned")
 with torch.no_grad():

@@ -123,7 +123,10 @@ impl SpillWarnings {
                     }
                     self.reminder *= if has_grown { 1 } else { 4 };
                 }
-                let too_much = format!("the latest step needs {} more than fits", Bytes(excess));
+                let too_much = match excess {
+                    0 => "the latest step is at the limit of what fits".into(),
+                    _ => format!("the latest step needs {} more than fits", Bytes(excess)),
+                };
                 let what = match streaming {
                     Some(figures) => what_is_streamed(figures, place, counters),
                     None if is_recomputing => format!("is dropping activations and computing them again: {too_much}"),
@@ -216,6 +219,17 @@ mod tests {
         assert_eq!(warned.iter().map(|warning| warning.0).collect::<Vec<_>>(), [0, 5, 65, 305, 1265]);
         assert!(warned[0].1.contains("has started, with 1.0 MiB") && warned[0].1.contains("--spill off"));
         assert!(warned[2].1.contains("needs 100.0 MiB more than fits. Spilling cost up to 15.0 s of the last 60.0 s"));
+    }
+
+    #[test]
+    fn a_step_that_only_stranded_memory_keeps_out_is_said_to_be_at_the_limit() {
+        let (start, mut warnings) = (Instant::now(), SpillWarnings::new(Device::Cuda(0)));
+        let mut counters = Counters::default();
+        counters.spilled.peak = MIB;
+        assert!(warnings.due(start, (&counters, Limits::default()), None, (0, false)).is_some());
+        counters.recomputed_bytes = MIB;
+        let warning = warnings.due(start + Duration::from_secs(1), (&counters, Limits::default()), None, (0, true));
+        assert!(warning.unwrap().text(Explanation::default()).contains("the latest step is at the limit of what fits"));
     }
 
     #[test]
