@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+import torch
 from recomputation_helpers import run, run_both
 
 # Each layer saves two tensors of 4 MiB, and its backward writes over one of them.
@@ -41,6 +42,8 @@ def backend(request):
 
 
 def program(source, backend="aot_eager"):
+    if torch.__version__ < "2.10" and (backend == "aot_eager" or " " in torch.__file__):
+        pytest.skip("torch 2.9's aot_eager generates no code, and its Inductor cannot link from a path with a space")
     compiler = f"compile = lambda code, **options: torch.compile(code, backend={backend!r}, **options)\n"
     return MODEL + compiler + textwrap.dedent(source)
 
