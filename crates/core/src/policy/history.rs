@@ -9,16 +9,8 @@ struct Step {
     peak: u64,
     /// The most that was on spill pages for lack of room, above what was there at the start.
     overflow: u64,
-    /// What its backward sent off the device to make room for something more urgent.
+    /// What the pass that ended in it and the pass before have both swapped.
     swapped: u64,
-}
-
-impl Step {
-    /// How much must stay off the device to spare it both. Fewer activations are then sent, and about a third of those
-    /// would have stayed off during the swap.
-    fn shortage(self) -> u64 {
-        self.overflow + self.swapped * 3 / 2
-    }
 }
 
 /// The overflow so far, to go back to if what follows turns out to be caused by garbage.
@@ -40,6 +32,8 @@ pub struct History {
     /// The peak since `take_streaming_peak`, and the requests that overflowed since `take_overflows`.
     streaming_peak: u64,
     overflows: u32,
+    /// What the backward has sent off the device to make room for something more urgent, in this pass and in the last.
+    swapped: [u64; 2],
     /// The current step, then the last three.
     steps: [Step; 4],
     /// The bytes off the device at the start of the step, without offloaded activations.
@@ -85,6 +79,8 @@ impl History {
 
     /// Returns the pass's peak, and whether it overflowed.
     pub fn end_pass(&mut self) -> (u64, bool) {
+        let [now, before] = self.swapped;
+        (self.steps[0].swapped, self.swapped) = (now.min(before), [0, now]);
         (std::mem::take(&mut self.pass_peak), std::mem::take(&mut self.has_pass_overflowed))
     }
 
@@ -114,7 +110,7 @@ impl History {
     }
 
     pub fn note_swap(&mut self, bytes: u64) {
-        self.steps[0].swapped += bytes;
+        self.swapped[0] += bytes;
     }
 
     pub fn mark(&self, allocator: &Allocator) -> OverflowMark {
@@ -143,7 +139,13 @@ impl History {
     /// What has overflowed or been swapped in step after step, so that offloading is not enough.
     pub fn lasting_overflow(&self) -> u64 {
         let [_, last, earlier @ ..] = self.steps;
-        last.shortage().min(earlier.map(Step::shortage).into_iter().max().unwrap_or(0))
+        // What leaves for good keeps as many activations on the device, and a third of those are in the way in their turn.
+        last.overflow.min(earlier.iter().map(|step| step.overflow).max().unwrap_or(0)) + last.swapped * 3 / 2
+    }
+
+    /// Whether the last step is the first in a row to count swaps as lasting.
+    pub fn has_begun_swapping(&self) -> bool {
+        self.steps[1].swapped > 0 && self.steps[2..].iter().all(|step| step.swapped == 0)
     }
 
     /// That of the step under way, or of the last one if that was higher.

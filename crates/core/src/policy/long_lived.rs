@@ -77,7 +77,7 @@ impl LongLived<'_> {
         if self.is_resting() {
             return Ok(false);
         }
-        let is_due = self.schedule.steps_to_wait == 0;
+        let is_due = self.schedule.steps_to_wait == 0 || self.history.has_begun_swapping();
         if self.is_streaming {
             return Ok(is_due && self.allocator.has_stale_pages());
         }
@@ -132,7 +132,7 @@ impl LongLived<'_> {
         if spare > brought && !has_sent && !others.is_empty() {
             self.relocate(|allocator| allocator.move_to_device(&others, spare - brought, inward))?;
         }
-        if has_sent && self.is_offloading && self.allocator.has_large_pages() {
+        if has_sent && self.saved.has_followed_a_region() && self.allocator.has_large_pages() {
             self.allocator.replace_moved_pages(self.spilled().saturating_sub(before.spilled.current))?;
         }
         let was_futile = self.allocator.counters().spill_moved_bytes == before.spill_moved_bytes;

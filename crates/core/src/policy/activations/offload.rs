@@ -204,14 +204,16 @@ impl Activations<'_> {
         if self.allocator.is_capturing() {
             return Ok(false);
         }
-        if self.saved.bytes(Place::Leaving) > 0 {
-            return self.release_one();
-        }
         let missing = wanted.saturating_sub(self.allocator.cached()).max(self.saved.step);
         let is_later = |&serial: &u64| self.saved.entry(serial).urgency < urgency;
         let returning = self.saved.queue(Place::Returning).next().filter(is_later);
-        if let Some(serial) = returning {
+        // What a region has sent, it has sent to make room for what is returning.
+        let is_swapping = |&serial: &u64| self.saved.region_ranks.contains(&self.saved.entry(serial).urgency);
+        if let Some(serial) = returning.filter(|serial| self.saved.bytes(Place::Leaving) == 0 || !is_swapping(serial)) {
             return self.saved.call_off_transfer(serial, self.allocator).map(|()| true);
+        }
+        if self.saved.bytes(Place::Leaving) > 0 {
+            return self.release_one();
         }
         if self.drop_one(urgency) {
             return Ok(true);

@@ -160,6 +160,11 @@ impl Saved {
         Ok(())
     }
 
+    /// Such a pass has a few huge blocks, which it stitches while the bus is idle.
+    pub fn has_followed_a_region(&self) -> bool {
+        !self.region_ranks.is_empty()
+    }
+
     pub(super) fn sent(&self) -> u64 {
         self.offloaded() + self.bytes(Place::Leaving)
     }

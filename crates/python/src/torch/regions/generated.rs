@@ -16,9 +16,10 @@ use crate::{
 
 /// A program may generate code without end.
 const MOST_FUNCTIONS: usize = 1 << 12;
-/// The frames between an operator and the function that calls it, and between that and its autograd function.
-const FRAMES_TO_CALLER: usize = 6;
-const FRAMES_TO_AUTOGRAD: usize = 16;
+/// The frames between an operator and the function that calls it, and between that and its autograd function. Python
+/// 3.12 has one more for each call from native code, which under Dynamo can be every call.
+const FRAMES_TO_CALLER: usize = 12;
+const FRAMES_TO_AUTOGRAD: usize = 40;
 const AUTOGRAD_FUNCTIONS: &str = "/_functorch/_aot_autograd/runtime_wrappers.py";
 
 /// By the address of a code object, which is kept so that this stays true. `None` for any other function.
