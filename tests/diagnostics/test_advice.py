@@ -264,6 +264,34 @@ def test_the_logits_are_named_with_their_shape(shell, device):
     run(shell, source)
 
 
+LOOKALIKES = {
+    "attention over as many positions": ((16, 256), "(heads @ heads.mT).softmax(-1) @ heads"),
+    "a transposed batch of as many tokens": ((4, 64), "(hidden.flatten(0, 1).T.sin().cos().T + 1).tanh()"),
+}
+
+
+@pytest.mark.parametrize("case", LOOKALIKES)
+def test_other_tensors_as_wide_as_the_vocabulary_are_not_logits(shell, device, case):
+    batch, mixing = LOOKALIKES[case]
+    source = f"""
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = nn.Embedding(256, 128), nn.Linear(128, 256)
+        def forward(self, tokens):
+            hidden = self.embedding(tokens)
+            for _ in range(200):
+                heads = hidden.view(len(tokens), 2, -1, 64)
+                hidden = ({mixing}).reshape(hidden.shape)
+            return self.head(hidden)
+    model = Model().to(device)
+    leave(40)
+    text = message(lambda: model(torch.zeros({batch}, dtype=torch.long, device=device)).sum().backward())
+    assert "activations of this step" in text and "logits" not in text, text
+    """
+    run(shell, source)
+
+
 def test_the_first_layer_of_an_evaluated_model_is_enough_to_tell(shell, device):
     source = """
     leave(64)

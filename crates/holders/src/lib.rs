@@ -26,6 +26,7 @@ pub use cause::Cause;
 pub use deletions::Deletions;
 pub use diagnosis::{
     Activity, Diagnosis, Framework, Intent, ModelFacts, Moment, Need, OptimizerFacts, Part, Row, Situation, Verdict,
+    find_logits,
 };
 pub use graph::{Graph, Node, ROOT};
 pub use growth::{

@@ -1,5 +1,6 @@
 //! Says why memory is full, from the holders at one moment.
 
+mod logits;
 mod need;
 mod situation;
 
@@ -8,6 +9,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use elbowroom_core::Device;
 use rustc_hash::FxHashSet;
 
+pub use logits::find_logits;
 use need::Made;
 pub use need::Need;
 pub use situation::{Activity, Framework, Intent, ModelFacts, OptimizerFacts, Situation};
@@ -181,8 +183,9 @@ impl Moment {
         let (mut rows, mut parts) = (Vec::new(), BTreeMap::<Part, Vec<Block>>::new());
         let logits = self.logits();
         // The loss leaves out one position of each sequence, and may double the precision.
+        let items = [if self.situation.has_half_precision { 2 } else { 4 }, 4];
         let is_like_logits = |bytes: u64| {
-            let mut sizes = logits.iter().flat_map(|shape| [2, 4].map(|item| item * shape.elements()));
+            let mut sizes = logits.iter().flat_map(|shape| items.map(|item| item * shape.elements()));
             sizes.any(|size| (size - size / 16..=size).contains(&bytes))
         };
         for holder in &self.holders {

@@ -2,7 +2,7 @@
 
 use elbowroom_capi::runtime;
 use elbowroom_holders::{
-    Activity, BestPaths, Class, Framework, Intent, Kind, ModelFacts, Node, OptimizerFacts, Situation, has_graph,
+    Activity, BestPaths, Class, Framework, Intent, ModelFacts, Node, OptimizerFacts, Situation, find_logits, has_graph,
 };
 use pyo3::{prelude::*, types::PyList};
 use rustc_hash::FxHashSet;
@@ -78,11 +78,7 @@ impl<'py> Walker<'py> {
         };
         let tensors = || best.tensors().filter(|tensor| tensor.bytes >= LEAST_TELLING);
         let vocabulary = model.as_ref().and_then(|model| model.vocabulary).map(|size| size as i64);
-        let logits = tensors()
-            .filter(|it| it.kind < Kind::Input && it.shape.0.len() > 1 && it.shape.0.last().copied() == vocabulary);
-        // The transposed weight has that last dimension too.
-        let weight = parameters.iter().map(|it| &it.1).rfind(|shape| shape.first().copied() == vocabulary);
-        let logits = logits.filter(|it| weight.is_none_or(|weight| !weight.iter().rev().eq(&it.shape.0)));
+        let head = matrices(&parameters).rfind(|&[outputs, _]| Some(outputs) == vocabulary);
         let activity = self.activity(&running);
         // The first layer has saved nothing yet.
         let will_record = requester.is_grad_enabled && model.as_ref().is_some_and(|model| model.trainable_bytes > 0);
@@ -90,7 +86,7 @@ impl<'py> Walker<'py> {
             activity,
             is_generating: is_running("transformers.generation", &["generate"]),
             gathers_on_the_device: is_evaluating && self.gathers_on_the_device(&running),
-            logits: logits.max_by_key(|it| (it.shape.0.len(), it.shape.elements())).map(|it| it.shape.clone()),
+            logits: head.and_then(|head| find_logits(best, head, LEAST_TELLING)),
             function: caller.map(|frame| frame.function.clone()).filter(|name| !name.starts_with('<')),
             is_on_another_thread: is_running("threading", &["_bootstrap_inner"]),
             is_checkpointing: frames().any(|frame| frame.module == "torch.utils.checkpoint")
@@ -182,7 +178,7 @@ impl<'py> Walker<'py> {
             facts.bytes_without_gradient += bytes * u64::from(tensor.requires_grad && !tensor.has_grad);
             full_precision += bytes * u64::from(tensor.item_bytes >= 4);
         }
-        let matrices = || parameters.iter().filter_map(|it| <[i64; 2]>::try_from(&it.1[..]).ok());
+        let matrices = || matrices(parameters);
         let head = matrices().max_by_key(|&[outputs, _]| outputs).filter(|&[outputs, inputs]| outputs >= 2 * inputs);
         let is_last =
             |head: &[i64; 2]| matrices().all(|it| it[1] != head[0]) && matrices().rev().take(8).any(|it| it == *head);
@@ -257,6 +253,11 @@ impl<'py> Walker<'py> {
             is_foreach: false,
         })
     }
+}
+
+/// The shapes of those that have two dimensions.
+fn matrices(parameters: &[(Object<'_>, Vec<i64>)]) -> impl DoubleEndedIterator<Item = [i64; 2]> {
+    parameters.iter().filter_map(|it| it.1[..].try_into().ok())
 }
 
 /// The values in one of a module's tables.
