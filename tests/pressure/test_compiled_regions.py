@@ -186,6 +186,28 @@ def test_a_signal_handlers_error_is_not_lost_while_a_region_is_read(shell):
     run(shell, program(source), BUDGET)
 
 
+def test_a_backward_at_exit_finds_what_was_offloaded_or_dropped(shell, device, backend):
+    """Once the interpreter is shutting down, nothing looks up which blocks a node has saved."""
+    # Inductor may load libraries that could write unseen, and then nothing is dropped.
+    dropped_mib = 16 if backend == "aot_eager" else 0
+    source = f"""
+    model = layers()
+    region = compile(model)
+    loss = lambda hidden: region(chain(hidden * WEIGHT, 4)).sum()
+    drop_everything()
+    for _ in range(3):
+        learn(model, loss)
+    total = loss(rows())
+    assert figure("spilled_bytes") > 0 or not is_managed
+    if is_managed:
+        elbowroom._native.prepare_for_exit()
+    with recomputes({dropped_mib}):
+        learn(model, lambda _: total)
+    show(WEIGHT.grad)
+    """
+    compare(shell, source, backend)
+
+
 def test_a_first_pass_that_overflows_in_a_custom_function_starts_no_streaming(shell, device):
     source = """
     class Stack(torch.autograd.Function):

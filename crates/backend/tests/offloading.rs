@@ -86,7 +86,8 @@ impl Job {
         allocator.validate();
     }
 
-    fn run_a_pass(&self, layer_bytes: u64, surge: u64) {
+    /// Returns the serial number of each layer's block, if it is sealed.
+    fn forward(&self, layer_bytes: u64) -> Vec<Option<u64>> {
         let mut serials = Vec::new();
         for layer in 0..LAYERS as u64 {
             let block = self.allocate(layer_bytes);
@@ -97,6 +98,11 @@ impl Job {
                 serial.filter(|&serial| allocator.activations().seal_saved(serial, seal(self.activations, layer))),
             );
         }
+        serials
+    }
+
+    fn run_a_pass(&self, layer_bytes: u64, surge: u64) {
+        let serials = self.forward(layer_bytes);
         let temporary = self.allocate(surge);
         self.allocator.lock().free(temporary);
         for serial in serials.into_iter().rev() {
@@ -123,6 +129,23 @@ fn copies_give_way_only_in_a_pass_with_a_new_shape() {
         std::mem::take(&mut job.backend.device().copies_giving_way) > 0
     });
     assert_eq!(gave_way, [false, false, false, false, true, false]);
+}
+
+#[test]
+fn no_block_moves_once_all_are_unsealed() {
+    let has_moved = [false, true].map(|unseals| {
+        let mut job = Job::new();
+        (0..3).for_each(|_| job.step(160 * MIB, MIB));
+        job.forward(160 * MIB);
+        if unseals {
+            job.allocator.lock().activations().unseal_all();
+        }
+        let before = job.activations.0.lock().unwrap().clone();
+        job.allocate(2 * GIB);
+        job.allocator.lock().validate();
+        *job.activations.0.lock().unwrap() != before
+    });
+    assert_eq!(has_moved, [true, false]);
 }
 
 #[test]
