@@ -18,6 +18,7 @@ const OPERATOR_SECONDS: f64 = 150e-6;
 /// The logits and their gradient, which make the peak.
 const SURGE: u64 = GIB;
 const PEAK: u64 = LAYERS as u64 * 256 * MIB + SURGE;
+const STATE: u64 = 2 * GIB;
 
 /// Each tensor's address, and whether the region is leaving it alone.
 #[derive(Default)]
@@ -42,7 +43,14 @@ struct Job {
     postpones: bool,
     /// What an operator takes the host.
     host_time: Duration,
+    /// What a forward operator takes the device.
+    operator_seconds: f64,
+    /// The host stops for this long in the middle of the backward.
+    host_pause: Duration,
     optimizer_state: Vec<Address>,
+    is_fused: bool,
+    /// How far the host was ahead of the device when the last forward returned.
+    lead: Duration,
 }
 
 fn bytes(tensor: usize) -> u64 {
@@ -62,7 +70,30 @@ impl Job {
             misses_every: usize::MAX,
             postpones: false,
             host_time: Duration::ZERO,
+            operator_seconds: OPERATOR_SECONDS,
+            host_pause: Duration::ZERO,
             optimizer_state: Vec::new(),
+            is_fused: false,
+            lead: Duration::ZERO,
+        }
+    }
+
+    /// It is `excess` bytes too large, with a fused optimizer.
+    fn with_state(excess: u64) -> Self {
+        let mut job = Self { is_fused: true, ..Self::new(PEAK + STATE - excess) };
+        job.optimizer_state = Vec::from_iter((0..STATE / (64 * MIB)).map(|_| job.allocate(64 * MIB)));
+        job
+    }
+
+    fn state_off_device(&self) -> u64 {
+        self.allocator.lock().placement(Some(&self.optimizer_state))[1]
+    }
+
+    /// Reading and writing at once takes a third longer than one of them.
+    fn run_optimizer(&self) {
+        for range in self.optimizer_state.iter().map(|&address| address..address + 64 * MIB) {
+            let seconds = self.backend.device().bus_time(range.clone()).as_secs_f64() / 3.0;
+            self.write(range, 0, seconds);
         }
     }
 
@@ -104,7 +135,7 @@ impl Job {
                 sealed.extend(serial.map(|serial| (idle, serial)));
             }
             tensor.checked_sub(1).into_iter().for_each(|input| self.check(input, input as u64));
-            self.write(self.range(tensor), tensor as u64, OPERATOR_SECONDS);
+            self.write(self.range(tensor), tensor as u64, self.operator_seconds);
         }
         for &(_, serial) in &sealed {
             let mut allocator = self.allocator.lock();
@@ -149,7 +180,10 @@ impl Job {
                 self.allocator.lock().drain().unwrap();
             }
             self.check(tensor, tensor as u64);
-            self.write(self.range(tensor), u64::MAX, 2.0 * OPERATOR_SECONDS);
+            self.write(self.range(tensor), u64::MAX, 2.0 * self.operator_seconds);
+            if tensor == TENSORS / 2 {
+                self.backend.device().work_on_host(self.host_pause);
+            }
             self.recall(None);
             self.check(tensor, u64::MAX);
             self.free(tensor);
@@ -168,6 +202,11 @@ impl Job {
         self.variables.0.lock().unwrap().clear();
     }
 
+    /// Returns the seconds of the last.
+    fn steps(&mut self, count: usize) -> f64 {
+        std::iter::repeat_with(|| self.step().0).nth(count - 1).unwrap()
+    }
+
     /// Returns its seconds, and the bytes that overflowed.
     fn step(&mut self) -> (f64, u64) {
         let now = |job: &Self| {
@@ -175,12 +214,18 @@ impl Job {
             (seconds, job.allocator.lock().counters().overflow_bytes)
         };
         let before = now(self);
-        self.backward(self.forward());
+        let sealed = self.forward();
+        let device = self.backend.device();
+        self.lead = device.elapsed(MAIN) - device.host_elapsed();
+        drop(device);
+        self.backward(sealed);
+        self.run_optimizer();
         let after = now(self);
         let mut allocator = self.allocator.lock();
         self.is_offloading = allocator.end_pass().unwrap();
         if allocator.end_step().unwrap() {
-            let roles = Roles { cold: self.optimizer_state.clone(), ..Roles::default() };
+            let fused = if self.is_fused { self.optimizer_state.clone() } else { Vec::new() };
+            let roles = Roles { cold: self.optimizer_state.clone(), fused, ..Roles::default() };
             allocator.long_lived().rebalance(&roles, Stopped::Everybody).unwrap();
         }
         allocator.validate();
@@ -243,4 +288,59 @@ fn optimizer_state_leaves_to_spare_a_backward_its_swaps() {
     let counters = *job.allocator.lock().counters();
     let excess = PEAK - 2 * GIB - counters.spilled.current;
     assert!(counters.spilled.current >= 640 * MIB && counters.spill_moved_bytes - before < 2 * (excess + 200 * MIB));
+}
+
+#[test]
+fn the_host_reaches_the_backward_while_the_last_copies_run() {
+    let mut job = Job::new(PEAK / 2);
+    job.steps(4);
+    assert!(job.lead.as_secs_f64() > (PEAK / 2 / 16) as f64 / BUS, "{:?}", job.lead);
+}
+
+#[test]
+fn a_fused_optimizers_state_leaves_once_if_the_backward_waits_for_the_bus() {
+    let excess = 4 * GIB;
+    let without_fusing = Job { is_fused: false, ..Job::with_state(excess) }.steps(4);
+    for host_pause in [0, 500].map(Duration::from_millis) {
+        let mut job = Job { host_pause, ..Job::with_state(excess) };
+        job.steps(2);
+        let left = job.state_off_device();
+        job.host_pause = Duration::ZERO;
+        let seconds = job.steps(2);
+        println!("{} MiB: {:.3} x the floor", left / MIB, seconds * BUS / (2 * excess) as f64);
+        assert!(seconds < 0.9 * without_fusing, "{seconds} s for {without_fusing}");
+        job.steps(24);
+        assert_eq!(job.state_off_device(), left);
+    }
+}
+
+#[test]
+fn optimizer_state_stays_if_it_is_not_fused_or_the_copies_are_hidden() {
+    let hidden = || Job { operator_seconds: 4.0 * OPERATOR_SECONDS, ..Job::with_state(3 * GIB) };
+    let first_measured_on_a_busy_bus = hidden();
+    first_measured_on_a_busy_bus.backend.device().others_on_the_bus = 7;
+    for mut job in [Job { is_fused: false, ..Job::with_state(3 * GIB) }, hidden(), first_measured_on_a_busy_bus] {
+        job.step();
+        job.backend.device().others_on_the_bus = 0;
+        job.steps(24);
+        assert_eq!(job.state_off_device(), 0);
+    }
+}
+
+#[test]
+fn later_pressure_moves_optimizer_state_only_once_it_has_lasted() {
+    let mut job = Job::with_state(0);
+    let set_excess = |job: &Job, excess: u64| {
+        let limits = Limits { budget: Some(PEAK + STATE + GIB - excess), cap: None, spill: 16 * GIB };
+        job.allocator.lock().set_limits(limits).unwrap();
+    };
+    for _ in 0..4 {
+        set_excess(&job, 0);
+        job.steps(4);
+        set_excess(&job, 5 * GIB);
+        job.steps(8);
+        assert_eq!(job.state_off_device(), 0);
+    }
+    job.steps(40);
+    assert!(job.state_off_device() > GIB);
 }

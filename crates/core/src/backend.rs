@@ -278,6 +278,16 @@ pub trait Backend: Send {
     /// Ends the use of an event, done or not. Holds on it stay in force.
     fn recycle(&mut self, event: Event);
 
+    /// Has the device note the time at which it has done the work submitted to `stream` so far.
+    fn mark_time(&mut self, _stream: Stream) -> Result<(), Fault> {
+        Err(Fault::Failed("this device has no clock".into()))
+    }
+
+    /// The times of the marks since the last call, from any fixed start. It ends before the first that is not known.
+    fn take_times(&mut self) -> Vec<Duration> {
+        Vec::new()
+    }
+
     /// Blocks the caller until all of the device's work is done.
     fn synchronize(&mut self) -> Result<(), Fault>;
 }

@@ -31,6 +31,11 @@ _optimizers = _OptimizerFinder()
 _idle_models = IdleModelFinder()
 
 
+def _fused_state(optimizer: torch.optim.Optimizer) -> list[object]:
+    groups = (group for group in optimizer.param_groups if group.get("fused"))
+    return [optimizer.state.get(parameter) for group in groups for parameter in group["params"]]
+
+
 def review(after_backward: bool) -> None:
     if torch._C._current_graph_task_id() != -1:
         return  # This is a nested backward pass, and the outer one's threads are still running.
@@ -45,4 +50,5 @@ def review(after_backward: bool) -> None:
     if _native.end_step() or idle:
         optimizers = _optimizers.find()
         parameters = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
-        _native.rebalance(blocks_of(parameters), blocks_of([optimizer.state for optimizer in optimizers]), idle)
+        states, fused = [optimizer.state for optimizer in optimizers], [*map(_fused_state, optimizers)]
+        _native.rebalance(blocks_of(parameters), blocks_of(states), blocks_of(fused), idle)

@@ -125,6 +125,7 @@ driver_table! {
     cuStreamIsCapturing(Handle, *mut c_int);
     [optional]
     cuCtxRecordEvent(Handle, Handle);
+    cuEventElapsedTime(*mut f32, Handle, Handle);
     cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     cuMemHostAlloc(*mut Handle, u64, c_uint);
     cuMemFreeHost(Handle);

@@ -1,7 +1,7 @@
 //! Follows a program that resets the primary context, or releases it for the last time. Pages belong to no context, but
 //! streams, events and slabs do.
 
-use super::{Cuda, Stalls, api};
+use super::{Cuda, api};
 
 impl Cuda {
     /// 0 if the context has ended, or the driver cannot tell.
@@ -34,7 +34,7 @@ impl Cuda {
         self.host_pages.finish();
         self.slabs.clear();
         self.spare_events.remove(&self.ordinal);
-        (self.copy_streams, self.sink, self.stalls) = ([0; 3], 0, Stalls::default());
+        (self.copy_streams, self.sink, self.stalls, self.time_marks) = Default::default();
         true
     }
 }

@@ -9,6 +9,7 @@ use std::{
     ops::Range,
     os::fd::{FromRawFd, OwnedFd},
     thread::JoinHandle,
+    time::Duration,
 };
 
 use api::{AllocationProperties, Api, Handle};
@@ -44,12 +45,14 @@ mod pages;
 mod probes;
 mod room;
 mod stalls;
+mod time_marks;
 pub use api::{REAL_DRIVER, open_driver};
 pub use devices::{CudaDevice, cuda_devices, driver_path, other_processes, start_cuda};
 use host_pages::HostPages;
 pub use host_pages::PAGE_THREAD;
 pub use import::Import;
 use real_limit::RealLimit;
+use time_marks::TimeMarks;
 
 /// What the driver cannot tell. The default is this machine as it is.
 #[derive(Clone, Debug, Default)]
@@ -127,6 +130,7 @@ pub struct Cuda {
     event_devices: HashMap<Event, i32>,
     spare_events: HashMap<i32, Vec<Event>>,
     can_record_all: bool,
+    time_marks: TimeMarks,
     stalls: Stalls,
     host_pages: HostPages,
     /// Those that have not ended with a context.
@@ -180,6 +184,7 @@ impl Cuda {
             event_devices: HashMap::new(),
             spare_events: HashMap::new(),
             can_record_all: true,
+            time_marks: TimeMarks::default(),
             stalls: Stalls::default(),
             host_pages: HostPages::default(),
             slabs: HashSet::new(),
@@ -498,6 +503,14 @@ impl Backend for Cuda {
 
     fn recycle(&mut self, event: Event) {
         self.spare_events.entry(self.event_devices[&event]).or_default().push(event);
+    }
+
+    fn mark_time(&mut self, stream: Stream) -> Result<(), Fault> {
+        self.add_time_mark(stream)
+    }
+
+    fn take_times(&mut self) -> Vec<Duration> {
+        self.read_time_marks()
     }
 
     fn synchronize(&mut self) -> Result<(), Fault> {

@@ -64,12 +64,15 @@ pub struct SimulatedDevice {
     pub other_time: Duration,
     /// If it is set, kernels and copies take time on their streams, which `elapsed` adds up.
     pub bus_bytes_per_second: Option<f64>,
+    /// Other processes use the bus too, so that measuring it gives a lower speed.
+    pub others_on_the_bus: u64,
     /// The time of the next kernel, and when each earlier one ends.
     pub next_kernel_time: Duration,
     ends: HashMap<Moment, Duration>,
     /// When the host last came back from `work_on_host`, and what mapping a page takes it.
     host_time: Duration,
     pub map_time: Duration,
+    pub(super) time_marks: Vec<Duration>,
     /// Each ordered spill page, with the time at which it is ready. They are made one after the other.
     pub(super) ordered: VecDeque<(Option<Page>, Duration)>,
     /// Asking about streams or waiting on them is a breach while this is set.

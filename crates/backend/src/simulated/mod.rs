@@ -231,7 +231,7 @@ impl Backend for Simulated {
     }
 
     unsafe fn measure_copy(&mut self, _: Address, _: Address, _: u64) -> Result<u64, Fault> {
-        Ok(BUS_BYTES_PER_SECOND)
+        Ok(BUS_BYTES_PER_SECOND / (1 + self.device().others_on_the_bus))
     }
 
     fn record(&mut self, stream: Stream) -> Result<Event, Fault> {
@@ -278,6 +278,17 @@ impl Backend for Simulated {
 
     fn recycle(&mut self, event: Event) {
         self.device().events.remove(&event).expect("recycled twice");
+    }
+
+    fn mark_time(&mut self, stream: Stream) -> Result<(), Fault> {
+        let mut device = self.stream_call()?;
+        let time = device.elapsed(stream);
+        device.time_marks.push(time);
+        Ok(())
+    }
+
+    fn take_times(&mut self) -> Vec<Duration> {
+        std::mem::take(&mut self.device().time_marks)
     }
 
     fn synchronize(&mut self) -> Result<(), Fault> {

@@ -281,6 +281,7 @@ impl Model {
                 let roles = Roles {
                     hot: self.picked(!bits & bits >> 1),
                     cold: self.picked(bits),
+                    fused: self.picked(bits & bits >> 2),
                     idle: self.picked(bits & bits >> 1 & bits >> 2),
                 };
                 self.allocator.long_lived().rebalance(&roles, stopped(bits))?;

@@ -229,7 +229,8 @@ impl<'a, R: Rig> Worker<'a, R> {
             4..7 => allocator.end_pass().map(drop),
             7..9 => allocator.empty_cache(),
             9..11 => allocator.end_step().and_then(|_| {
-                let roles = Roles { hot: self.some_blocks(), cold: self.some_blocks(), idle: self.some_blocks() };
+                let [hot, cold, fused, idle] = [(); 4].map(|()| self.some_blocks());
+                let roles = Roles { hot, cold, fused, idle };
                 allocator.long_lived().rebalance(&roles, Stopped::Everybody).map(drop)
             }),
             11 => allocator.backend().prepare_for_fork(),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Allocator;
 use crate::{
-    Address, Bound, Fault, MIB, Refusal, Shortfall, Tier,
+    Bound, Fault, MIB, Refusal, Shortfall, Tier,
     placement::heap::{Site, pool},
     placement::streams::StreamId,
 };
@@ -197,10 +197,14 @@ impl Allocator {
     }
 
     /// Adds pages at `site`, rounded up to whole ones if that takes no more than `most`.
-    fn grow(&mut self, mut site: Site, (stream_id, tier): (StreamId, Tier), most: u64) -> Result<bool, Fault> {
+    fn grow(&mut self, site: Site, (stream_id, tier): (StreamId, Tier), most: u64) -> Result<bool, Fault> {
         if site.bytes > most {
             return Ok(false);
         }
+        self.off_the_clock(stream_id, |allocator| allocator.add_pages(site, (stream_id, tier), most))
+    }
+
+    fn add_pages(&mut self, mut site: Site, (stream_id, tier): (StreamId, Tier), most: u64) -> Result<bool, Fault> {
         let page_bytes = self.page_bytes(tier, site.bytes);
         if site.bytes.next_multiple_of(page_bytes) <= most.min(site.most) {
             site.bytes = site.bytes.next_multiple_of(page_bytes);
@@ -218,19 +222,5 @@ impl Allocator {
             Err(Fault::Exhausted) => Ok(false),
             grown => grown.map(|()| true),
         }
-    }
-
-    /// Does that once.
-    pub(super) fn measure_the_bus(&mut self, unused_page: Address) {
-        if self.driver.counters.bus_bytes_per_second > 0 || self.captures > 0 {
-            return;
-        }
-        let Some((source, _)) = self.heap.all_pages().find(|(_, page)| page.tier == Tier::Device) else { return };
-        #[expect(unsafe_code)]
-        // SAFETY: both are pages of the heap, and the target has no block yet.
-        let speed = unsafe { self.driver.backend.measure_copy(source, unused_page, self.geometry.granule) };
-        // It only feeds estimates, so a failure just makes sure that no copy is left running.
-        self.driver.counters.bus_bytes_per_second =
-            speed.inspect_err(|_| self.driver.wait_before_teardown()).unwrap_or(0);
     }
 }

@@ -34,11 +34,12 @@ pub use ipc::Share;
 pub(crate) use pins::Permit;
 pub use pins::{Exposure, Stopped};
 pub use readdress::LiveStorages;
+pub(crate) use transfer::Fence;
 use transfer::Transfer;
 
 use crate::{
     Address, Backend, Counters, Fault, GIB, Geometry, Limits, MIB, SpillMemory, StockUsage, Stream, Tier,
-    movement::driver::Driver,
+    movement::{driver::Driver, stopwatch::Stopwatch},
     placement::{
         address_map::AddressMap,
         heap::{Heap, pool},
@@ -136,6 +137,7 @@ pub struct Allocator {
     pending: Pending<Block>,
     /// By the address of the block being copied.
     transfers: FxHashMap<Address, Transfer>,
+    stopwatch: Stopwatch,
     /// Spill pages that back the stock allocator's pools.
     pool_segments: FxHashMap<Address, Block>,
     /// The blocks that are reached from outside the framework, with their serial numbers. Some have been freed since.
@@ -201,6 +203,7 @@ impl Allocator {
             own_peak: 0,
             recent_peak: 0,
             transfers: FxHashMap::default(),
+            stopwatch: Stopwatch::default(),
             pool_segments: FxHashMap::default(),
             exposed: FxHashMap::default(),
             has_shared: false,

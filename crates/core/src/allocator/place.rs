@@ -81,7 +81,11 @@ impl Allocator {
             if (plan.missing > 0 || is_small) && self.grow_as_needed(grown, bytes, plan.missing)? {
                 continue;
             }
-            return if plan.missing == 0 { self.stitch(plan, grown.0) } else { Ok(None) };
+            return if plan.missing == 0 {
+                self.off_the_clock(grown.0, |it| it.stitch(plan, grown.0))
+            } else {
+                Ok(None)
+            };
         }
     }
 

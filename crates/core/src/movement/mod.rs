@@ -3,3 +3,4 @@
 pub mod driver;
 pub mod remap;
 pub mod slab_ranges;
+pub mod stopwatch;

@@ -4,6 +4,9 @@
 
 use crate::Allocator;
 
+/// Swaps of up to this part of the device cost less than any cure.
+const FEW_SWAPS: u64 = 16;
+
 #[derive(Clone, Copy, Default)]
 struct Step {
     peak: u64,
@@ -65,6 +68,11 @@ impl History {
         self.has_pass_overflowed = false;
     }
 
+    /// For a step whose overflow says nothing of how much later ones will have.
+    pub fn discount_overflow(&mut self) {
+        self.steps[0].overflow = 0;
+    }
+
     pub fn has_pass_overflowed(&self) -> bool {
         self.has_pass_overflowed
     }
@@ -77,9 +85,9 @@ impl History {
         std::mem::take(&mut self.overflows)
     }
 
-    /// Returns the pass's peak, and whether it overflowed.
-    pub fn end_pass(&mut self) -> (u64, bool) {
-        let [now, before] = self.swapped;
+    /// Returns the pass's peak, and whether it overflowed. `room` is what the device had for it.
+    pub fn end_pass(&mut self, room: u64) -> (u64, bool) {
+        let [now, before] = self.swapped.map(|bytes| if bytes > room / FEW_SWAPS { bytes } else { 0 });
         (self.steps[0].swapped, self.swapped) = (now.min(before), [0, now]);
         (std::mem::take(&mut self.pass_peak), std::mem::take(&mut self.has_pass_overflowed))
     }

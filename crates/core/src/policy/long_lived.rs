@@ -24,6 +24,8 @@ pub struct Roles {
     pub hot: Vec<Address>,
     /// Touched once a step: optimizer state.
     pub cold: Vec<Address>,
+    /// Those of `cold` that one kernel reads and writes, and no other.
+    pub fused: Vec<Address>,
     /// Not touched by the last pass, so better off the device than anything that is.
     pub idle: Vec<Address>,
 }
@@ -78,12 +80,15 @@ impl LongLived<'_> {
             return Ok(false);
         }
         let is_due = self.schedule.steps_to_wait == 0 || self.history.has_begun_swapping();
+        let has_surplus = self.saved.bus_balance.surplus() > 0;
         if self.is_streaming {
             return Ok(is_due && self.allocator.has_stale_pages());
         }
         let has_room = self.spare_bytes() >= self.schedule.futile_spare + self.allocator.geometry().granule;
         let may_return = self.residence.has_returning() && (is_due || has_room);
-        Ok(may_return || (is_due && (self.history.lasting_overflow() > 0 || self.allocator.has_stale_pages())))
+        Ok(may_return
+            || has_surplus
+            || (is_due && (self.history.lasting_overflow() > 0 || self.allocator.has_stale_pages())))
     }
 
     /// Whether `rebalance` could do more with other threads stopped.
@@ -118,10 +123,11 @@ impl LongLived<'_> {
         let (urgent, others): (Vec<_>, Vec<_>) = returning.into_iter().partition(is_urgent);
         let hot_blocks = urgent.iter().filter(|address| hot.contains(address));
         let hot_off_device: u64 = hot_blocks.map(|&address| self.allocator.spilled_at(address)).sum();
-        let spare = self.spare_bytes();
+        let (spare, surplus) = (self.spare_bytes(), self.saved.bus_balance.take_surplus());
         if let Some(permit) = outward {
             let wanted = self.history.lasting_overflow() + hot_off_device.saturating_sub(spare);
             let sent = self.send_out(&roles.idle, wanted + self.last_offloaded, permit)?;
+            let sent = sent + self.send_out(&roles.fused, wanted.max(surplus).saturating_sub(sent), permit)?;
             self.send_out(&roles.cold, wanted.saturating_sub(sent), permit)?;
         }
         let has_sent = self.spilled() > before.spilled.current;
@@ -132,7 +138,10 @@ impl LongLived<'_> {
         if spare > brought && !has_sent && !others.is_empty() {
             self.relocate(|allocator| allocator.move_to_device(&others, spare - brought, inward))?;
         }
-        if has_sent && self.saved.has_followed_a_region() && self.allocator.has_large_pages() {
+        if self.spilled() < before.spilled.current {
+            self.saved.bus_balance.start_again();
+        }
+        if has_sent && (surplus > 0 || self.saved.has_followed_a_region()) && self.allocator.has_large_pages() {
             self.allocator.replace_moved_pages(self.spilled().saturating_sub(before.spilled.current))?;
         }
         let was_futile = self.allocator.counters().spill_moved_bytes == before.spill_moved_bytes;
@@ -217,7 +226,11 @@ impl LongLived<'_> {
     fn send_out(&mut self, blocks: &[Address], wanted: u64, permit: Permit) -> Result<u64, Fault> {
         let before = self.spilled();
         // Moving anything stops the device and closes its views, which is not worth it for 6% of what is wanted.
-        if wanted > 0 && self.allocator.may_spill(0) && self.allocator.placement(Some(blocks))[0] > wanted / 16 {
+        let is_worth_it = |[on_device, off_device]: [u64; 2]| {
+            // What an earlier move left mostly shares its pages, and a region's layout takes two passes to settle again.
+            on_device > wanted / 16 && !(self.saved.has_followed_a_region() && on_device < off_device / 8)
+        };
+        if wanted > 0 && self.allocator.may_spill(0) && is_worth_it(self.allocator.placement(Some(blocks))) {
             let (margin, limit) = (self.allocator.device_size() / MARGIN_DIVISOR, self.allocator.limits().spill);
             self.relocate(|allocator| allocator.move_off_device(blocks, wanted + margin, limit, permit))?;
         }

@@ -7,8 +7,14 @@ use pyo3::prelude::*;
 use crate::{embedder::users::with_memory_users, torch::exports};
 
 #[pyfunction]
-pub fn rebalance(py: Python<'_>, hot: Vec<Address>, cold: Vec<Address>, idle: Vec<Address>) -> PyResult<()> {
-    with_memory_users(py, |users| runtime().rebalance(&Roles { hot, cold, idle }, users))
+pub fn rebalance(
+    py: Python<'_>,
+    hot: Vec<Address>,
+    cold: Vec<Address>,
+    fused: Vec<Address>,
+    idle: Vec<Address>,
+) -> PyResult<()> {
+    with_memory_users(py, |users| runtime().rebalance(&Roles { hot, cold, fused, idle }, users))
 }
 
 /// Returns the bytes that moved, and those that are still in the old place. So does `resume`.

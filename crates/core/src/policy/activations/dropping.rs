@@ -10,6 +10,9 @@ use crate::{
     policy::recompute::{Fate, State, ValueId},
 };
 
+/// As a part of the bytes that a pass saves.
+const LITTLE_TO_DROP: u64 = 3;
+
 impl Activations<'_> {
     /// Comes before anything may write to the block at or around `address`: on a stream, or with `None` anywhere. If it
     /// returns a dropped block, that must be restored and the call repeated.
@@ -64,6 +67,11 @@ impl Activations<'_> {
     /// The kinds of operation whose replay has not matched the original.
     pub fn inexact_kinds(&self) -> usize {
         self.recompute.kinds.inexact_count()
+    }
+
+    /// Whether recomputation can do little for this pass, as when its model is compiled.
+    pub(super) fn has_little_to_drop(&self) -> bool {
+        self.saved.taped_bytes < self.saved.saved_bytes / LITTLE_TO_DROP && !self.recompute.pass.has_gaps
     }
 
     pub fn has_dropped(&self) -> bool {

@@ -4,7 +4,7 @@ use super::{
     offload::Activations,
     saved::{Entry, Place},
 };
-use crate::{Fault, Stream, Tier};
+use crate::{Fault, Stream, Tier, allocator::Fence};
 
 /// The backward is promised this fraction of the pass's growth beyond its needs. Prefetching up to the brim would make
 /// it stitch its temporaries, and cancel copies for what is stranded.
@@ -26,6 +26,7 @@ impl Activations<'_> {
         if !std::mem::replace(&mut self.recompute.pass.is_in_backward, true) {
             self.release_held();
         }
+        self.allocator.split_timing(stream);
         if let Some(value) = serial.and_then(|serial| self.recompute.tape.current_mut(serial)) {
             value.needed_at.get_or_insert(self.saved.forecast.next_point());
         }
@@ -50,10 +51,12 @@ impl Activations<'_> {
     }
 
     pub(super) fn prefetch(&mut self, must_stay_off: u64) {
-        while let Some((serial, Entry { bytes, .. })) = self.next_to_fetch()
-            && self.saved.bytes(Place::Offloaded) - bytes >= must_stay_off
-            && self.fetch(serial) == Ok(true)
-        {}
+        self.with_one_fence(|it, fence| {
+            while let Some((serial, Entry { bytes, .. })) = it.next_to_fetch()
+                && it.saved.bytes(Place::Offloaded) - bytes >= must_stay_off
+                && it.fetch_behind(serial, fence) == Ok(true)
+            {}
+        });
     }
 
     pub(super) fn next_to_fetch(&self) -> Option<(u64, Entry)> {
@@ -91,6 +94,13 @@ impl Activations<'_> {
     }
 
     pub(super) fn fetch(&mut self, serial: u64) -> Result<bool, Fault> {
-        self.start_moving(serial, Tier::Device, Place::Returning)
+        self.with_one_fence(|it, fence| it.fetch_behind(serial, fence))
+    }
+
+    pub(super) fn fetch_behind(&mut self, serial: u64, fence: &mut Fence) -> Result<bool, Fault> {
+        if self.saved.bus_balance.is_timing() && self.only_offloads() {
+            self.allocator.start_timing(self.saved.entry(serial).address);
+        }
+        self.start_moving(serial, Tier::Device, Place::Returning, fence)
     }
 }

@@ -23,6 +23,8 @@ struct Profile {
     age: u32,
     /// If its first points were not seen, the live bytes at its start.
     partial_from: Option<u64>,
+    /// The live bytes at its first points are estimates, so they cannot tell the size of another pass.
+    is_rough: bool,
 }
 
 impl Profile {
@@ -70,6 +72,15 @@ impl Forecast {
         self.last_peak = peak;
     }
 
+    /// For a save of a compiled region. The first time, a region is followed only from some way in.
+    pub fn note_region(&mut self) {
+        self.current.is_rough = self.reference.is_none();
+    }
+
+    pub fn is_rough(&self) -> bool {
+        self.current.is_rough
+    }
+
     /// Notes a save, and returns the peak expected of this pass. `peak` is that since the last call.
     pub fn save(&mut self, live: u64, peak: u64) -> u64 {
         self.is_settled = false;
@@ -91,7 +102,8 @@ impl Forecast {
         if grown_then <= reference.growth() / 128 {
             return live;
         }
-        (self.scale, self.is_settled) = (grown as f64 / grown_then as f64, grown_then > reference.growth() / SETTLING);
+        self.scale = if reference.is_rough { 1.0 } else { grown as f64 / grown_then as f64 };
+        self.is_settled = grown_then > reference.growth() / SETTLING;
         live + self.scaled(reference.peak.saturating_sub(then))
     }
 
@@ -136,7 +148,7 @@ impl Forecast {
             *peak = later_peak;
         }
         match &mut self.reference {
-            Some(reference) if reference.growth() > ended.growth() && reference.age < LIFETIME => reference.age += 1,
+            Some(it) if it.growth() > ended.growth() && it.age < LIFETIME && !it.is_rough => it.age += 1,
             _ => self.reference = Some(ended),
         }
     }
@@ -174,5 +186,15 @@ mod tests {
         let (saves, reads) = pass(&mut forecast, 200);
         assert!(saves[1..].iter().all(|&peak| peak == 3600), "{saves:?}");
         assert_eq!(reads[..3], [3600, 2800, 2600]);
+    }
+
+    #[test]
+    fn a_rough_profile_is_not_scaled_and_soon_gives_way() {
+        let mut forecast = Forecast::default();
+        forecast.note_region();
+        pass(&mut forecast, 110);
+        forecast.note_region();
+        assert_eq!(pass(&mut forecast, 100).0[1], 1200 + 11 * 110);
+        assert_eq!(pass(&mut forecast, 200).0[1], 3600);
     }
 }

@@ -1,5 +1,6 @@
 //! Offloads the tensors that autograd saves for the backward pass, or drops them and makes them again.
 
+mod bus_balance;
 mod dropping;
 mod fetching;
 mod forecast;
@@ -10,6 +11,7 @@ mod restoring;
 mod saved;
 mod saving;
 mod seal;
+mod sending;
 mod slow_products;
 mod steering;
 mod switch;

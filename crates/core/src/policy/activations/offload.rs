@@ -1,7 +1,4 @@
-//! Sends the tensors that autograd saved off the device, oldest first.
-//!
-//! Copies start as soon as the forecast says that the pass will not fit, but a block gives up its device memory only
-//! when a request needs it. So a forecast that is too high wastes bus time, and one that is too low costs a stall.
+//! Tracks the tensors that autograd saved, and moves them between the tiers.
 //!
 //! A move changes the block's address, so only a sealed block moves. Saved blocks go by their serial numbers.
 
@@ -11,6 +8,7 @@ use super::{
 };
 use crate::{
     Address, Allocator, Exposure, Fault, MIB, Request, Stream, Tier,
+    allocator::Fence,
     policy::{
         history::History,
         recompute::{Recompute, ValueId},
@@ -22,10 +20,6 @@ use crate::{
 /// Smaller tensors cost more in driver calls than they free.
 pub(super) const SMALLEST: u64 = 128 << 10;
 pub(super) const MOST_MARGIN_STEPS: u64 = 8;
-/// How many of the least urgent tensors are considered when one is chosen by size.
-const CANDIDATES: usize = 64;
-/// The same, when small ones are passed over.
-const CANDIDATES_WITH_SMALL_ONES: usize = 512;
 
 /// The policy's state with what it works on, for the length of a call.
 pub struct Activations<'a> {
@@ -94,6 +88,11 @@ impl Activations<'_> {
         (self.saved.sent() > 0 || self.has_dropped()) && !self.is_between_passes()
     }
 
+    /// Whether this pass has been followed from its start, and depends on offloading to fit.
+    pub(super) fn only_offloads(&self) -> bool {
+        self.has_little_to_drop() && !self.recompute.pass.is_partial && !self.streaming.is_active()
+    }
+
     pub fn is_between_passes(&self) -> bool {
         self.saved.forecast.is_at_start()
     }
@@ -121,8 +120,14 @@ impl Activations<'_> {
     pub(super) fn end_pass(&mut self, recent_peak: u64, pass_peak: u64) -> u64 {
         let (relief, peaks) = (self.recompute.pass.most_relief, self.saved.forecast.peaks(recent_peak));
         self.release_held();
-        self.recompute.end_pass(&peaks, pass_peak.saturating_sub(self.saved.room), self.allocator);
+        let (has_little_to_drop, work) = (self.has_little_to_drop(), self.allocator.take_work_time());
+        let excess = if self.only_offloads() { self.saved.excess(pass_peak.saturating_sub(relief)) } else { 0 };
+        if pass_peak > 0 {
+            self.saved.bus_balance.end_pass(excess, work, self.allocator.counters().bus_bytes_per_second);
+        }
+        self.recompute.end_pass(&peaks, pass_peak.saturating_sub(self.saved.room), has_little_to_drop, self.allocator);
         let saved = &mut *self.saved;
+        (saved.saved_bytes, saved.taped_bytes) = (0, 0);
         // What outlives its backward may be read by another, in the same order.
         saved
             .serials()
@@ -131,6 +136,10 @@ impl Activations<'_> {
         // Evictions that a right forecast did not foresee show that more is stranded than was allowed for.
         if std::mem::take(&mut saved.was_caught_short) && saved.expected + saved.step / 2 >= pass_peak {
             saved.margin_steps = (saved.margin_steps + 1).min(MOST_MARGIN_STEPS);
+        }
+        // With no profile, a region cannot know of the room that its backward needs at once.
+        if saved.forecast.is_rough() {
+            self.history.discount_overflow();
         }
         saved.forecast.end_pass(recent_peak, pass_peak);
         saved.steering.end_pass(saved.room, 2 * saved.step);
@@ -219,7 +228,8 @@ impl Activations<'_> {
             return Ok(true);
         }
         self.saved.was_caught_short = true;
-        Ok((self.send_one(0, missing, false, i64::MAX)? && self.release_one()?) || self.release_held())
+        let has_sent = self.with_one_fence(|it, fence| it.send_one(0, missing, false, i64::MAX, fence))?;
+        Ok((has_sent && self.release_one()?) || self.release_held())
     }
 
     /// Keeps a block at its address for good.
@@ -245,6 +255,10 @@ impl Activations<'_> {
         let is_offloaded = self.allocator.holds_spill_pages() && self.allocator.spilled_at(address) > bytes / 2;
         self.unseal(serial);
         let known = self.saved.remove(serial);
+        if known.is_none() && !self.recompute.pass.is_in_backward {
+            self.saved.saved_bytes += bytes;
+            self.saved.taped_bytes += if self.recompute.tape.current(serial).is_some() { bytes } else { 0 };
+        }
         let place = match known {
             _ if must_stay => Place::Pinned,
             Some(Entry { place: Place::Pinned, .. }) => Place::Pinned,
@@ -289,37 +303,23 @@ impl Activations<'_> {
         Ok(())
     }
 
-    pub(super) fn send_ahead(&mut self) {
-        let excess = self.saved.excess(self.saved.expected).saturating_sub(self.saved.relief);
-        // Early in the pass, a tensor much larger than what is missing waits for a better fit to be saved.
-        let may_wait = self.saved.expected.saturating_sub(self.allocator.own_live()) > excess;
-        let has_choice = may_wait && excess > self.saved.sent() && self.saved.relief > excess;
-        let least = if has_choice { self.recompute.smallest_to_copy(excess) } else { 0 };
-        // After a failure the pass still runs, on spill pages.
-        while excess > self.saved.sent()
-            && self.send_one(least, excess - self.saved.sent(), may_wait, i64::MAX) == Ok(true)
-        {}
+    /// For transfers that start together.
+    pub(super) fn with_one_fence<T>(&mut self, start: impl FnOnce(&mut Self, &mut Fence) -> T) -> T {
+        let mut fence = Fence::default();
+        let result = start(self, &mut fence);
+        self.allocator.recycle_fence(fence);
+        result
     }
 
-    /// Starts the least urgent tensor that is not much larger than `missing`, or failing that the smallest. One under
-    /// `least` goes only if no larger one may, or if there are very many such.
-    pub(super) fn send_one(&mut self, least: u64, missing: u64, may_wait: bool, urgency: i64) -> Result<bool, Fault> {
-        let candidates = |count| self.saved.sized_queue(Place::Device, ..urgency).take(count);
-        // One large copy too many costs less than many small ones, as long as it needs no new page.
-        let spare = self.saved.spill_room.saturating_sub(self.saved.sent());
-        let most = (missing + self.saved.step / 2).max(spare.min(2 * least));
-        let first_from = |least: u64, count| candidates(count).find(|(_, bytes)| (least..=most).contains(bytes));
-        let is_choosy = (1..=most).contains(&least) && self.saved.count(Place::Device) < CANDIDATES_WITH_SMALL_ONES;
-        let fitting = if is_choosy { first_from(least, usize::MAX) } else { first_from(0, CANDIDATES) };
-        match fitting.or_else(|| candidates(CANDIDATES).filter(|_| !may_wait).min_by_key(|&(_, bytes)| bytes)) {
-            Some((serial, _)) => self.start_moving(serial, Tier::Spill, Place::Leaving),
-            None => Ok(false),
-        }
-    }
-
-    pub(super) fn start_moving(&mut self, serial: u64, to: Tier, place: Place) -> Result<bool, Fault> {
+    pub(super) fn start_moving(
+        &mut self,
+        serial: u64,
+        to: Tier,
+        place: Place,
+        fence: &mut Fence,
+    ) -> Result<bool, Fault> {
         let gives_way = to == Tier::Spill && self.saved.has_a_new_shape();
-        let started = self.allocator.start_transfer(self.saved.entry(serial).address, to, gives_way)?;
+        let started = self.allocator.start_transfer(self.saved.entry(serial).address, to, gives_way, fence)?;
         if started {
             self.saved.update(serial, |entry| entry.place = place);
         }
@@ -335,6 +335,7 @@ impl Activations<'_> {
     pub(super) fn finish_moving(&mut self, serial: u64, place: Place) -> Result<bool, Fault> {
         let Entry { address: from, seal, .. } = self.saved.entry(serial);
         let Some(to) = self.allocator.await_transfer(from)? else { return Ok(false) };
+        self.allocator.note_lap();
         #[expect(unsafe_code)]
         // SAFETY: the block has this seal, and its stream now waits for the copy.
         let has_moved = seal.is_some_and(|seal| unsafe { seal.repoint(to) });

@@ -11,7 +11,7 @@ use super::{
     saved::{Entry, Place},
     seal::Seal,
 };
-use crate::{Address, Fault, Stream};
+use crate::{Address, Fault, Stream, allocator::Fence};
 
 /// A region is followed from within once it has taken this part of the device.
 const LARGE_REGION: u64 = 8;
@@ -49,6 +49,7 @@ impl Activations<'_> {
     pub fn save_sealed(&mut self, address: Address, stream: Stream, newer: u64, seal: Seal) -> Option<u64> {
         // A region's peak can come while nothing can leave, and each later rise of the margin would change its layout.
         self.saved.margin_steps = MOST_MARGIN_STEPS;
+        self.saved.forecast.note_region();
         let live = self.allocator.own_live().saturating_sub(newer);
         let serial = self.note_saved_earlier(address, stream, Some(live))?;
         self.seal_saved(serial, seal).then(|| self.send_ahead())?;
@@ -87,22 +88,29 @@ impl Activations<'_> {
         let Some(must_stay_off) = self.note_read(ELBOW) else { return Ok(false) };
         self.prefetch(must_stay_off);
         let sent = self.saved.sent();
-        while must_stay_off > 0
-            && let Some((serial, Entry { urgency, bytes, .. })) = self.next_to_fetch()
+        if must_stay_off > 0 {
+            self.with_one_fence(|it, fence| it.swap(must_stay_off, fence))?;
+        }
+        self.history.note_swap(self.saved.sent().saturating_sub(sent));
+        Ok(must_stay_off > 0)
+    }
+
+    /// Behind one fence, the copies in the two directions overlap.
+    fn swap(&mut self, must_stay_off: u64, fence: &mut Fence) -> Result<(), Fault> {
+        while let Some((serial, Entry { urgency, bytes, .. })) = self.next_to_fetch()
             && self.bytes_ready_before(urgency) < self.saved.room / LEAD
         {
             let staying = self.saved.bytes(Place::Offloaded) + self.saved.bytes(Place::Leaving) - bytes;
             let goes_on = if staying < must_stay_off {
-                self.send_one(0, u64::MAX / 2, false, urgency)?
+                self.send_one(0, u64::MAX / 2, false, urgency, fence)?
             } else {
-                self.fetch(serial)? || self.release_one()?
+                self.fetch_behind(serial, fence)? || self.release_one()?
             };
             if !goes_on {
                 break;
             }
         }
-        self.history.note_swap(self.saved.sent().saturating_sub(sent));
-        Ok(must_stay_off > 0)
+        Ok(())
     }
 
     /// The sealed bytes on the device, or on their way to it, that are needed before `urgency`.

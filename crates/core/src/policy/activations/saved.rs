@@ -8,6 +8,7 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::{
+    bus_balance::BusBalance,
     forecast::{Forecast, is_the_same_peak},
     seal::Seal,
     slow_products::SlowProducts,
@@ -66,6 +67,10 @@ pub struct Saved {
     pub(super) forecast: Forecast,
     pub(super) steering: Steering,
     pub slow_products: SlowProducts,
+    pub bus_balance: BusBalance,
+    /// The bytes that this pass has saved, and those of them that are on the tape.
+    pub(super) saved_bytes: u64,
+    pub(super) taped_bytes: u64,
     /// The device's size for this pass, plus what was already off it at the start.
     pub(super) room: u64,
     /// What saved tensors can take on the spill pages that the heap had at its start.

@@ -101,7 +101,7 @@ impl Switch {
 
     pub fn end_pass(&mut self, mut activations: Activations) -> Result<(), Fault> {
         let recent_peak = activations.history.take_recent_peak(activations.allocator);
-        let (peak, has_overflowed) = activations.history.end_pass();
+        let (peak, has_overflowed) = activations.history.end_pass(activations.saved.room);
         let last_peak = std::mem::replace(&mut self.last_peak, peak);
         let was_unplanned = activations.recompute.is_unplanned();
         self.last_offloaded = activations.end_pass(recent_peak, peak);
@@ -163,6 +163,7 @@ impl Switch {
             && allocator.geometry().aliases
             && allocator.drain()?
         {
+            allocator.measure_the_bus_again();
             let size = self.is_on.then(|| allocator.device_size());
             allocator.resize_pages(size)
         } else if have_shapes_changed && allocator.has_large_pages() && !allocator.is_capturing() {

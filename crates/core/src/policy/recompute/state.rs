@@ -60,7 +60,7 @@ pub struct Pass {
     /// Operations are not taped if the plan replays them only from this rank on.
     untaped_from: Option<u32>,
     /// Some operation was left out for that reason, so no plan can be made from this pass.
-    has_gaps: bool,
+    pub has_gaps: bool,
     /// The kind of some taped operation was not known to replay exactly.
     pub has_unreplayable: bool,
     /// The bytes of the advised values so far, and the bytes that they had in the plan's pass.
@@ -201,9 +201,9 @@ impl Recompute {
     }
 
     /// `peaks` is as for `plan`, and `excess` is how much too large the pass was. Unpinned values must not be held.
-    pub fn end_pass(&mut self, peaks: &[u64], excess: u64, allocator: &Allocator) {
+    pub fn end_pass(&mut self, peaks: &[u64], excess: u64, has_little_to_drop: bool, allocator: &Allocator) {
         if !self.pass.is_partial {
-            self.learn(peaks, excess, allocator);
+            self.learn(peaks, excess, has_little_to_drop, allocator);
         }
         self.kinds.end_pass();
         self.bus_share.end_pass();
@@ -215,7 +215,7 @@ impl Recompute {
         self.passes_to_wait > 0 && !self.is_forced
     }
 
-    fn learn(&mut self, peaks: &[u64], excess: u64, allocator: &Allocator) {
+    fn learn(&mut self, peaks: &[u64], excess: u64, has_little_to_drop: bool, allocator: &Allocator) {
         let Pass { first, structure, was_disturbed, has_gaps, has_unreplayable, .. } = self.pass;
         let (before, peak) = (self.last_structure, peaks.iter().copied().max().unwrap_or(0));
         let is_stale = self.current.as_ref().is_none_or(|Current { made, is_stale }| {
@@ -237,7 +237,8 @@ impl Recompute {
         let is_useless = self.plan().is_none_or(|plan| plan.most_relief() < excess / 8);
         self.passes_to_wait = self.passes_to_wait.saturating_sub(1);
         if self.is_taping && excess > 0 && (is_useless || was_disturbed) {
-            self.passes_to_wait = (SHORTEST_PAUSE << self.pauses.min(MOST_DOUBLINGS)) * u32::from(self.pauses > 0);
+            let gets_another_try = self.pauses == 0 && !(is_useless && has_little_to_drop);
+            self.passes_to_wait = (SHORTEST_PAUSE << self.pauses.min(MOST_DOUBLINGS)) * u32::from(!gets_another_try);
             self.pauses += 1;
         } else if self.is_taping && excess > 0 {
             self.pauses = 0;

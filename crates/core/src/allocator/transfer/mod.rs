@@ -2,17 +2,29 @@
 //!
 //! Until a transfer is finished the block stays valid where it is, so cancelling loses nothing.
 
+mod timing;
+
+use std::sync::Arc;
+
 use super::{Allocator, Block, Body};
 use crate::{
     Address, Event, Fault, Stream, Tier, placement::heap::pool, placement::stitch::Plan, placement::streams::StreamId,
 };
 
+/// All the work that the device had when a copy was queued, which the copy waits for.
+///
+/// That includes earlier copies, and the host must see it end before it relies on the copy. So transfers that start
+/// together share one, which lets the host run ahead of them all. The program can free no block between them. A finished
+/// transfer frees one, but its stream has then waited for that copy, and each copy comes after its block's stream.
+#[derive(Default)]
+#[must_use = "it goes to `Allocator::recycle_fence`"]
+pub(crate) struct Fence(Option<Arc<Event>>);
+
 pub(super) struct Transfer {
     /// Holds the copy's memory, and counts in no figure.
     pub(super) copy: Block,
     stream: Stream,
-    /// All the work that the device had when the copy was queued, which the copy waits for.
-    fence: Option<Event>,
+    fence: Fence,
     done: Event,
 }
 
@@ -21,8 +33,14 @@ impl Allocator {
     /// `gives_way` the copy is a little slower, and lets the driver map pages meanwhile.
     ///
     /// The stock allocator would reuse neither the block's memory nor the copy's at this point, so any stream may still
-    /// be using them. The copy therefore comes after all the work that the device has.
-    pub(crate) fn start_transfer(&mut self, address: Address, to: Tier, gives_way: bool) -> Result<bool, Fault> {
+    /// be using them. The copy therefore comes after `fence`, which is set now if it is empty.
+    pub(crate) fn start_transfer(
+        &mut self,
+        address: Address,
+        to: Tier,
+        gives_way: bool,
+        fence: &mut Fence,
+    ) -> Result<bool, Fault> {
         let Some(&Block { requested, stream_id, .. }) = self.live.get(address) else { return Ok(false) };
         let Some(stream) = self.stream_for_copies(to)? else { return Ok(false) };
         let body = match to {
@@ -31,17 +49,9 @@ impl Allocator {
         };
         let Some(body) = body else { return Ok(false) };
         let copy = Block::new(body, requested, stream_id);
-        let fence = self.driver.backend.record_all();
-        let is_ordered = match &fence {
-            Ok(Some(fence)) => self.driver.backend.hold(stream, *fence).map(|()| true),
-            Ok(None) => self.driver.drain(self.stream_ids.lasting_stream(stream_id)),
-            Err(fault) => Err(fault.clone()),
-        };
-        let fence = fence.ok().flatten();
-        let done = match is_ordered {
+        let done = match self.hold_behind(fence, stream, stream_id) {
             Ok(true) => self.enqueue_copy(address, &copy, stream, gives_way),
             unordered => {
-                fence.into_iter().for_each(|fence| self.driver.backend.recycle(fence));
                 self.recycle(copy);
                 return unordered;
             }
@@ -50,27 +60,32 @@ impl Allocator {
             Ok(done) => {
                 self.driver.counters.spill_moved_bytes += requested;
                 self.driver.counters.streamed_bytes += requested;
-                self.transfers.insert(address, Transfer { copy, stream, fence, done });
+                self.transfers.insert(address, Transfer { copy, stream, fence: Fence(fence.0.clone()), done });
                 Ok(true)
             }
             Err(fault) => {
-                fence.into_iter().for_each(|fence| self.driver.backend.recycle(fence));
                 self.abandon(address, copy, stream);
                 Err(fault)
             }
         }
     }
 
+    pub(crate) fn recycle_fence(&mut self, fence: Fence) {
+        fence.0.and_then(Arc::into_inner).into_iter().for_each(|event| self.driver.backend.recycle(event));
+    }
+
     /// Holds the block's stream until the copy is done, and returns the copy's address. `None` if the copy waits for
     /// stalled work, behind which the stream might never run again.
     pub(crate) fn await_transfer(&mut self, address: Address) -> Result<Option<Address>, Fault> {
-        let transfer = &self.transfers[&address];
-        let own = self.stream_ids.stream(transfer.copy.stream_id);
-        if transfer.fence.is_some() && !self.driver.backend.finish_unless_stalled(transfer.fence, Some(own))? {
-            return Ok(None);
-        }
-        self.driver.backend.hold(own, transfer.done)?;
-        Ok(Some(self.address_of(&transfer.copy.body)))
+        let Transfer { copy, fence, done, .. } = &self.transfers[&address];
+        let (to, fence, done) = (self.address_of(&copy.body), fence.0.as_deref().copied(), *done);
+        let own = self.stream_ids.stream(copy.stream_id);
+        self.off_the_clock(copy.stream_id, |Self { driver, .. }| {
+            if fence.is_some() && !driver.backend.finish_unless_stalled(fence, Some(own))? {
+                return Ok(None);
+            }
+            driver.backend.hold(own, done).map(|()| Some(to))
+        })
     }
 
     pub(crate) fn has_arrived(&mut self, address: Address) -> bool {
@@ -116,8 +131,20 @@ impl Allocator {
 
     fn take_transfer(&mut self, address: Address) -> Option<(Block, Stream)> {
         let Transfer { copy, stream, fence, done } = self.transfers.remove(&address)?;
-        fence.into_iter().chain([done]).for_each(|event| self.driver.backend.recycle(event));
+        self.recycle_fence(fence);
+        self.driver.backend.recycle(done);
         Some((copy, stream))
+    }
+
+    /// With a driver that cannot mark all work, the host waits instead. Returns false if that work has stalled.
+    fn hold_behind(&mut self, Fence(fence): &mut Fence, stream: Stream, own: StreamId) -> Result<bool, Fault> {
+        if fence.is_none() {
+            *fence = self.driver.backend.record_all()?.map(Arc::new);
+        }
+        match fence {
+            Some(fence) => self.driver.backend.hold(stream, **fence).map(|()| true),
+            None => self.driver.drain(self.stream_ids.lasting_stream(own)),
+        }
     }
 
     /// Spill pages cost as much to map as to fill, so a block there is stitched only at the limit or the allowance.
