@@ -39,6 +39,10 @@ def gpt_compiled():
     return gpt2(lambda: 1024, lambda model: model.compile())
 
 
+def gpt_compiled_unfused():
+    return gpt2(lambda: 1024, lambda model: model.compile(), fused=None)
+
+
 def gpt_compiled_layers():
     return gpt2(lambda: 1024, lambda model: [layer.compile() for layer in model.transformer.h])
 
@@ -52,5 +56,5 @@ def resnet_compiled():
     return train(model, lambda _: F.cross_entropy(model(images()), tokens(1000, 256)))
 
 
-COMPILED = {f.__name__: f for f in (gpt_compiled, gpt_compiled_layers, resnet_compiled)}
+COMPILED = {f.__name__: f for f in (gpt_compiled, gpt_compiled_layers, resnet_compiled, gpt_compiled_unfused)}
 WORKLOADS = {f.__name__: f for f in (vision_transformer, mixture_of_experts, encoder_decoder)}

@@ -37,7 +37,7 @@ def _outcome(name: str, allocator: str, budget: int | None = None) -> Iterator[t
     if name == "unet3d":
         _use_deterministic_unet_kernels()
     models, train = [], workloads.train
-    workloads.train = lambda model, loss: (models.append(model), train(model, loss))[1]
+    workloads.train = lambda model, loss, **options: (models.append(model), train(model, loss, **options))[1]
     random.seed(0)
     torch.manual_seed(0)
     losses = (WORKLOADS | COMPILED)[name]()
