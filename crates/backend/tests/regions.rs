@@ -43,6 +43,10 @@ struct Job {
     postpones: bool,
     /// What an operator takes the host.
     host_time: Duration,
+    saved: [u64; 6],
+    surge: u64,
+    /// Each operator is a region of its own.
+    is_split: bool,
     /// What a forward operator takes the device.
     operator_seconds: f64,
     /// The host stops for this long in the middle of the backward.
@@ -51,10 +55,6 @@ struct Job {
     is_fused: bool,
     /// How far the host was ahead of the device when the last forward returned.
     lead: Duration,
-}
-
-fn bytes(tensor: usize) -> u64 {
-    SAVED[tensor % SAVED.len()] * MIB
 }
 
 impl Job {
@@ -70,6 +70,9 @@ impl Job {
             misses_every: usize::MAX,
             postpones: false,
             host_time: Duration::ZERO,
+            saved: SAVED,
+            surge: SURGE,
+            is_split: false,
             operator_seconds: OPERATOR_SECONDS,
             host_pause: Duration::ZERO,
             optimizer_state: Vec::new(),
@@ -97,13 +100,17 @@ impl Job {
         }
     }
 
+    fn bytes(&self, tensor: usize) -> u64 {
+        self.saved[tensor % SAVED.len()] * MIB
+    }
+
     fn allocate(&self, bytes: u64) -> Address {
         self.allocator.allocate(Request::new(bytes, MAIN), &NoHandler).unwrap()
     }
 
     fn range(&self, tensor: usize) -> Range<Address> {
         let address = self.variables.0.lock().unwrap()[tensor].0;
-        address..address + bytes(tensor)
+        address..address + self.bytes(tensor)
     }
 
     fn set_idle(&self, tensor: usize, is_idle: bool) -> Seal {
@@ -127,7 +134,7 @@ impl Job {
     fn forward(&self) -> Vec<(usize, u64)> {
         let mut sealed = Vec::new();
         for tensor in 0..TENSORS {
-            let address = self.allocate(bytes(tensor));
+            let address = self.allocate(self.bytes(tensor));
             self.variables.0.lock().unwrap().push((address, false));
             if let Some(idle) = tensor.checked_sub(2).filter(|_| self.is_offloading) {
                 let (address, seal) = (self.range(idle).start, self.set_idle(idle, true));
@@ -162,11 +169,56 @@ impl Job {
         self.allocator.lock().free(address).unwrap();
     }
 
+    fn start_surge(&self) -> Address {
+        let surge = self.allocate(self.surge);
+        self.write(surge..surge + self.surge, 0, 20.0 * OPERATOR_SECONDS);
+        surge
+    }
+
+    /// Autograd saves and recalls each tensor by itself.
+    fn pass_of_many_regions(&self) {
+        let save = |tensor| {
+            let address = self.allocate(self.bytes(tensor));
+            self.variables.0.lock().unwrap().push((address, false));
+            self.write(self.range(tensor), tensor as u64, self.operator_seconds);
+            let (seal, mut allocator) = (self.set_idle(tensor, true), self.allocator.lock());
+            let serial = self.is_offloading.then(|| allocator.activations().note_saved(address, MAIN))?;
+            serial.filter(|&serial| allocator.activations().seal_saved(serial, seal))
+        };
+        let serials = Vec::from_iter((0..TENSORS).map(save));
+        let surge = self.start_surge();
+        self.allocator.lock().free(surge);
+        for (tensor, serial) in serials.into_iter().enumerate().rev() {
+            self.allocator.lock().activations().recall_saved(serial, true, MAIN).unwrap();
+            self.check(tensor, tensor as u64);
+            self.write(self.range(tensor), u64::MAX, 2.0 * self.operator_seconds);
+            self.free(tensor);
+        }
+        self.variables.0.lock().unwrap().clear();
+    }
+
+    fn pass_of_one_region(&mut self) {
+        let sealed = self.forward();
+        let device = self.backend.device();
+        self.lead = device.elapsed(MAIN) - device.host_elapsed();
+        drop(device);
+        self.backward(sealed);
+    }
+
+    fn review(&self) {
+        let mut allocator = self.allocator.lock();
+        if allocator.end_step().unwrap() {
+            let fused = if self.is_fused { self.optimizer_state.clone() } else { Vec::new() };
+            let roles = Roles { cold: self.optimizer_state.clone(), fused, ..Roles::default() };
+            allocator.long_lived().rebalance(&roles, Stopped::Everybody).unwrap();
+        }
+        allocator.validate();
+    }
+
     /// It overwrites each tensor once it has read it, as compiled code does to save memory.
     fn backward(&self, mut sealed: Vec<(usize, u64)>) {
         self.allocator.lock().activations().recall_alone(None, true, MAIN).unwrap();
-        let surge = self.allocate(SURGE);
-        self.write(surge..surge + SURGE, 0, 20.0 * OPERATOR_SECONDS);
+        let surge = self.start_surge();
         self.allocator.lock().activations().begin_backward_region();
         sealed.iter().for_each(|&(tensor, serial)| assert_eq!(self.seal_until(tensor, TENSORS - tensor), serial));
         self.allocator.lock().free(surge);
@@ -188,7 +240,7 @@ impl Job {
             self.check(tensor, u64::MAX);
             self.free(tensor);
             if self.postpones && tensor % 2 == 0 {
-                let address = self.allocate(bytes(tensor));
+                let address = self.allocate(self.bytes(tensor));
                 self.variables.0.lock().unwrap()[tensor].0 = address;
                 self.write(self.range(tensor), !(tensor as u64), OPERATOR_SECONDS);
                 postponed.push((tensor, self.is_offloading.then(|| self.seal_until(tensor, 2 * TENSORS - tensor))));
@@ -214,21 +266,15 @@ impl Job {
             (seconds, job.allocator.lock().counters().overflow_bytes)
         };
         let before = now(self);
-        let sealed = self.forward();
-        let device = self.backend.device();
-        self.lead = device.elapsed(MAIN) - device.host_elapsed();
-        drop(device);
-        self.backward(sealed);
+        if self.is_split {
+            self.pass_of_many_regions()
+        } else {
+            self.pass_of_one_region()
+        }
         self.run_optimizer();
         let after = now(self);
-        let mut allocator = self.allocator.lock();
-        self.is_offloading = allocator.end_pass().unwrap();
-        if allocator.end_step().unwrap() {
-            let fused = if self.is_fused { self.optimizer_state.clone() } else { Vec::new() };
-            let roles = Roles { cold: self.optimizer_state.clone(), fused, ..Roles::default() };
-            allocator.long_lived().rebalance(&roles, Stopped::Everybody).unwrap();
-        }
-        allocator.validate();
+        self.is_offloading = self.allocator.lock().end_pass().unwrap();
+        self.review();
         (after.0 - before.0, after.1 - before.1)
     }
 }
@@ -343,4 +389,42 @@ fn later_pressure_moves_optimizer_state_only_once_it_has_lasted() {
     }
     job.steps(40);
     assert!(job.state_off_device() > GIB);
+}
+
+#[test]
+fn the_last_copies_start_although_no_tensor_has_the_size_that_is_missing() {
+    for excess in [1500, 2000, 2500].map(|mib| mib * MIB) {
+        let mut job =
+            Job { saved: [128; 6], surge: 2 * GIB, ..Job::new(128 * TENSORS as u64 * MIB + 2 * GIB - excess) };
+        job.steps(3);
+        assert_eq!(job.step().1, 0);
+    }
+}
+
+#[test]
+fn copies_that_arrive_early_are_no_reason_to_move_optimizer_state() {
+    let host_time = Duration::from_micros(1300);
+    let mut job =
+        Job { is_split: true, surge: 2 * GIB, operator_seconds: 600e-6, host_time, ..Job::with_state(200 * MIB) };
+    job.steps(24);
+    assert!(job.allocator.lock().counters().spill_moved_bytes > 40 * GIB && job.state_off_device() == 0);
+}
+
+#[test]
+fn optimizer_state_that_came_back_in_a_pause_leaves_again_in_one_move() {
+    let mut job = Job::with_state(4 * GIB);
+    job.steps(30);
+    (0..8).for_each(|_| job.review());
+    assert_eq!(job.state_off_device(), 0);
+    job.steps(21);
+    assert_eq!(job.state_off_device(), STATE);
+}
+
+#[test]
+fn looking_for_fused_state_in_vain_does_not_delay_the_answer_to_an_overflow() {
+    let mut job = Job { is_fused: false, ..Job::with_state(3 * GIB) };
+    job.steps(146);
+    job.surge = 4 * GIB;
+    job.steps(3);
+    assert!(job.state_off_device() > 0);
 }

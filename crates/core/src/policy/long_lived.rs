@@ -40,6 +40,8 @@ pub struct Schedule {
     futile_runs: u32,
     futile_spare: u64,
     steps_to_wait: u32,
+    /// The next run is only for speed. If it is futile, that must not delay one that is needed.
+    is_optional: bool,
 }
 
 /// The policy's state with what it works on, for the length of a call.
@@ -80,15 +82,15 @@ impl LongLived<'_> {
             return Ok(false);
         }
         let is_due = self.schedule.steps_to_wait == 0 || self.history.has_begun_swapping();
-        let has_surplus = self.saved.bus_balance.surplus() > 0;
         if self.is_streaming {
             return Ok(is_due && self.allocator.has_stale_pages());
         }
         let has_room = self.spare_bytes() >= self.schedule.futile_spare + self.allocator.geometry().granule;
         let may_return = self.residence.has_returning() && (is_due || has_room);
-        Ok(may_return
-            || has_surplus
-            || (is_due && (self.history.lasting_overflow() > 0 || self.allocator.has_stale_pages())))
+        let is_needed =
+            may_return || (is_due && (self.history.lasting_overflow() > 0 || self.allocator.has_stale_pages()));
+        self.schedule.is_optional = !is_needed && self.saved.bus_balance.surplus() > 0;
+        Ok(is_needed || self.schedule.is_optional)
     }
 
     /// Whether `rebalance` could do more with other threads stopped.
@@ -147,7 +149,9 @@ impl LongLived<'_> {
         let was_futile = self.allocator.counters().spill_moved_bytes == before.spill_moved_bytes;
         let (futile_runs, futile_spare) = if was_futile { (self.schedule.futile_runs + 1, spare) } else { (0, 0) };
         let (last_run, steps_to_wait) = (Some(self.allocator.now()), 1 << futile_runs.min(MOST_DOUBLINGS));
-        *self.schedule = Schedule { last_run, futile_runs, futile_spare, steps_to_wait };
+        if !(std::mem::take(&mut self.schedule.is_optional) && was_futile) {
+            *self.schedule = Schedule { last_run, futile_runs, futile_spare, steps_to_wait, is_optional: false };
+        }
         self.history.count_overflow_from(self.saved.other_spilled(self.allocator));
         Ok(has_sent)
     }
@@ -228,7 +232,8 @@ impl LongLived<'_> {
         // Moving anything stops the device and closes its views, which is not worth it for 6% of what is wanted.
         let is_worth_it = |[on_device, off_device]: [u64; 2]| {
             // What an earlier move left mostly shares its pages, and a region's layout takes two passes to settle again.
-            on_device > wanted / 16 && !(self.saved.has_followed_a_region() && on_device < off_device / 8)
+            let is_settled = self.saved.has_followed_a_region() && !self.history.has_overflowed(1);
+            on_device > wanted / 16 && !(is_settled && on_device < off_device / 8)
         };
         if wanted > 0 && self.allocator.may_spill(0) && is_worth_it(self.allocator.placement(Some(blocks))) {
             let (margin, limit) = (self.allocator.device_size() / MARGIN_DIVISOR, self.allocator.limits().spill);

@@ -45,11 +45,12 @@ impl BusBalance {
 
     /// For when long-lived blocks have come back, as they do during a pause in training.
     pub fn start_again(&mut self) {
-        let soon = self.passes + u64::from(PASSES_TO_PAY);
-        (self.next_timed, self.periods) = (self.next_timed.map(|next| next.min(soon)), 0);
+        self.next_timed = self.next_timed.map(|_| self.passes + u64::from(PASSES_TO_PAY));
+        (self.periods, self.least_excess) = (0, None);
     }
 
-    /// `excess` is what only offloading could make up. `work` is the time that the device worked while it was fetched.
+    /// `excess` is what only offloading could make up. `work` is how long the device worked from the first fetch until it
+    /// needed the last.
     pub(super) fn end_pass(&mut self, excess: u64, work: Option<Duration>, bus_bytes_per_second: u64) {
         let is_timed = self.is_timing();
         (self.passes, self.surplus) = (self.passes + 1, 0);

@@ -33,6 +33,9 @@ impl Activations<'_> {
         if let Some(serial) = serial.filter(|&serial| self.saved.get(serial).is_some()) {
             let fetched = self.fetch_now(serial);
             self.hand_over(serial, stream).and(fetched)?;
+            if self.saved.entry(serial).has_moved {
+                self.allocator.note_lap();
+            }
             if is_last {
                 self.saved.update(serial, |entry| entry.urgency = -entry.urgency.abs());
             }

@@ -127,7 +127,7 @@ impl Activations<'_> {
         }
         self.recompute.end_pass(&peaks, pass_peak.saturating_sub(self.saved.room), has_little_to_drop, self.allocator);
         let saved = &mut *self.saved;
-        (saved.saved_bytes, saved.taped_bytes) = (0, 0);
+        (saved.saved_bytes, saved.taped_bytes, saved.most_sendable) = (0, 0, [0, saved.most_sendable[0]]);
         // What outlives its backward may be read by another, in the same order.
         saved
             .serials()
@@ -335,7 +335,6 @@ impl Activations<'_> {
     pub(super) fn finish_moving(&mut self, serial: u64, place: Place) -> Result<bool, Fault> {
         let Entry { address: from, seal, .. } = self.saved.entry(serial);
         let Some(to) = self.allocator.await_transfer(from)? else { return Ok(false) };
-        self.allocator.note_lap();
         #[expect(unsafe_code)]
         // SAFETY: the block has this seal, and its stream now waits for the copy.
         let has_moved = seal.is_some_and(|seal| unsafe { seal.repoint(to) });

@@ -58,6 +58,10 @@ pub struct Saved {
     /// For each place, its sealed blocks by urgency, with their bytes.
     queues: [BTreeMap<(i64, u64), u64>; 6],
     bytes: [u64; 6],
+    /// The part of those that is sealed.
+    sealed_bytes: [u64; 6],
+    /// The most that had been sent or could be, at any save of this pass and of the last.
+    pub(super) most_sendable: [u64; 2],
     pub(super) clock: i64,
     /// The urgencies of the latest backward region's blocks.
     pub(super) region_ranks: Range<i64>,
@@ -174,6 +178,13 @@ impl Saved {
         self.offloaded() + self.bytes(Place::Leaving)
     }
 
+    /// Returns what has been sent, or could be now.
+    pub(super) fn note_sendable(&mut self) -> u64 {
+        let sendable = self.sent() + self.sealed_bytes[Place::Device as usize];
+        self.most_sendable[0] = self.most_sendable[0].max(sendable);
+        sendable
+    }
+
     /// Whether this pass differs in size from the last. Its large blocks will then need new views.
     pub(super) fn has_a_new_shape(&self) -> bool {
         !is_the_same_peak(self.expected, self.forecast.last_peak())
@@ -190,12 +201,14 @@ impl Saved {
         let entry = self.entries.remove(&serial)?;
         self.queues[entry.place as usize].remove(&(entry.urgency, serial));
         self.bytes[entry.place as usize] -= entry.bytes;
+        self.sealed_bytes[entry.place as usize] -= entry.seal.map_or(0, |_| entry.bytes);
         Some(entry)
     }
 
     pub(super) fn insert(&mut self, serial: u64, entry: Entry) {
         if entry.seal.is_some() {
             self.queues[entry.place as usize].insert((entry.urgency, serial), entry.bytes);
+            self.sealed_bytes[entry.place as usize] += entry.bytes;
         }
         self.bytes[entry.place as usize] += entry.bytes;
         self.entries.insert(serial, entry);

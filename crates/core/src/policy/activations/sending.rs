@@ -12,8 +12,6 @@ const LAST_BATCH: u64 = 12;
 const CANDIDATES: usize = 64;
 /// The same, when small ones are passed over.
 const CANDIDATES_WITH_SMALL_ONES: usize = 512;
-/// The same, for the last batch. It keeps the cost of a pass linear.
-const CANDIDATES_FOR_A_BATCH: usize = 512;
 
 impl Activations<'_> {
     pub(super) fn send_ahead(&mut self) {
@@ -44,7 +42,7 @@ impl Activations<'_> {
         let candidates = |count| self.saved.sized_queue(Place::Device, ..urgency).take(count);
         // One large copy too many costs less than many small ones, as long as it needs no new page.
         let spare = self.saved.spill_room.saturating_sub(self.saved.sent());
-        let most = self.largest_for(missing).max(spare.min(2 * least));
+        let most = (missing + self.saved.step / 2).max(spare.min(2 * least));
         let first_from = |least: u64, count| candidates(count).find(|(_, bytes)| (least..=most).contains(bytes));
         let is_choosy = (1..=most).contains(&least) && self.saved.count(Place::Device) < CANDIDATES_WITH_SMALL_ONES;
         let fitting = if is_choosy { first_from(least, usize::MAX) } else { first_from(0, CANDIDATES) };
@@ -56,27 +54,11 @@ impl Activations<'_> {
 
     /// The part of `excess` that waits until it can all start at once. The host then reaches the backward pass while those
     /// last copies run.
-    fn held_back(&self, excess: u64) -> u64 {
+    fn held_back(&mut self, excess: u64) -> u64 {
+        let (batch, sendable) = ((excess / 2).min(self.saved.room / LAST_BATCH), self.saved.note_sendable());
+        // More than the excess gives a choice of sizes. The last pass shows whether that much will come.
+        let is_coming = sendable < excess + batch / 2 && excess + batch <= self.saved.most_sendable[1];
         let has_time = self.saved.excess(self.allocator.own_live()) < excess / 2;
-        let waits = has_time && self.only_offloads() && !self.could_send(excess.saturating_sub(self.saved.sent()));
-        if waits { (excess / 2).min(self.saved.room / LAST_BATCH) } else { 0 }
-    }
-
-    /// The largest block that may be sent ahead when `missing` bytes are still to leave.
-    fn largest_for(&self, missing: u64) -> u64 {
-        missing + self.saved.step / 2
-    }
-
-    /// Whether sealed blocks on the device can make up `bytes`, with none that is too large.
-    fn could_send(&self, bytes: u64) -> bool {
-        let mut missing = bytes;
-        for (_, size) in self.saved.sized_queue(Place::Device, ..i64::MAX).take(CANDIDATES_FOR_A_BATCH) {
-            if missing == 0 {
-                break;
-            } else if size <= self.largest_for(missing) {
-                missing = missing.saturating_sub(size);
-            }
-        }
-        missing == 0
+        if is_coming && has_time && self.only_offloads() { batch } else { 0 }
     }
 }
