@@ -251,31 +251,6 @@ def test_eager_code_around_a_region_recomputes(shell, device):
     run_both(shell, program(source), f"--budget={80 * scale}MiB")
 
 
-@pytest.mark.gpu
-@pytest.mark.alone
-@pytest.mark.parametrize("fused", [True, False])
-def test_only_a_fused_optimizers_state_leaves_for_a_backward_that_waits_for_the_bus(shell, fused):
-    source = f"""
-    device = "cuda"
-    weights = [nn.Parameter(torch.rand(4 * MiB, device=device)) for _ in range(8)]
-    optimizer = torch.optim.AdamW(weights, fused={fused})
-    def model(hidden):
-        for weight in weights:
-            hidden = (hidden * weight).sin()
-        return hidden.sum()
-    model = compile(model)
-    for _ in range(5):
-        model(torch.randn(8, 4 * MiB, device=device)).backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    left = figure("spilled_bytes")
-    show(*weights, *(state["exp_avg_sq"] for state in optimizer.state.values()))
-    assert not is_managed or (128 < left <= 260 if {fused} else left == 0), left
-    """
-    run_both(shell, program(source), "--budget=1600MiB")
-
-
 def test_a_regions_own_outputs_stay_on_the_device(shell, device, backend):
     source = """
     model = layers()

@@ -165,6 +165,31 @@ def test_a_wrong_choice_is_refused(shell):
     shell.python('with pytest.raises(ValueError, match="recompute: .*auto or off"): elbowroom.install(recompute=2)')
 
 
+@pytest.mark.parametrize("fused", [True, False])
+def test_without_it_a_fused_optimizers_state_takes_the_place_of_activations_on_a_gpu(shell, device, fused):
+    scale = 1 if device == "cpu" else 16
+    source = f"""
+    weights = [nn.Parameter(torch.rand({scale} * MiB // 4, device=device)) for _ in range(8)]
+    optimizer = torch.optim.AdamW(weights, fused={fused} or None)
+    def loss(hidden):
+        for weight in weights:
+            hidden = (hidden * weight).sin()
+        return hidden.sum()
+    for _ in range(5):
+        with growth_of("overflow_bytes") as overflow, growth_of("spill_moved_bytes") as moved:
+            loss(torch.randn(8, len(weights[0]), device=device)).backward()
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    left = figure("spilled_bytes") / {scale}
+    show(*weights, *(state["exp_avg_sq"] for state in optimizer.state.values()))
+    if is_managed:
+        assert overflow.mib == 0 and moved.mib > 40 * {scale}, (overflow.mib, moved.mib)
+        assert 8 < left < 17 if {fused} and device == "cuda" else left == 0, left
+    """
+    run_both(shell, source, f"--budget={100 * scale}MiB", "--recompute=off")
+
+
 def test_no_spill_and_searches_still_mean_failure(shell, device):
     source = """
     with recomputes():
